@@ -1,0 +1,1 @@
+"""The CPU target: vectorised, multi-threaded kernels through LLVM."""

@@ -1,0 +1,1 @@
+"""From a primitive Graph to kernels and library calls."""

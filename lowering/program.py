@@ -1,0 +1,114 @@
+"""A lowered program: buffers, and the instructions that read and write them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from cinn.lowering.kernel import Kernel
+from cinn.prim.dtypes import DType
+from cinn.prim.errors import Location
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A dense array in C order.
+
+    An input is the caller's and is only read. An output is fresh on every call. An internal buffer lives in the
+    program's workspace, and a constant holds `data`.
+    """
+
+    role: Literal["input", "output", "internal", "constant"]
+    shape: tuple[int, ...]
+    dtype: DType
+    data: np.ndarray | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+class Pointer(NamedTuple):
+    """The address `offset` bytes into a buffer. In a `Launch` the offset is a multiple of 16."""
+
+    buffer: Buffer
+    offset: int = 0
+
+
+class View(NamedTuple):
+    """A strided array inside a buffer. Strides count elements, and may be 0 or negative."""
+
+    start: Pointer
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Launch:
+    """Runs a kernel on one pointer per parameter. Launches of equal kernels share one `Kernel` object."""
+
+    kernel: Kernel
+    arguments: tuple[Pointer, ...]
+    locations: tuple[Location, ...] = ()
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [pointer.buffer for param, pointer in zip(self.kernel.params, self.arguments) if not param.written]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [pointer.buffer for param, pointer in zip(self.kernel.params, self.arguments) if param.written]
+
+
+@dataclass(eq=False)
+class LibraryCall:
+    """Runs the routine that the registry holds for the primitive `op`. Its outputs are dense, and not all empty.
+
+    `matmul` takes `[*batch, m, k]` and `[*batch, k, n]` of one float dtype, with no size 0, and with no negative
+    stride; of each operand's last two strides, one is 1 and the other at least the size of the axis of stride 1.
+    """
+
+    op: str
+    params: Mapping[str, Any]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    locations: tuple[Location, ...] = ()
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [view.start.buffer for view in self.inputs]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [view.start.buffer for view in self.outputs]
+
+
+Instruction: TypeAlias = Launch | LibraryCall
+
+
+@dataclass(eq=False)
+class Program:
+    """Instructions in an order that is valid to run. The outputs are distinct buffers, and none is an input.
+
+    `refusals` says why values that might have been fused were stored.
+    """
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    instructions: tuple[Instruction, ...]
+    refusals: list[str] = field(default_factory=list)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The distinct kernels, in order of first use."""
+        return list(dict.fromkeys(step.kernel for step in self.instructions if isinstance(step, Launch)))
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        used = (buffer for step in self.instructions for buffer in (*step.reads, *step.writes))
+        return list(dict.fromkeys((*self.inputs, *self.outputs, *used)))
