@@ -50,11 +50,16 @@ class View(NamedTuple):
 
 @dataclass(eq=False)
 class Launch:
-    """Runs a kernel on one pointer per parameter. Launches of equal kernels share one `Kernel` object."""
+    """Runs a kernel on one pointer per parameter. Launches of equal kernels share one `Kernel` object.
+
+    Several launches may each fill a part of one buffer. One that `overwrites` updates a buffer in place, and may take
+    it both as a parameter that it reads and as one that it writes.
+    """
 
     kernel: Kernel
     arguments: tuple[Pointer, ...]
     locations: tuple[Location, ...] = ()
+    overwrites: bool = False
 
     @property
     def reads(self) -> list[Buffer]:
@@ -67,7 +72,7 @@ class Launch:
 
 @dataclass(eq=False)
 class LibraryCall:
-    """Runs the routine that the registry holds for the primitive `op`. Its outputs are dense, and not all empty.
+    """Runs the routine that the registry holds for the primitive `op`. Its outputs are dense.
 
     `matmul` takes `[*batch, m, k]` and `[*batch, k, n]` of one float dtype, with no size 0, and with no negative
     stride; of each operand's last two strides, one is 1 and the other at least the size of the axis of stride 1.
@@ -78,6 +83,7 @@ class LibraryCall:
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     locations: tuple[Location, ...] = ()
+    ordered: bool = False  # It has effects, and keeps its order among the calls that have.
 
     @property
     def reads(self) -> list[Buffer]:
