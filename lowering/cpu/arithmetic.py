@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 
 from cinn.lowering.cpu.emit import Function, Reg, vector
-from cinn.lowering.cpu.math import casts, floats, integers
-from cinn.lowering.cpu.math.lanes import Lanes, Routine, c_library, literal, select
+from cinn.lowering.cpu.math import casts, exponential, floats, integers, logarithm, power, special, trigonometry
+from cinn.lowering.cpu.math.lanes import Lanes, Routine, literal, select
 from cinn.prim.dtypes import BITS, FLOAT, HALF, SIGNED, DType, bool_, float32, float64
 from cinn.prim.errors import UnsupportedError
 
@@ -113,8 +113,29 @@ _FLOAT: dict[str, Routine] = {
     "lt": _comparison("olt"),
     "le": _comparison("ole"),
     **{name: _intrinsic(name) for name in ("copysign", "fma", "floor", "ceil", "trunc", "rint", "sqrt")},
-    **{
-        name: partial(c_library, name)
-        for name in ["pow", "atan2", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "lgamma"]
-    },
+    "pow": power.power,
+    "cbrt": power.cbrt,
+    "exp": exponential.exp,
+    "exp2": exponential.exp2,
+    "expm1": exponential.expm1,
+    "sinh": exponential.sinh,
+    "cosh": exponential.cosh,
+    "tanh": exponential.tanh,
+    "log": logarithm.log,
+    "log2": logarithm.log2,
+    "log10": logarithm.log10,
+    "log1p": logarithm.log1p,
+    "asinh": logarithm.asinh,
+    "acosh": logarithm.acosh,
+    "atanh": logarithm.atanh,
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "tan": trigonometry.tan,
+    "asin": trigonometry.asin,
+    "acos": trigonometry.acos,
+    "atan": trigonometry.atan,
+    "atan2": trigonometry.atan2,
+    "erf": special.erf,
+    "erfc": special.erfc,
+    "lgamma": special.lgamma,
 }

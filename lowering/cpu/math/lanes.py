@@ -224,6 +224,11 @@ def polynomial(x: Lanes, coefficients: Sequence[Operand]) -> Lanes:
     return _horner(x, coefficients)
 
 
+def odd_polynomial(x: Lanes, square: Lanes, coefficients: Sequence[float]) -> Lanes:
+    """`x + x**3 * P(x**2)`."""
+    return mad(x * square, polynomial(square, coefficients), x)
+
+
 def _horner(x: Lanes, coefficients: Sequence[Operand]) -> Lanes:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
