@@ -11,19 +11,21 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
+from cinn.lowering import disk_cache
 from cinn.lowering.cpu.host import HOST
 from cinn.prim.errors import CompileError
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
-_lock = threading.RLock()
+LOCK = threading.RLock()
 _library_numbers = itertools.count()
 
 # A child must not inherit a lock that another thread holds, ours or the one around each call into llvmlite.
-for _held in (llvm.ffi.lib._lock._lock, _lock):
+for _held in (llvm.ffi.lib._lock._lock, LOCK):
     os.register_at_fork(before=_held.acquire, after_in_parent=_held.release, after_in_child=_held.release)
 
 
@@ -38,7 +40,7 @@ class Library:
             builder.export_symbol(name)
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
-        with _lock:
+        with LOCK:
             try:
                 self._tracker = builder.link(_linker(), f"cinn{next(_library_numbers)}")
             except RuntimeError as error:
@@ -60,6 +62,12 @@ def object_code(source: str) -> bytes:
     return binary
 
 
+def cached_object_code(source: str) -> bytes:
+    """As `object_code`, through the disk cache."""
+    key = f"{llvmlite.__version__} {llvm.llvm_version_info} {HOST.triple} {HOST.cpu} {HOST.llvm_features}\n{source}"
+    return disk_cache.cached(key, lambda: object_code(source))
+
+
 def assembly(source: str) -> str:
     """What `object_code` makes, as text."""
     text: str = _translate(source, "emit_assembly")
@@ -72,7 +80,7 @@ def module_text(preamble: Mapping[str, str], definitions: Iterable[str]) -> str:
 
 def _translate(source: str, emit: str) -> Any:
     # A context keeps every constant and type that it has seen, so each module gets its own.
-    with _lock, llvm.create_context() as context:
+    with LOCK, llvm.create_context() as context:
         try:
             module = llvm.parse_assembly(source, context)
         except RuntimeError as error:

@@ -1,0 +1,126 @@
+"""The `cpu` target: from a lowered program to one native call."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+from cinn.lowering.cpu.codegen import BUDGET, generate
+
+from cinn.lowering.cpu import kernel_cache, native
+from cinn.lowering.cpu.chains import fuse_chains
+from cinn.lowering.cpu.footprint import footprint
+from cinn.lowering.cpu.host import HOST, thread_count
+from cinn.lowering.cpu.kernel_cache import Compiled
+from cinn.lowering.cpu.matmul import plan as matmul
+from cinn.lowering.cpu.matmul.half import widen_products
+from cinn.lowering.cpu.runtime import runtime
+from cinn.lowering.cpu.table import Table, canonical
+from cinn.lowering.cpu.work import Footprint, Step
+from cinn.lowering.kernel import Kernel
+from cinn.lowering.memory import plan_workspace
+from cinn.lowering.program import Buffer, Launch, LibraryCall, Program
+from cinn.prim import dtypes
+from cinn.prim.errors import DTypeError, ShapeError, TargetError
+
+
+class CpuExecutable:
+    """A compiled program. `work` is what it runs, and `arena_bytes` the memory that a call needs besides outputs."""
+
+    def __init__(self, program: Program) -> None:
+        program, threads = widen_products(program), thread_count()
+        self._inputs = program.inputs
+        compiled, self.kernels_compiled = kernel_cache.compile_kernels(program.kernels)
+        self._compiled = list(compiled.values())
+        self.work = fuse_chains(list(_steps(program, compiled, threads)), threads)
+        plan = plan_workspace(self.work)
+        waves = [self.work[wave.start : wave.stop] for wave in plan.waves]
+        table = Table(program, waves, plan.offsets, plan.nbytes, threads)
+        self.arena_bytes, self.threads = table.arena_bytes, table.threads
+        self.try_call: Callable[..., tuple[Any, ...] | None] = table.builtin()
+        if table.recycles:
+            weakref.finalize(self, runtime().release_spare_blocks).atexit = False
+
+    @cached_property
+    def binary(self) -> bytes:
+        """The object code of the program's kernels."""
+        return native.object_code(kernel_cache.source(compiled.code for compiled in self._compiled))
+
+    def __call__(self, *arrays: Any) -> tuple[Any, ...]:
+        results = self.try_call(*arrays)
+        if results is None:
+            if len(arrays) != len(self._inputs):
+                raise DTypeError(f"The program takes {len(self._inputs)} arrays, not {len(arrays)}.")
+            results = self.try_call(*map(_conform, arrays, self._inputs, range(len(arrays))))
+            assert results is not None
+        return results
+
+
+def _conform(value: Any, buffer: Buffer, number: int) -> np.ndarray:
+    """An argument as the native entry takes it, copied only if its layout demands that."""
+    array = np.asarray(value)
+    if array.shape != buffer.shape:
+        raise ShapeError(f"Input {number} has shape {array.shape}, but the program was compiled for {buffer.shape}.")
+    if array.dtype != buffer.dtype and array.dtype.newbyteorder("=") != buffer.dtype:
+        raise DTypeError(f"Input {number} has dtype {array.dtype}, but the program was compiled for {buffer.dtype}.")
+    dtype = canonical(buffer.dtype)
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array.view(dtype)
+    return np.array(array, dtype, order="C").view(dtype)
+
+
+def _steps(program: Program, compiled: Mapping[Kernel, Compiled], threads: int) -> Iterator[Step | LibraryCall]:
+    footprints = {kernel: cache(partial(_footprint, kernel, made)) for kernel, made in compiled.items()}
+    for instruction in program.instructions:
+        if isinstance(instruction, Launch):
+            kernel = instruction.kernel
+            code, library, _ = compiled[kernel]
+            yield Step(
+                function=library[code.name],
+                code=library,
+                arguments=instruction.arguments,
+                written=tuple(param.written for param in kernel.params),
+                units=code.units,
+                unit_cost=code.unit_cost,
+                scratch_bytes=code.scratch_bytes,
+                footprint=footprints[kernel],
+                share=Fraction(code.rows_per_unit or 1, kernel.row_count),
+                overwrites=instruction.overwrites,
+            )
+        elif instruction.op == "matmul" and instruction.outputs[0].dtype in dtypes.FLOAT:
+            yield from matmul.steps(instruction, threads)
+        else:
+            yield instruction
+
+
+def _footprint(kernel: Kernel, compiled: Compiled, argument: int) -> Footprint | None:
+    rows_per_unit = compiled.code.rows_per_unit
+    if rows_per_unit is None or compiled.edited:  # An edited kernel may touch anything.
+        return None
+    bounds = footprint(kernel, rows_per_unit, kernel.params[argument])
+    return bounds if bounds and len(bounds[0]) == compiled.code.units else None
+
+
+class CpuTarget:
+    name = "cpu"
+    budget = BUDGET
+
+    def source(self, program: Program) -> str:
+        return kernel_cache.source(map(generate, widen_products(program).kernels))
+
+    def compile(self, program: Program) -> CpuExecutable:
+        return CpuExecutable(program)
+
+
+_TARGET = CpuTarget()
+
+
+def target(name: str, arch: str | None) -> CpuTarget:
+    if arch not in (None, HOST.cpu):
+        problem = f"The {name} target compiles only for this machine's processor ({HOST.cpu}), not for {arch!r}."
+        raise TargetError(problem, advice="Leave `arch` out.")
+    return _TARGET

@@ -1,0 +1,186 @@
+; Runs a program's table, which table.py writes. Every field is 8 bytes wide.
+;
+; The table holds no address that changes between calls: a pointer is an offset from one of the call's `slots`. Loops
+; and branches therefore need only further commands, which move a slot or choose the next command.
+
+%Pointer = type { i64, i64 }  ; slot, or -1 for the thread's scratch; offset
+%Call = type { ptr, ptr, i64, i64, i64, i64 }  ; function; its %Pointers and their count; first and last unit; scratch offset
+%Chunk = type { ptr, ptr, i64 }  ; first %Call; the end of its calls; the task that they all belong to, or 0
+%Region = type { ptr, i64, i64, ptr }  ; %Chunks; their count; threads; each thread's share, as a cursor
+%Command = type { i64, i64 }  ; 0: stop; 1: run the %Region at this address; 2: call Python with this number
+%Frame = type { ptr, ptr, i64, ptr }  ; slots; thread 0's scratch; scratch bytes per thread; the current %Region
+
+; What is left of each thread's share of the chunks, as `end << 32 | next`. The owner takes from the front and others
+; from the back, so a thread tends to get the same rows in one region after another.
+@cursors = internal global [1024 x [16 x i64]] zeroinitializer, align 128
+
+; Whether all went well. If not, a Python exception is set.
+define internal i1 @execute(ptr %commands, ptr %frame, ptr %python) nounwind {
+entry:
+  br label %fetch
+fetch:
+  %at = phi ptr [%commands, %entry], [%next, %region], [%next, %callback]
+  %command = load %Command, ptr %at
+  %next = getelementptr %Command, ptr %at, i64 1
+  %opcode = extractvalue %Command %command, 0
+  %operand = extractvalue %Command %command, 1
+  switch i64 %opcode, label %stop [ i64 1, label %region
+                                    i64 2, label %callback ]
+region:
+  %address = inttoptr i64 %operand to ptr
+  call void @run_region(ptr %address, ptr %frame)
+  br label %fetch
+callback:
+  %slots = load ptr, ptr %frame
+  %fine = call i1 @call_python(ptr %python, i64 %operand, ptr %slots)
+  br i1 %fine, label %fetch, label %fail
+stop:
+  ret i1 true
+fail:
+  ret i1 false
+}
+
+define internal void @run_region(ptr %address, ptr %frame) nounwind {
+entry:
+  %region = load %Region, ptr %address
+  %chunks = extractvalue %Region %region, 0
+  %count = extractvalue %Region %region, 1
+  %threads = extractvalue %Region %region, 2
+  %shares = extractvalue %Region %region, 3
+  %parallel = icmp sgt i64 %threads, 1
+  br i1 %parallel, label %ask, label %alone
+ask:
+  ; While another Python thread has the pool, the cores are busy anyway.
+  %free = call i1 @pool_take()
+  br i1 %free, label %deal, label %alone
+deal:
+  %thread = phi i64 [0, %ask], [%next_thread, %deal]
+  %share.at = getelementptr i64, ptr %shares, i64 %thread
+  %share = load i64, ptr %share.at
+  %cursor = getelementptr [16 x i64], ptr @cursors, i64 %thread
+  store atomic i64 %share, ptr %cursor monotonic, align 8
+  %next_thread = add i64 %thread, 1
+  %more_threads = icmp slt i64 %next_thread, %threads
+  br i1 %more_threads, label %deal, label %together
+together:
+  %region.at = getelementptr %Frame, ptr %frame, i64 0, i32 3
+  store ptr %address, ptr %region.at
+  call void @pool_run(ptr @claim_chunks, ptr %frame, i64 %threads)
+  ret void
+alone:
+  %number = phi i64 [0, %entry], [0, %ask], [%next_number, %alone]
+  %previous = phi i64 [0, %entry], [0, %ask], [%task, %alone]
+  %chunk = getelementptr %Chunk, ptr %chunks, i64 %number
+  %task = call i64 @run_chunk(ptr %chunk, ptr %frame, i64 0, i64 %previous)
+  %next_number = add i64 %number, 1
+  %more_chunks = icmp slt i64 %next_number, %count
+  br i1 %more_chunks, label %alone, label %done
+done:
+  ret void
+}
+
+; Runs the thread's own share, and then what is left of each other's.
+define internal void @claim_chunks(ptr %frame, i64 %thread) nounwind {
+entry:
+  %region.at = getelementptr %Frame, ptr %frame, i64 0, i32 3
+  %address = load ptr, ptr %region.at
+  %region = load %Region, ptr %address
+  %chunks = extractvalue %Region %region, 0
+  %threads = extractvalue %Region %region, 2
+  br label %claim
+claim:
+  %owner = phi i64 [%thread, %entry], [%owner, %run], [%next_owner, %move_on]
+  %previous = phi i64 [0, %entry], [%task, %run], [%previous, %move_on]
+  %own = icmp eq i64 %owner, %thread
+  %cursor = getelementptr [16 x i64], ptr @cursors, i64 %owner
+  %step = select i1 %own, i64 1, i64 -4294967296
+  %before = atomicrmw add ptr %cursor, i64 %step monotonic
+  %front = and i64 %before, u0xFFFFFFFF
+  %end = ashr i64 %before, 32
+  %claimed = icmp slt i64 %front, %end
+  br i1 %claimed, label %run, label %move_on
+run:
+  %back = sub i64 %end, 1
+  %number = select i1 %own, i64 %front, i64 %back
+  %chunk = getelementptr %Chunk, ptr %chunks, i64 %number
+  %task = call i64 @run_chunk(ptr %chunk, ptr %frame, i64 %thread, i64 %previous)
+  br label %claim
+move_on:
+  %neighbour = add i64 %owner, 1
+  %wraps = icmp eq i64 %neighbour, %threads
+  %next_owner = select i1 %wraps, i64 0, i64 %neighbour
+  %round = icmp eq i64 %next_owner, %thread
+  br i1 %round, label %done, label %claim
+done:
+  ret void
+}
+
+; Gives the chunk's task. Unless the thread's `previous` chunk was of the same task, each call finds the first word of
+; its scratch zeroed; so a function can tell whether what it left there is still valid.
+define internal i64 @run_chunk(ptr %address, ptr %frame.at, i64 %thread, i64 %previous) nounwind {
+entry:
+  %chunk = load %Chunk, ptr %address
+  %calls = extractvalue %Chunk %chunk, 0
+  %end = extractvalue %Chunk %chunk, 1
+  %task = extractvalue %Chunk %chunk, 2
+  %frame = load %Frame, ptr %frame.at
+  %slots = extractvalue %Frame %frame, 0
+  %all_scratch = extractvalue %Frame %frame, 1
+  %scratch_bytes = extractvalue %Frame %frame, 2
+  %skipped = mul i64 %thread, %scratch_bytes
+  %scratch = getelementptr i8, ptr %all_scratch, i64 %skipped
+  %same = icmp eq i64 %task, %previous
+  %single = icmp ne i64 %task, 0
+  %resumed = and i1 %same, %single
+  br label %each
+each:
+  %call = phi ptr [%calls, %entry], [%next, %each]
+  call void @run_call(ptr %call, ptr %slots, ptr %scratch, i1 %resumed)
+  %next = getelementptr %Call, ptr %call, i64 1
+  %more = icmp ne ptr %next, %end
+  br i1 %more, label %each, label %done
+done:
+  ret i64 %task
+}
+
+define internal void @run_call(ptr %address, ptr %slots, ptr %scratch, i1 %resumed) nounwind {
+entry:
+  %call = load %Call, ptr %address
+  %function = extractvalue %Call %call, 0
+  %pointers = extractvalue %Call %call, 1
+  %count = extractvalue %Call %call, 2
+  %first = extractvalue %Call %call, 3
+  %last = extractvalue %Call %call, 4
+  %scratch_offset = extractvalue %Call %call, 5
+  %own_scratch = getelementptr i8, ptr %scratch, i64 %scratch_offset
+  %arguments = alloca ptr, i64 %count
+  br i1 %resumed, label %check, label %forget
+forget:
+  store i64 0, ptr %own_scratch
+  br label %check
+check:
+  %any = icmp slt i64 %first, %last
+  br i1 %any, label %resolve, label %done
+resolve:
+  %number = phi i64 [0, %check], [%next_number, %resolve]
+  %pointer.at = getelementptr %Pointer, ptr %pointers, i64 %number
+  %pointer = load %Pointer, ptr %pointer.at
+  %slot = extractvalue %Pointer %pointer, 0
+  %offset = extractvalue %Pointer %pointer, 1
+  %private = icmp slt i64 %slot, 0
+  %safe_slot = select i1 %private, i64 0, i64 %slot
+  %shared.at = getelementptr ptr, ptr %slots, i64 %safe_slot
+  %shared = load ptr, ptr %shared.at
+  %base = select i1 %private, ptr %scratch, ptr %shared
+  %argument = getelementptr i8, ptr %base, i64 %offset
+  %argument.at = getelementptr ptr, ptr %arguments, i64 %number
+  store ptr %argument, ptr %argument.at
+  %next_number = add i64 %number, 1
+  %more = icmp slt i64 %next_number, %count
+  br i1 %more, label %resolve, label %run
+run:
+  call void %function(ptr %arguments, i64 %first, i64 %last, ptr %own_scratch)
+  br label %done
+done:
+  ret void
+}

@@ -1,0 +1,53 @@
+"""Bounds on the memory that each unit of a kernel touches, from the indices of its loads and stores."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from cinn.lowering.cpu.work import Footprint
+from cinn.lowering.kernel import Accumulate, Kernel, Load, Param, Scatter
+from cinn.prim.algebra import Expr, Index, Quotient, Symbol, substitute, unflatten
+
+
+def footprint(kernel: Kernel, rows_per_unit: int, param: Param) -> Footprint | None:
+    """For each unit, the first byte and the end of the bytes that it may touch through `param`, if there is telling."""
+    loads = [scalar for scalar in kernel.scalars if isinstance(scalar, Load) and scalar.param == param]
+    stores = [store for store in kernel.stores if store.param == param]
+    indirect = any(load.operands for load in loads) or any(isinstance(s, Scatter | Accumulate) for s in stores)
+    if indirect or not (loads or stores):
+        return None
+    row = Symbol("flattened_row", kernel.row_count)
+    rows = dict(zip(kernel.rows, unflatten(row, [symbol.extent for symbol in kernel.rows])))
+    first = np.arange(0, kernel.row_count, rows_per_unit)
+    last = np.minimum(first + rows_per_unit, kernel.row_count) - 1
+
+    # The points of a stencil differ only in a constant, so they are bounded together.
+    constants: dict[Index, list[int]] = {}
+    for index in (*(load.index for load in loads), *(store.index for store in stores)):
+        constant = index.constant if isinstance(index, Expr) else index
+        constants.setdefault(index - constant, []).append(constant)
+    lows, highs = [], []
+    for index, shifts in constants.items():
+        low, high = _bounds(substitute(index, rows), row, first, last)
+        lows.append(np.broadcast_to(low + min(shifts), first.shape))
+        highs.append(np.broadcast_to(high + max(shifts), first.shape))
+    return np.minimum.reduce(lows) * param.dtype.itemsize, (np.maximum.reduce(highs) + 1) * param.dtype.itemsize
+
+
+def _bounds(index: Index, row: Symbol, first: np.ndarray, last: np.ndarray) -> tuple[Any, Any]:
+    """The least and the greatest that `index` can be while `first <= row <= last`."""
+    if not isinstance(index, Expr):
+        return index, index
+    low: Any = index.constant
+    high: Any = index.constant
+    for atom, scale in index.terms:
+        ends: tuple[Any, Any] = atom.low, atom.high
+        if atom == row:
+            ends = first, last
+        elif isinstance(atom, Quotient) and row in atom.symbols:
+            least, greatest = _bounds(atom.operand, row, first, last)
+            ends = least // atom.divisor, greatest // atom.divisor
+        low, high = low + scale * ends[scale < 0], high + scale * ends[scale > 0]
+    return low, high
