@@ -42,6 +42,17 @@ def nodes(low: Real, high: Real, size: int) -> list[Real]:
     return [(low + high) / mp.mpf(2) - (high - low) * mp.cospi((k + mp.mpf(0.5)) / size) / 2 for k in range(size)]
 
 
+def alternating_peaks(errors: Sequence[Real], size: int) -> list[int]:
+    runs = groupby(range(len(errors)), lambda i: errors[i] > 0)
+    peaks = [max(run, key=lambda i: abs(errors[i])) for _, run in runs]
+    while len(peaks) > size + 1:  # Dropping neighbours together keeps the signs alternating.
+        pair = min(pairwise(peaks), key=lambda pair: max(abs(errors[i]) for i in pair))
+        peaks = [i for i in peaks if i not in pair]
+    if len(peaks) > size:
+        peaks.pop(0 if abs(errors[peaks[0]]) < abs(errors[peaks[-1]]) else -1)
+    return peaks
+
+
 def remez(xs: Sequence[Real], ys: Sequence[Real], weights: Sequence[Real], terms: int, limit: Real = mp.inf) -> Any:
     """The polynomial with the least weighted error on these points, or None if that error is above `limit`."""
     chosen = [round(k * (len(xs) - 1) / terms) for k in range(terms + 1)]
@@ -53,13 +64,7 @@ def remez(xs: Sequence[Real], ys: Sequence[Real], weights: Sequence[Real], terms
         errors = [(mp.polyval(solution[::-1], x) - y) * weight for x, y, weight in zip(xs, ys, weights)]
         if max(map(abs, errors)) <= 1.01 * abs(level):
             return solution
-        runs = groupby(range(len(xs)), lambda i: errors[i] > 0)
-        chosen = [max(run, key=lambda i: abs(errors[i])) for _, run in runs]
-        while len(chosen) > terms + 2:  # Dropping neighbours together keeps the signs alternating.
-            pair = min(pairwise(chosen), key=lambda pair: max(abs(errors[i]) for i in pair))
-            chosen = [i for i in chosen if i not in pair]
-        if len(chosen) > terms + 1:
-            chosen.pop(0 if abs(errors[chosen[0]]) < abs(errors[chosen[-1]]) else -1)
+        chosen = alternating_peaks(errors, terms + 1)
     raise ArithmeticError("The exchange did not converge.")
 
 
@@ -88,6 +93,8 @@ def exponential(bits: int) -> Iterator[tuple[str, Any]]:
     size = 32 if bits == SINGLE else 16
     yield "LN2", pieces(+mp.ln2, 15 if bits == SINGLE else 40, bits)
     yield "EXP", fit_tail(mp.expm1, -0.35, 0.35, bits)
+    if bits == DOUBLE:
+        yield "EXP_FOR_SINGLE", fit_tail(mp.expm1, -0.35, 0.35, SINGLE + 2)
     powers = [mp.mpf(2) ** (mp.mpf(j) / size) for j in range(size)]
     yield "EXP_TABLE", powers
     yield "EXP_TABLE_ERROR", [mp.log(power / rounded(power, bits)) for power in powers]
@@ -109,6 +116,7 @@ def logarithm(bits: int) -> Iterator[tuple[str, Any]]:
             return 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1 - z / 3) / z**2
 
         yield "LOG_EXTENDED", fit(beyond_cubic, 0, reach**2, lambda z: z**2 / 2, bits + 12)
+        yield "LOG_FOR_SINGLE", [2 * c for c in fit_odd(mp.atanh, reach, SINGLE + 9)]
         yield "TWO_THIRDS", pieces(mp.mpf(2) / 3, bits, bits)
     yield "LOG2_E", pieces(1 / mp.ln2, bits, bits)
     yield "LOG10_E", pieces(1 / mp.ln10, bits, bits)
@@ -165,33 +173,51 @@ def trigonometric(bits: int) -> Iterator[tuple[str, Any]]:
     yield "ATAN", fit_odd(mp.atan, 1, bits, 0.4)
 
 
-def piecewise(function: Curve, edges: Sequence[Real], origins: Sequence[Real]) -> list[list[Real]]:
-    """An odd function that tends to 1, as a float32 quartic in `x - origin` from each edge to the next, and then 1."""
+def piecewise(function: Curve, edges: Sequence[Real], origins: Sequence[Real], degree: int) -> list[list[Real]]:
+    """An odd function as a float32 polynomial in `x - origin` from each edge to the next."""
     rows = []
     for (low, high), origin in zip(pairwise(edges), origins):
         first = low < 0  # This one has no constant term, so that tiny arguments keep their accuracy.
-        xs = nodes(max(low, 0), high, 16)  # Least squares on Chebyshev nodes is close to minimax.
+        xs = nodes(max(low, 0), high, 24)  # Least squares on Chebyshev nodes is close to minimax.
         ys = [function(x) / (x if first else 1) for x in xs]
         xs, weights, row = [x - origin for x in xs], [1 / y for y in ys], []
-        for power in reversed(range(4 if first else 5)):  # Each lower term makes up for the rounding of those above.
+        for power in reversed(range(degree + 1 - first)):  # Each term makes up for the rounding of those above.
             basis = mp.matrix([[weight * x**k for k in range(power + 1)] for x, weight in zip(xs, weights)])
             solution = mp.lu_solve(basis, mp.matrix([weight * y for y, weight in zip(ys, weights)]))
             row.insert(0, rounded(solution[power], SINGLE))
             ys = [y - row[0] * x**power for x, y in zip(xs, ys)]
         rows.append([0, *row] if first else row)
-    return [*rows, [1, 0, 0, 0, 0]]
+    return rows
+
+
+def columns(rows: Sequence[Sequence[Real]]) -> list[list[Real]]:
+    return [list(column) for column in zip(*rows)]
+
+
+def tabulated() -> Iterator[tuple[str, Any]]:
+    one = [1, 0, 0, 0, 0]
+    stretch = 1.59375
+    edges = [(2 ** (j // 8) * (1 + mp.mpf(j % 8) / 8) - mp.mpf(17) / 16) / stretch for j in range(32)]
+    origins = [rounded((low + high) / 2, 12) for low, high in pairwise(edges)]
+    rows = [*piecewise(mp.tanh, edges, origins, 4), one]
+    rows = [[origin, *row] for origin, row in zip([*origins, 0], rows)]
+    origins, *coefficients = columns(rows[8:] + rows[:8])  # The exponent field of 1 ends in two ones.
+    yield "TANH_STRETCH", stretch
+    yield "TANH_ORIGINS", origins
+    yield "TANH_PIECES", coefficients
+
+    origins = [mp.mpf(j) / 8 for j in range(32)]
+    yield "ERF_PIECES", columns([*piecewise(mp.erf, [x - 1 / 16 for x in origins], origins, 4), one])
+    step = mp.mpf(17) / 32
+    origins = [j * step for j in range(9)]
+    yield "ERF_AVX2_STEP", step
+    yield "ERF_AVX2_PIECES", columns(piecewise(mp.erf, [x - step / 2 for x in origins], origins, 7))
 
 
 def special(bits: int) -> Iterator[tuple[str, Any]]:
     single = bits == SINGLE
     if single:
-        stretch = 1.59375
-        edges = [(2 ** (j // 8) * (1 + mp.mpf(j % 8) / 8) - mp.mpf(17) / 16) / stretch for j in range(32)]
-        rows = piecewise(mp.tanh, edges, [0] * 32)
-        yield "TANH_STRETCH", stretch
-        yield "TANH_PIECES", list(map(list, zip(*rows[8:], *rows[:8])))  # The exponent field of 1 ends in two ones.
-        eighths = [mp.mpf(j) / 8 for j in range(32)]
-        yield "ERF_PIECES", list(map(list, zip(*piecewise(mp.erf, [x - 1 / 16 for x in eighths], eighths))))
+        yield from tabulated()
     yield "ERF_SMALL", fit(lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, 0, 1, lambda z: 1, bits)
     yield "ERF_LARGE", fit(lambda t: mp.log(mp.erfc(1 + t)), 0, 3 if single else 5, lambda t: mp.erfc(1 + t), bits)
 

@@ -6,14 +6,19 @@ import math
 
 from cinn.lowering.cpu.host import HOST
 from cinn.lowering.cpu.math.lanes import Lanes, select
-from cinn.prim.dtypes import FLOAT, HALF, SIGNED, DType, bfloat16, bool_, float16, float32, float64, uint32, uint64
+from cinn.prim import dtypes
+from cinn.prim.dtypes import FLOAT, HALF, INTEGER, SIGNED, DType, bfloat16, bool_, float16, float32, float64
 
 
 def cast(x: Lanes, source: DType, target: DType) -> Lanes:
     if source == target:
         return x
     if source in HALF:
-        return cast(_from_float16(x) if source == float16 else _from_bfloat16(x), float32, target)
+        x = _from_float16(x) if source == float16 else _from_bfloat16(x)
+        if source == bfloat16 and target in INTEGER:  # Out of range, ml_dtypes gives 0.
+            least, greatest = dtypes.limits(target)
+            x = select((x >= least) & (x < greatest + 1), x, 0)
+        return cast(x, float32, target)
     if target == bool_:
         return x.compare("une" if x.is_float else "ne", 0)
     if target in HALF:
@@ -37,11 +42,11 @@ def resize(x: Lanes, width: int, signed: bool) -> Lanes:
 
 def _truncate(x: Lanes, target: DType) -> Lanes:
     """Out of range, this gives what a C cast compiles to on x86-64."""
-    if target == uint64:
+    if target == dtypes.uint64:
         large = x >= 2.0**63
         signed = _truncate_signed(select(large, x - 2.0**63, x), 64)
         return select(large, signed ^ 1 << 63, signed)
-    width = 64 if target.itemsize == 8 or target == uint32 else 32
+    width = 64 if target.itemsize == 8 or target == dtypes.uint32 else 32
     return resize(_truncate_signed(x, width), 8 * target.itemsize, True)
 
 

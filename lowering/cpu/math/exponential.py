@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 
-from cinn.lowering.cpu.math import avx512
 from cinn.lowering.cpu.math import coefficients as c
+from cinn.lowering.cpu.math import x86
 from cinn.lowering.cpu.math.lanes import Lanes, exact_sum, mad, odd_polynomial, outlined, polynomial, select
 
 _LN2 = math.log(2)
@@ -37,14 +37,14 @@ def precise_exp(x: Lanes, tail: Lanes | None = None, factor: Lanes | None = None
     rounded, n = _round(x, 1 / _LN2)
     high, low = c.LN2[x.element]
     head = mad(n, -high, x)
-    if avx512.available():
+    if x86.has_avx512():
         index = rounded.bits()
-        error = avx512.lookup(c.EXP_TABLE_ERROR[x.element], index)
+        error = x86.lookup(c.EXP_TABLE_ERROR[x.element], index)
         r = head + mad(n, -low, error + tail if tail else error)
-        entry = avx512.lookup(c.EXP_TABLE[x.element], index)
+        entry = x86.lookup(c.EXP_TABLE[x.element], index)
         entry = entry * factor if factor else entry
         power = mad(entry * r, polynomial(r, c.EXP_STEP_PRECISE[x.element]), entry)
-        return avx512.scale(power, n + shift if shift else n, keep)
+        return x86.scale(power, n + shift if shift else n, keep)
     # Where `x` was clamped, the tail may be anything.
     rest = mad(n, -low, tail.at_least(-0.001).at_most(0.001)) if tail else n * -low
     r = head + rest
@@ -57,25 +57,23 @@ def _bounded(x: Lanes, unit: float) -> tuple[Lanes, Lanes]:
     """`x`, clamped if need be, and where the result is not zero. The result doubles when `x` grows by `unit`."""
     least = -(x.format.bias + x.format.fraction + 0.01) * unit
     keep = x.compare("uge", least)
-    if avx512.available():  # A polynomial of even degree stays positive however far out, so scaling overflows rightly.
+    if x86.has_avx512():  # A polynomial of even degree stays positive however far out, so scaling overflows rightly.
         return x, keep
     return x.at_least(least).at_most((x.format.bias + 3) * unit), keep
 
 
 def _round(x: Lanes, factor: float) -> tuple[Lanes, Lanes]:
     """Rounds `x * factor` to `n`. Gives a float whose low bits say what `n` is, and `n`."""
-    if avx512.available():
-        magic = x.format.magic / len(c.EXP_TABLE[x.element])
-    else:
-        magic = x.format.magic + 2 * x.format.bias
+    form = x.format
+    magic = form.magic / len(c.EXP_TABLE[x.element]) if x86.has_avx512() else form.magic + 2 * form.bias
     rounded = x + magic if factor == 1 else mad(x, factor, magic)
     return rounded, rounded - magic
 
 
 def _rebuild(rounded: Lanes, n: Lanes, r: Lanes, keep: Lanes) -> Lanes:
-    if avx512.available():
-        entry = avx512.lookup(c.EXP_TABLE[r.element], rounded.bits())
-        return avx512.scale(mad(entry * r, polynomial(r, c.EXP_STEP[r.element]), entry), n, keep)
+    if x86.has_avx512():
+        entry = x86.lookup(c.EXP_TABLE[r.element], rounded.bits())
+        return x86.scale(mad(entry * r, polynomial(r, c.EXP_STEP[r.element]), entry), n, keep)
     return _scale(polynomial(r, [1, 1, *c.EXP[r.element]]), rounded, keep)
 
 
@@ -87,7 +85,7 @@ def _scale(x: Lanes, rounded: Lanes, keep: Lanes) -> Lanes:
     return x * first * select(keep, second, 0)
 
 
-def _split_expm1(x: Lanes, shift: int = 0) -> tuple[Lanes, Lanes]:
+def split_exp(x: Lanes, shift: int = 0) -> tuple[Lanes, Lanes]:
     """`2**(n + shift)` and `e**r - 1`, for an `x` that keeps the first a normal number."""
     magic = x.format.magic + x.format.bias + shift
     rounded = mad(x, 1 / _LN2, magic)
@@ -97,22 +95,32 @@ def _split_expm1(x: Lanes, shift: int = 0) -> tuple[Lanes, Lanes]:
     return (rounded.bits() << x.format.fraction).as_float(), mad(r * r, polynomial(r, c.EXP[x.element]), r)
 
 
+def exp_to_single(x: Lanes) -> Lanes:
+    """The exponential of a float64, as a float32."""
+    x = x.at_least(-110).at_most(90)
+    magic = x.format.magic + x.format.bias
+    rounded = mad(x, 1 / _LN2, magic)
+    power = polynomial(mad(rounded - magic, -_LN2, x), [1, 1, *c.EXP_FOR_SINGLE["double"]])
+    return (power * (rounded.bits() << x.format.fraction).as_float()).narrowed()
+
+
 def expm1(x: Lanes) -> Lanes:
     # Half the result is computed, since 2**n overflows a little before the result does.
-    power, rest = _split_expm1(x.at_least(-40).at_most((x.format.bias + 1.25) * _LN2), shift=-1)
+    power, rest = split_exp(x.at_least(-40).at_most((x.format.bias + 1.25) * _LN2), shift=-1)
     half = mad(power, rest, power - 0.5)
     return select(abs(x) < 2.0**-60, x, half + half)
 
 
 def tanh(x: Lanes) -> Lanes:
-    if x.is_single and avx512.available():
+    if x.is_single and x86.has_avx512():
         # A quartic on each of 32 intervals. Five bits around a float's binary point name them, so they widen outwards.
         stretch = c.TANH_STRETCH["float"]
         a = abs(x).at_most(14.5 / stretch)
         index = mad(a, stretch, 17 / 16).bits() >> 20
-        return polynomial(a, [avx512.lookup(column, index) for column in c.TANH_PIECES["float"]]).with_sign_of(x)
+        coefficients = [x86.lookup(column, index) for column in c.TANH_PIECES["float"]]
+        return polynomial(a - x86.lookup(c.TANH_ORIGINS["float"], index), coefficients).with_sign_of(x)
     a = abs(x).at_most(20)
-    power, rest = _split_expm1(a + a)
+    power, rest = split_exp(a + a)
     less_one = mad(power, rest, power - 1)
     return (less_one / (less_one + 2)).with_sign_of(x)
 

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import math
 
-from cinn.lowering.cpu.math import avx512
 from cinn.lowering.cpu.math import coefficients as c
+from cinn.lowering.cpu.math import x86
 from cinn.lowering.cpu.math.lanes import Lanes, exact_product, exact_sum, mad, outlined, polynomial, residual, select
 
 _LN2 = math.log(2)
 
 
 def log(x: Lanes) -> Lanes:
-    if avx512.available():
+    if x86.has_avx512():
         e, m, index = _split_for_table(x)
-        r = mad(m, avx512.lookup(c.LOG_INVERSE[x.element], index), -1)
-        base = mad(e, _LN2, avx512.lookup(c.LOG_TABLE[x.element], index))
+        r = mad(m, x86.lookup(c.LOG_INVERSE[x.element], index), -1)
+        base = mad(e, _LN2, x86.lookup(c.LOG_TABLE[x.element], index))
         return mad(r, polynomial(r, [1, *c.LOG_STEP[x.element]]), base)
     e, f = _split(x)
     return mad(e, _LN2, mad(*_beyond_linear(f), f))
 
 
 def _split_for_table(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """`e`, `m` in [1, 2), and the nearest of the table's centres. These include 1 and 2, where the result nears zero."""
-    m = avx512.mantissa(x)
+    """`e`, `m` in [1, 2), and the nearest of the table's centres. These include 1 and 2, for results near zero."""
+    m = x86.mantissa(x)
     steps = len(c.LOG_TABLE[x.element]) - 1
-    return avx512.exponent(x), m, mad(m, steps, x.format.magic - steps).bits()
+    return x86.exponent(x), m, mad(m, steps, x.format.magic - steps).bits()
 
 
 def _split(x: Lanes) -> tuple[Lanes, Lanes]:
@@ -76,12 +76,19 @@ def log1p(x: Lanes) -> Lanes:
     return (log(u) + select(lost < 1, lost, 1)).with_sign_of(x)  # At -1 and at infinity, `lost` is NaN.
 
 
+def log_to_double(x: Lanes) -> Lanes:
+    """The logarithm of a float32, as a float64 with ten more good bits."""
+    e, f = (part.widened() for part in _split(x))
+    s = f / (f + 2)
+    return mad(s, polynomial(s * s, [2, *c.LOG_FOR_SINGLE["double"]]), e * _LN2)
+
+
 def extended_log(x: Lanes) -> tuple[Lanes, Lanes]:
     """The logarithm as an unevaluated sum, with the extra bits that `pow` needs. For float32 it takes AVX-512."""
     ln2_high, ln2_low = c.LN2[x.element]
     if x.is_single:
         e, m, index = _split_for_table(x)
-        inverse, high, low = (avx512.lookup(table["float"], index) for table in (c.POW_INVERSE, c.POW_HIGH, c.POW_LOW))
+        inverse, high, low = (x86.lookup(table["float"], index) for table in (c.POW_INVERSE, c.POW_HIGH, c.POW_LOW))
         r = mad(m, inverse, -1)
         total, error = exact_sum(mad(e, ln2_high, high), r)
         return exact_sum(total, mad(r * r, polynomial(r, c.POW_STEP["float"]), mad(e, ln2_low, low) + error))

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
-from cinn.lowering.cpu.math import avx512
-from cinn.lowering.cpu.math.exponential import exp, precise_exp
+from cinn.lowering.cpu.math import x86
+from cinn.lowering.cpu.math.exponential import exp, exp_to_single, precise_exp
 from cinn.lowering.cpu.math.lanes import Lanes, call_outlined, exact_product, mad, outlined, rarely, select
-from cinn.lowering.cpu.math.logarithm import extended_log, log
+from cinn.lowering.cpu.math.logarithm import extended_log, log, log_to_double
 
 
 def power(x: Lanes, y: Lanes) -> Lanes:
     """C's `pow`."""
-    if x.is_single and avx512.available():
+    if x.is_single and x86.has_avx512():
         size = _positive_power(abs(x), y)
     else:
         size = call_outlined("pow", _through_double if x.is_single else _positive_power, abs(x), y)
@@ -29,7 +29,7 @@ def _positive_power(x: Lanes, y: Lanes) -> Lanes:
 
 
 def _through_double(x: Lanes, y: Lanes) -> Lanes:
-    return exp(log(x.widened()) * y.widened()).narrowed()
+    return exp_to_single(log_to_double(x) * y.widened())
 
 
 def _special_cases(x: Lanes, y: Lanes, size: Lanes) -> Lanes:

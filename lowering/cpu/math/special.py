@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from cinn.lowering.cpu.math import avx512
 from cinn.lowering.cpu.math import coefficients as c
-from cinn.lowering.cpu.math.exponential import exp, precise_exp
+from cinn.lowering.cpu.math import x86
+from cinn.lowering.cpu.math.exponential import precise_exp, split_exp
 from cinn.lowering.cpu.math.lanes import (
     Lanes,
     c_library,
@@ -25,19 +25,27 @@ from cinn.lowering.cpu.math.logarithm import log
 def erf(x: Lanes) -> Lanes:
     if not x.is_single:
         return call_outlined("erf", _erf, x)
-    if not avx512.available():
-        return _erf(x)
+    if not x86.has_avx512():
+        return _erf_from_eight_pieces(x) if x86.has_avx2() else _erf(x)
     a = abs(x).at_most(31 / 8)  # A quartic around each multiple of 1/8.
     index = (a + x.format.magic / 8).bits()
-    coefficients = [avx512.lookup(column, index) for column in c.ERF_PIECES["float"]]
-    return polynomial(avx512.beyond_eighths(a), coefficients).with_sign_of(x)
+    coefficients = [x86.lookup(column, index) for column in c.ERF_PIECES["float"]]
+    return polynomial(x86.beyond_eighths(a), coefficients).with_sign_of(x)
+
+
+def _erf_from_eight_pieces(x: Lanes) -> Lanes:
+    step = c.ERF_AVX2_STEP["float"]
+    a = abs(x).at_most(7.49 * step)
+    rounded = mad(a, 1 / step, x.format.magic)
+    coefficients = [x86.lookup_in_eight(column, rounded.bits()) for column in c.ERF_AVX2_PIECES["float"]]
+    return polynomial(mad(rounded - x.format.magic, -step, a), coefficients).at_most(1).with_sign_of(x)
 
 
 def _erf(x: Lanes) -> Lanes:
     a = abs(x).at_most(4 if x.is_single else 6)
     small = mad(a, polynomial(a * a, c.ERF_SMALL[x.element]), a)
-    large = 1 - exp(polynomial(a - 1, c.ERF_LARGE[x.element]))
-    return select(a < 1, small, large).with_sign_of(x)
+    power, rest = split_exp(polynomial(a - 1, c.ERF_LARGE[x.element]))
+    return select(a < 1, small, 1 - mad(power, rest, power)).with_sign_of(x)
 
 
 @outlined
@@ -46,9 +54,10 @@ def erfc(x: Lanes) -> Lanes:
     a = abs(x).at_most(10.5 if x.is_single else 27.5)
     u = a / (a + c.ERFC_PIVOT[x.element])
     p = u * polynomial(mad(u, 2, -1), c.ERFC[x.element])
-    inverse = 1 / mad(a, 2, 1)
+    divisor = mad(a, 2, 1)
+    inverse = x86.rough_inverse(divisor) if x.is_single and x86.has_avx512() else 1 / divisor
     ratio = mad(p, inverse, inverse)
-    ratio = mad(residual(ratio, a + a, 1 - ratio) + p, inverse, ratio)
+    ratio = mad(residual(ratio, a + a, 1 - ratio) + p, inverse, ratio)  # One step of Newton's method.
     tail = precise_exp(*exact_product(a, -a), factor=ratio)
     return select(x < 0, 2 - tail, tail)
 

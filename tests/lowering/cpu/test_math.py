@@ -57,6 +57,14 @@ def test_error_is_within_four_ulp_on_every_instruction_set(name, dtype):
         assert errors[at] <= 4, f"on {host}, {name}{tuple(x[at] for x in xs)} is {exact[at]}, not {actual[at]}"
 
 
+@each_host
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_float32_beside_each_multiple_of_half_pi_is_reduced_accurately(name, host):
+    x = (np.arange(1, 100_000) * (np.pi / 2)).astype(float32)  # These reach past where the C library takes over.
+    errors = accuracy.ulp_errors(name, (x,), routine(name, float32, host)(x), accuracy.reference(name, (x,)))
+    assert errors.max() <= 4
+
+
 def test_the_measure_of_error_counts_places_and_wrong_special_values():
     exact = np.array([1.5, 1e-45, 0.0, 0.0, np.nan, 1, np.inf, 1e300, np.nan])
     actual = np.array([1.5 + 3 * 2**-23, 3e-45, -0.0, 1e-45, 1, np.nan, 3.4e38, np.inf, np.nan], float32)
@@ -74,6 +82,14 @@ def test_bits_depend_on_neither_the_width_nor_the_neighbours(name, dtype):
         actual = routine(name, dtype, NEWEST, lanes)(*(x[order] for x in xs))
         np.testing.assert_array_equal(actual, expected)
         assert np.array_equal(np.signbit(actual[actual == 0]), np.signbit(expected[actual == 0]))
+
+
+@pytest.mark.parametrize("name", ["erf", "pow", "sin"])
+@each_host
+def test_older_instruction_sets_give_the_same_bits_at_each_width_too(name, host):
+    xs = arguments(name, float32, 4000)
+    for lanes in (1, 2, 32):
+        np.testing.assert_array_equal(routine(name, float32, host, lanes)(*xs), routine(name, float32, host)(*xs))
 
 
 @each_dtype

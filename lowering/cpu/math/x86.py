@@ -1,4 +1,4 @@
-"""The AVX-512 instructions that shorten the math routines, at any lane count.
+"""The AVX-512 and AVX2 instructions that shorten the math routines, at any lane count.
 
 Narrow operands are padded and wide ones split, so that a host runs one algorithm, and gives the same bits, at each.
 """
@@ -14,8 +14,13 @@ from cinn.lowering.cpu.math.lanes import Lanes, Routine, literal
 _CURRENT_ROUNDING = Reg("i32", "4")
 
 
-def available() -> bool:
+def has_avx512() -> bool:
+    """What all here but `lookup_in_eight` need."""
     return HOST.vector_bytes == 64
+
+
+def has_avx2() -> bool:
+    return "avx2" in HOST.features
 
 
 def lookup(table: Sequence[float], index: Lanes) -> Lanes:
@@ -23,13 +28,29 @@ def lookup(table: Sequence[float], index: Lanes) -> Lanes:
 
     def permute(index: Lanes) -> Lanes:
         element = "float" if index.width == 32 else "double"
-        entries = [f"{element} {literal(element, entry)}" for entry in table]
-        halves = entries[: index.count], entries[index.count :]
-        low, high = (Reg(vector(element, index.count), f"<{', '.join(half)}>") for half in halves)
+        low, high = _entries(element, table[: index.count]), _entries(element, table[index.count :])
         name = f"llvm.x86.avx512.vpermi2var.{_suffix(index)}"
         return Lanes(index.f, index.f.call(low.type, name, low, index.reg, high))
 
     return _in_whole_registers(permute, index)
+
+
+def lookup_in_eight(table: Sequence[float], index: Lanes) -> Lanes:
+    """The entry that the low three bits of `index` name, in a table of floats."""
+
+    def permute(index: Lanes) -> Lanes:
+        return Lanes(index.f, index.f.call("<8 x float>", "llvm.x86.avx2.permps", _entries("float", table), index.reg))
+
+    return _in_whole_registers(permute, index, size=256)
+
+
+def _entries(element: str, table: Sequence[float]) -> Reg:
+    return Reg(vector(element, len(table)), f"<{', '.join(f'{element} {literal(element, x)}' for x in table)}>")
+
+
+def rough_inverse(x: Lanes) -> Lanes:
+    """`1 / x` to 14 bits."""
+    return _in_whole_registers(lambda x: _masked("rcp14", x), x)
 
 
 def exponent(x: Lanes) -> Lanes:
@@ -61,12 +82,14 @@ def _suffix(x: Lanes) -> str:
 
 def _masked(name: str, x: Lanes, *others: Reg, keep: Lanes | None = None) -> Lanes:
     mask = x.f.convert("bitcast", keep.reg, f"i{x.count}") if keep else Reg(f"i{x.count}", "-1")
-    arguments = (x.reg, *others, Reg(x.reg.type, "zeroinitializer"), mask, _CURRENT_ROUNDING)
-    return Lanes(x.f, x.f.call(x.reg.type, f"llvm.x86.avx512.mask.{name}.{_suffix(x)}", *arguments))
+    arguments = (x.reg, *others, Reg(x.reg.type, "zeroinitializer"), mask)
+    if name == "rcp14":  # It has no rounding mode, and is spelled in an older way.
+        return Lanes(x.f, x.f.call(x.reg.type, f"llvm.x86.avx512.{name}.{_suffix(x)}", *arguments))
+    return Lanes(x.f, x.f.call(x.reg.type, f"llvm.x86.avx512.mask.{name}.{_suffix(x)}", *arguments, _CURRENT_ROUNDING))
 
 
-def _in_whole_registers(instruction: Routine, *operands: Lanes) -> Lanes:
-    f, count, whole = operands[0].f, operands[0].count, 512 // operands[0].width
+def _in_whole_registers(instruction: Routine, *operands: Lanes, size: int = 512) -> Lanes:
+    f, count, whole = operands[0].f, operands[0].count, size // operands[0].width
     if count == whole:
         return instruction(*operands)
     if count == 1:
@@ -78,7 +101,7 @@ def _in_whole_registers(instruction: Routine, *operands: Lanes) -> Lanes:
         picks = [min(lane, count) for lane in range(whole)]
         return _picked(instruction(*(_picked(x, picks) for x in operands)), range(count))
     halves = range(count // 2), range(count // 2, count)
-    low, high = (_in_whole_registers(instruction, *(_picked(x, half) for x in operands)) for half in halves)
+    low, high = (_in_whole_registers(instruction, *(_picked(x, half) for x in operands), size=size) for half in halves)
     return Lanes(f, f.shuffle(low.reg, high.reg, range(count)))
 
 
