@@ -1,0 +1,48 @@
+"""The targets "cuda" and "cuda-sim", which share their source and their budget."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from cinn.lowering.cuda import codegen, nvrtc, steps
+from cinn.lowering.cuda.executor import DeviceProgram
+from cinn.lowering.cuda.simulated import SimulatedProgram
+from cinn.lowering.program import Program
+from cinn.lowering.target import Budget, Executable
+from cinn.prim.errors import TargetError
+
+# An H100 adds about 10 float32 numbers in the time in which it moves a byte, and moves 6 MB during a launch.
+BUDGET = Budget(
+    byte_cost=10.0,
+    launch_cost=6e7,
+    parallel_rows=1024,
+    split_points=4096,
+    row_points=16384,
+    parts=1024,
+    max_params=256,
+    max_scalars=2048,
+)
+
+
+@dataclass(frozen=True)
+class CudaTarget:
+    """Without an `arch`, code is compiled for the current device, or where there is none for an H100."""
+
+    name: str
+    arch: str | None
+    budget: Budget = BUDGET
+
+    def source(self, program: Program) -> str:
+        return codegen.source(steps.functions(steps.plan(program)))
+
+    def compile(self, program: Program) -> Executable:
+        if self.name == "cuda-sim":
+            return SimulatedProgram(program, self.arch or nvrtc.DEFAULT_ARCH)
+        return DeviceProgram(program, self.arch)
+
+
+def target(name: str, arch: str | None = None) -> CudaTarget:
+    if arch is not None and not (isinstance(arch, str) and re.fullmatch(r"sm_\d+[a-z]?", arch)):
+        raise TargetError(f"{arch!r} is not a CUDA architecture.", advice="Name one such as 'sm_80' or 'sm_90'.")
+    return CudaTarget(name, arch)

@@ -1,0 +1,121 @@
+"""CUDA C functions for kernels, alone or side by side."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cinn.lowering.cuda import elementwise, reductions
+from cinn.lowering.cuda.geometry import Choice, Geometry
+from cinn.lowering.cuda.operations import memory_type
+from cinn.lowering.cuda.scope import Scope, pointer
+from cinn.lowering.cuda.writer import Writer
+from cinn.lowering.kernel import Accumulate, Kernel, Param
+from cinn.prim.errors import UnsupportedError
+
+_MAX_BLOCKS = 2**31 - 1
+_DEFAULT = Choice()
+_bodies: weakref.WeakKeyDictionary[Kernel, dict[Choice, tuple[str, Geometry]]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Function:
+    """A `__global__` function. It takes pointers only: as one argument each, or with `one_argument` in a struct."""
+
+    name: str
+    text: str
+    blocks: int
+    threads: int
+    one_argument: bool = False
+
+    @functools.cached_property
+    def key(self) -> str:
+        """A digest of the code. The user's lines, which are comments, do not count."""
+        code = (line for line in self.text.splitlines() if not line.lstrip().startswith("//"))
+        return hashlib.sha256("\n".join(code).encode()).hexdigest()
+
+
+@functools.cache
+def prelude() -> str:
+    return Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
+
+
+def source(functions: Iterable[Function]) -> str:
+    return "\n".join([prelude(), *(function.text for function in functions)])
+
+
+def geometry(kernel: Kernel) -> Geometry:
+    return _body(kernel)[1]
+
+
+def function(kernel: Kernel, in_place: bool = False, choice: Choice = _DEFAULT) -> Function:
+    """With `in_place`, a pointer that the kernel reads may equal one that it writes."""
+    body, shape = _body(kernel, choice)
+    name = kernel.name + "_in_place" * in_place
+    lines = [
+        f"// {shape.schedule.capitalize()}: {shape.blocks} blocks of {shape.threads} threads.",
+        f'extern "C" __global__ void __launch_bounds__({shape.threads}) {name}(',
+        _signature(kernel.params, in_place) + ") {",
+        "  const unsigned block_number = blockIdx.x;",
+        body,
+        "}\n",
+    ]
+    return Function(name, "\n".join(lines), shape.blocks, shape.threads)
+
+
+def side_by_side(runs: Sequence[tuple[Kernel, int]], in_place: bool = False) -> Function:
+    """One function for independent launches with equal blocks: so many of each kernel, their pointers in order."""
+    members = repr(([(kernel.name, count) for kernel, count in runs], in_place))
+    digest = hashlib.sha256(members.encode()).hexdigest()[:8]
+    name, threads = f"side_by_side_{runs[0][0].label}_{digest}", geometry(runs[0][0]).threads
+    parts, dispatch = [], []
+    blocks = slots = 0
+    for kernel, count in runs:
+        body, shape = _body(kernel)
+        parts += [
+            f"// {shape.schedule.capitalize()}: {count} times {shape.blocks} blocks of {threads} threads.",
+            f"INLINE void {kernel.name}_in_{digest}(\n    const unsigned block_number,",
+            _signature(kernel.params, in_place) + ") {",
+            body,
+            "}\n",
+        ]
+        arguments = [f"({_pointer_type(param)})pointers.at[first + {param.number}]" for param in kernel.params]
+        dispatch += [
+            f"  if (blockIdx.x < {blocks + count * shape.blocks}) {{",
+            f"    const unsigned block = blockIdx.x - {blocks};",
+            f"    const unsigned first = {slots} + block / {shape.blocks} * {len(kernel.params)};",
+            f"    return {kernel.name}_in_{digest}(",
+            ",\n".join(f"        {argument}" for argument in (f"block % {shape.blocks}", *arguments)) + ");",
+            "  }",
+        ]
+        blocks, slots = blocks + count * shape.blocks, slots + count * len(kernel.params)
+    header = f'extern "C" __global__ void __launch_bounds__({threads}) {name}('
+    lines = [*parts, header, f"    const __grid_constant__ Pointers<{slots}> pointers) {{", *dispatch, "}\n"]
+    return Function(name, "\n".join(lines), blocks, threads, one_argument=True)
+
+
+def _body(kernel: Kernel, choice: Choice = _DEFAULT) -> tuple[str, Geometry]:
+    known = _bodies.setdefault(kernel, {})
+    if choice not in known:
+        writer = Writer()
+        writer.line("const Index block = block_number, thread = threadIdx.x;")
+        reduces = any(stage.columns or stage.reductions for stage in kernel.stages)
+        schedule = reductions if reduces or any(isinstance(s, Accumulate) for s in kernel.stores) else elementwise
+        shape = schedule.schedule(kernel, Scope(writer, kernel.locations), choice)
+        if shape.blocks > _MAX_BLOCKS:
+            raise UnsupportedError(f"The kernel {kernel.name} needs {shape.blocks} blocks, more than CUDA allows.")
+        known[choice] = writer.text, shape
+    return known[choice]
+
+
+def _pointer_type(param: Param) -> str:
+    return f"{'' if param.written else 'const '}{memory_type(param.dtype)}*"
+
+
+def _signature(params: Sequence[Param], in_place: bool) -> str:
+    qualifier = "" if in_place else " __restrict__"
+    return ",\n".join(f"    {_pointer_type(param)}{qualifier} {pointer(param)}" for param in params)

@@ -1,0 +1,228 @@
+"""Runs a program on a GPU.
+
+All work is ordered after what the caller's stream already holds, and before whatever it is given later. So outputs and
+the workspace can come from CuPy's pool on each call, and the workspace can go back at once.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cinn.lowering import memory
+from cinn.lowering.cuda import arguments, binaries, cublas, device, nvrtc, steps, streams, tuning
+from cinn.lowering.cuda.commands import Command, KernelCommand, ProductCommand, RoutineCommand
+from cinn.lowering.cuda.device import Device, DriverError, checked
+from cinn.lowering.cuda.replay import Replay
+from cinn.lowering.cuda.steps import Grid
+from cinn.lowering.cuda.sweep import VECTOR_BYTES
+from cinn.lowering.program import Buffer, LibraryCall, Pointer, Program
+from cinn.prim.errors import TargetError
+
+_DLPACK_CUDA = (2, 13)  # device memory and managed memory
+
+
+class DeviceProgram:
+    """CuPy arrays give CuPy results, without waiting. NumPy arrays alone give NumPy results."""
+
+    def __init__(self, program: Program, arch: str | None) -> None:
+        self.program, self.steps = program, steps.plan(program)
+        self.routines = steps.routines(self.steps, "cuda")
+        self.functions = steps.functions(self.steps)
+        self.edited = binaries.exchange_source(self.functions)
+        self.arch = arch or _usual_arch()
+        self.cubins, self.kernels_compiled = binaries.cubins(self.functions, self.arch, self.edited)
+        self._loaded: dict[Device, _Loaded] = {}
+
+    @cached_property
+    def binary(self) -> bytes:
+        return binaries.joint_cubin(self.functions, self.arch, self.edited)
+
+    def try_call(self, *arrays: Any) -> tuple[Any, ...] | None:
+        gpu, array_type = device.current(), device.cupy().ndarray
+        usable = arrays and all(
+            type(x) is array_type and _is_ready(x) and x.data.device_id == gpu.number for x in arrays
+        )
+        return self._run(gpu, arrays) if usable and arguments.match(self.program.inputs, arrays) else None
+
+    def __call__(self, *arrays: Any) -> tuple[Any, ...]:
+        cupy = device.cupy()
+        given = [_as_array(cupy, array) for array in arrays]
+        arguments.check(self.program.inputs, given)
+        numbers = {array.data.device_id for array in given if isinstance(array, cupy.ndarray)}
+        if len(numbers) > 1:
+            problem = f"The arguments lie on different devices: {', '.join(map(str, sorted(numbers)))}."
+            raise TargetError(problem, advice="Copy them to one device.")
+        with cupy.cuda.Device(*numbers):
+            ready = [_on_device(cupy, array, buffer) for array, buffer in zip(given, self.program.inputs)]
+            results = self._run(device.current(), ready)
+            return results if numbers else tuple(x.get() if x.ndim else x.get()[()] for x in results)
+
+    def _run(self, gpu: Device, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        gpu.enter()
+        loaded = self._loaded.get(gpu) or self._loaded.setdefault(gpu, _Loaded(self, gpu))
+        return loaded.run(arrays)
+
+
+class _Loaded:
+    """A program on one device. The first call uses streams, the second tunes, and later ones replay a graph."""
+
+    def __init__(self, compiled: DeviceProgram, gpu: Device) -> None:
+        program, self._steps, self._gpu = compiled.program, compiled.steps, gpu
+        self._cupy, self._cuda = device.cupy(), device.driver()
+        self._outputs = [(buffer.shape, buffer.dtype) for buffer in program.outputs]
+        constants = [buffer for buffer in program.buffers if buffer.role == "constant"]
+        self._constants = [_on_device(self._cupy, np.asarray(buffer.data), buffer) for buffer in constants]
+        if constants:  # A later call may use them on another stream.
+            self._cupy.cuda.get_current_stream().synchronize()
+
+        plan = memory.plan_workspace(self._steps)
+        multiplies = cublas.matmul in compiled.routines.values()
+        self._workspace_bytes = plan.nbytes + cublas.WORKSPACE_BYTES * multiplies
+        # Each address is an offset from a base: that of an input, an output, a constant or, last, the workspace.
+        bases = {buffer: number for number, buffer in enumerate((*program.inputs, *program.outputs, *constants))}
+
+        def place(pointer: Pointer) -> tuple[int, int]:
+            return bases.get(pointer.buffer, len(bases)), plan.offsets.get(pointer.buffer, 0) + pointer.offset
+
+        places = []
+        for step in self._steps:
+            pointers = step.arguments if isinstance(step, Grid) else [v.start for v in (*step.inputs, *step.outputs)]
+            for_cublas = isinstance(step, LibraryCall) and compiled.routines[step] is cublas.matmul
+            places.append([*map(place, pointers), *[(len(bases), plan.nbytes)] * for_cublas])
+        self._which_base = np.array([base for pairs in places for base, _ in pairs], np.intp)
+        self._offsets = np.array([offset for pairs in places for _, offset in pairs], np.uint64)
+        self._table = np.zeros_like(self._offsets)
+        self._commands = self._prepare(compiled, np.split(self._table, np.cumsum([len(x) for x in places], dtype=int)))
+
+        edited = compiled.edited.names if compiled.edited else ()
+        grids = {number: step for number, step in enumerate(self._steps) if isinstance(step, Grid)}
+        self._untuned = {
+            n: grid for n, grid in grids.items() if grid.function.name not in edited and tuning.choices(grid)
+        }
+        self._after = plan.after
+        self._assignment = streams.assign(plan.after, set(range(len(self._steps))) - grids.keys())
+        self._events = {step: gpu.event() for waits in self._assignment.waits for step in waits}
+        self._boundary = gpu.event() if any(self._assignment.streams) else None
+        self._replays = len(self._steps) > 1 and not any(isinstance(c, RoutineCommand) for c in self._commands)
+        self._replay: Replay | None = None
+        self._bases: list[int] = []
+        self._called = self._stale = False
+        self._lock = threading.RLock()
+
+    def _prepare(self, compiled: DeviceProgram, tables: Sequence[np.ndarray]) -> list[Command]:
+        gpu, cubins = self._gpu, compiled.cubins
+        if gpu.arch != compiled.arch:
+            cubins = binaries.cubins(compiled.functions, gpu.arch, compiled.edited).code
+        commands: list[Command] = []
+        for step, table in zip(self._steps, tables):
+            if isinstance(step, Grid):
+                commands.append(KernelCommand(gpu, step.function, cubins[step.function.name], table))
+            elif compiled.routines[step] is cublas.matmul:
+                commands.append(ProductCommand(gpu, step, table))
+            else:
+                commands.append(RoutineCommand(gpu, step, compiled.routines[step], table))
+        return commands
+
+    def run(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        cupy = self._cupy
+        results = tuple([cupy.ndarray(shape, dtype) for shape, dtype in self._outputs])
+        workspace = cupy.cuda.alloc(self._workspace_bytes) if self._workspace_bytes else None
+        bases = [array.data.ptr for array in (*arrays, *results, *self._constants)]
+        bases.append(workspace.ptr if workspace is not None else 0)
+        stream = self._cuda.CUstream(cupy.cuda.get_current_stream().ptr)
+        with self._lock:  # The table, the events and the graph are shared, but only while the work is being queued.
+            if bases != self._bases:
+                self._bases, self._stale = [], True
+                np.add(np.array(bases, np.uint64)[self._which_base], self._offsets, out=self._table)
+                self._bases = bases
+            self._enqueue(stream)
+            self._called = True
+        return results
+
+    def _enqueue(self, stream: Any) -> None:
+        # Inside a capture of the caller's own, nothing may wait for the device or launch a graph.
+        repeated = self._called and (self._untuned or self._replays) and not self._is_capturing(stream)
+        if repeated and self._untuned:
+            self._enqueue_tuning(stream)
+        elif repeated and (replay := self._current_replay()):
+            replay.enqueue(stream)
+        elif self._boundary:
+            self._enqueue_on_streams(stream, self._boundary.handle)
+        else:
+            for command in self._commands:
+                command.enqueue(stream)
+
+    def _is_capturing(self, stream: Any) -> bool:
+        return bool(checked(self._cuda.cuStreamIsCapturing(stream)))
+
+    def _enqueue_tuning(self, stream: Any) -> None:
+        for number, command in enumerate(self._commands):
+            if isinstance(command, KernelCommand) and (grid := self._untuned.pop(number, None)):
+                self._commands[number] = tuning.tuned(self._gpu, grid, command, stream)
+            self._commands[number].enqueue(stream)
+
+    def _current_replay(self) -> Replay | None:
+        try:
+            if self._replay is None:
+                self._replay = Replay(self._gpu, self._commands, self._after)
+            elif self._stale:
+                self._replay.update()
+        except DriverError:  # cuBLAS may choose other kernels at other addresses, which an update cannot express.
+            self._replay, self._replays = None, False
+        self._stale = False
+        return self._replay
+
+    def _enqueue_on_streams(self, caller: Any, boundary: Any) -> None:
+        cuda, assignment = self._cuda, self._assignment
+        sides = self._gpu.side_streams(max(assignment.streams))
+        lanes = [caller, *sides]
+        checked(cuda.cuEventRecord(boundary, caller))
+        try:
+            for side in sides:
+                checked(cuda.cuStreamWaitEvent(side, boundary, 0))
+            for number, (command, lane, waits) in enumerate(zip(self._commands, *assignment)):
+                for step in waits:
+                    checked(cuda.cuStreamWaitEvent(lanes[lane], self._events[step].handle, 0))
+                command.enqueue(lanes[lane])
+                if number in self._events:
+                    checked(cuda.cuEventRecord(self._events[number].handle, lanes[lane]))
+        finally:  # Even after an error, the workspace must not go back to the pool while a side stream uses it.
+            for side in sides:
+                checked(cuda.cuEventRecord(boundary, side))
+                checked(cuda.cuStreamWaitEvent(caller, boundary, 0))
+
+
+def _usual_arch() -> str:
+    try:
+        return device.current().arch
+    except TargetError:
+        return nvrtc.DEFAULT_ARCH
+
+
+def _as_array(cupy: Any, x: Any) -> Any:
+    if isinstance(x, cupy.ndarray):
+        return x
+    on_gpu = hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA
+    return cupy.from_dlpack(x) if on_gpu else np.asarray(x)
+
+
+def _is_ready(array: Any) -> bool:
+    return bool(array.flags.c_contiguous) and array.data.ptr % VECTOR_BYTES == 0
+
+
+def _on_device(cupy: Any, array: Any, buffer: Buffer) -> Any:
+    """The array itself if kernels can read it, and else a dense, aligned copy."""
+    if not isinstance(array, cupy.ndarray):
+        return cupy.asarray(np.asarray(array, buffer.dtype, order="C"))
+    if not array.flags.c_contiguous:
+        return cupy.ascontiguousarray(array)
+    if _is_ready(array):
+        return array
+    copy = cupy.ndarray(array.shape, array.dtype)
+    copy.data.copy_from_device_async(array.data, array.nbytes)
+    return copy

@@ -1,0 +1,98 @@
+"""Runs a program's CUDA source in the simulator, on NumPy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cinn.lowering import registry
+from cinn.lowering.cuda import arguments, binaries, steps
+from cinn.lowering.cuda.simulator import Span
+from cinn.lowering.cuda.steps import Grid
+from cinn.lowering.program import Buffer, Program, View
+from cinn.prim import dtypes
+
+# Between arrays, so that a small overrun of one does not land in the next.
+_GAP = 64
+
+
+class SimulatedProgram:
+    def __init__(self, program: Program, arch: str) -> None:
+        self._program, self._arch = program, arch
+        self._steps = steps.plan(program)
+        self._routines = steps.routines(self._steps, "cuda-sim")
+        self._functions = steps.functions(self._steps)
+        self._edited = binaries.exchange_source(self._functions)
+        self._modules, self.kernels_compiled = binaries.simulated(self._functions, self._edited)
+        self._last_use = {buffer: step for step in self._steps for buffer in (*step.reads, *step.writes)}
+
+    @cached_property
+    def binary(self) -> bytes:
+        return binaries.joint_cubin(self._functions, self._arch, self._edited)
+
+    def try_call(self, *arrays: Any) -> tuple[Any, ...] | None:
+        usable = all(type(x) is np.ndarray or isinstance(x, np.generic) for x in arrays)
+        return self(*arrays) if usable and arguments.match(self._program.inputs, arrays) else None
+
+    def __call__(self, *arrays: Any) -> tuple[Any, ...]:
+        given = [np.asarray(array) for array in arrays]
+        arguments.check(self._program.inputs, given)
+        memory = _Memory({buffer: _allocate(buffer, array) for buffer, array in zip(self._program.inputs, given)})
+        for step in self._steps:
+            if isinstance(step, Grid):
+                self._launch(step, memory)
+            else:
+                inputs, outputs = ([_view(memory, view) for view in views] for views in (step.inputs, step.outputs))
+                self._routines[step](inputs, outputs, **step.params)
+            for buffer in {*step.reads, *step.writes}:
+                if buffer.role == "internal" and self._last_use[buffer] is step:
+                    del memory[buffer]
+        results = (memory[buffer].view(buffer.dtype).reshape(buffer.shape) for buffer in self._program.outputs)
+        return tuple(result if result.ndim else result[()] for result in results)
+
+    def _launch(self, grid: Grid, memory: _Memory) -> None:
+        element_sizes: dict[Buffer, int] = {}
+        for launch in grid.launches:
+            for param, (buffer, _) in zip(launch.kernel.params, launch.arguments):
+                element_sizes[buffer] = min(param.dtype.itemsize, element_sizes.get(buffer, 8))
+        written = set(grid.writes)
+        spans = [Span(memory[b].ctypes.data, b.nbytes, size, b in written) for b, size in element_sizes.items()]
+        pointers = np.array([memory[buffer].ctypes.data + offset for buffer, offset in grid.arguments], np.uint64)
+        places = pointers.ctypes.data + 8 * np.arange(len(pointers), dtype=np.uint64)
+        function = grid.function
+        self._modules[function.name].launch(function.name, function.blocks, function.threads, places.ctypes.data, spans)
+
+
+class _Memory(dict[Buffer, np.ndarray]):
+    """The bytes of each buffer, allocated when they are first needed."""
+
+    def __missing__(self, buffer: Buffer) -> np.ndarray:
+        return self.setdefault(buffer, _allocate(buffer, buffer.data))
+
+
+def _allocate(buffer: Buffer, content: np.ndarray | None) -> np.ndarray:
+    """Without content it is poisoned, with NaNs or unlikely integers, so that an unwritten element shows."""
+    padded = np.full(buffer.nbytes + 2 * _GAP, 0xFF if buffer.dtype in dtypes.INEXACT else 0xA5, np.uint8)
+    start = -padded.ctypes.data % _GAP
+    data = padded[start : start + buffer.nbytes]
+    if content is not None:
+        data.view(buffer.dtype).reshape(buffer.shape)[...] = content
+    return data
+
+
+def _view(memory: _Memory, view: View) -> np.ndarray:
+    if 0 in view.shape:
+        return np.empty(view.shape, view.dtype)
+    strides = [stride * view.dtype.itemsize for stride in view.strides]
+    return np.ndarray(view.shape, view.dtype, memory[view.start.buffer].data, view.start.offset, strides)
+
+
+@registry.register("matmul", ["cuda-sim"], dtypes.FLOAT)
+def _matmul(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+    """Stands in for cuBLAS, which also accumulates half precision in float32."""
+    x, y = (array.astype(dtypes.widened(array.dtype), copy=False) for array in inputs)
+    with np.errstate(all="ignore"):
+        outputs[0][...] = x @ y

@@ -1,0 +1,61 @@
+"""A small search, on the device, over the launch choices that leave a kernel's bits alone."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+from cinn.lowering import disk_cache
+from cinn.lowering.cuda import binaries, codegen, device
+from cinn.lowering.cuda.commands import KernelCommand
+from cinn.lowering.cuda.device import Device, checked
+from cinn.lowering.cuda.geometry import Choice
+from cinn.lowering.cuda.steps import Grid
+from cinn.lowering.kernel import Scatter
+
+MIN_BYTES = 2**24  # A smaller kernel takes about as long as its launch, whatever the choice.
+_CHOICES = {
+    "elementwise": (Choice(), Choice(128, 4), Choice(256, 1), Choice(256, 2), Choice(512, 2), Choice(1024, 1)),
+    "row reduction": (Choice(), Choice(64), Choice(256), Choice(512)),
+}
+_TRIALS = 5
+_WORTHWHILE = 0.98  # A smaller gain is noise.
+
+_winners: binaries.Recent[bytes] = binaries.Recent()
+
+
+def choices(grid: Grid) -> tuple[Choice, ...]:
+    """None, unless the grid is one large kernel that gives the same result when it runs again."""
+    kernel = grid.launches[0].kernel
+    repeatable = not grid.overwrites and set(grid.reads).isdisjoint(grid.writes)
+    if len(grid.launches) > 1 or not repeatable or any(isinstance(store, Scatter) for store in kernel.stores):
+        return ()
+    if sum(buffer.nbytes for buffer in {*grid.reads, *grid.writes}) < MIN_BYTES:
+        return ()
+    return _CHOICES.get(codegen.geometry(kernel).schedule, ())
+
+
+def tuned(gpu: Device, grid: Grid, command: KernelCommand, stream: Any) -> KernelCommand:
+    """The fastest variant of `command`. Its inputs must be queued on `stream`, for which a search waits."""
+    variants = list(dict.fromkeys(codegen.function(grid.launches[0].kernel, False, choice) for choice in choices(grid)))
+
+    def build(number: int) -> KernelCommand:
+        variant = variants[number]
+        return KernelCommand(gpu, variant, binaries.cubins([variant], gpu.arch).code[variant.name], command.addresses)
+
+    def search() -> bytes:
+        times = [_milliseconds(gpu, build(number), stream) for number in range(len(variants))]
+        times[0] *= _WORTHWHILE
+        return bytes([times.index(min(times))])
+
+    key = repr(("launch choice", gpu.name, [variant.key for variant in variants]))
+    return build(_winners.get_or_make(key, lambda: disk_cache.cached(key, search))[0])
+
+
+def _milliseconds(gpu: Device, command: KernelCommand, stream: Any) -> float:
+    cuda, marks = device.driver(), [gpu.event(timed=True) for _ in range(_TRIALS + 1)]
+    for mark in marks:  # The first launch only warms up.
+        command.enqueue(stream)
+        checked(cuda.cuEventRecord(mark.handle, stream))
+    checked(cuda.cuEventSynchronize(marks[-1].handle))
+    return min(checked(cuda.cuEventElapsedTime(start.handle, end.handle)) for start, end in pairwise(marks))
