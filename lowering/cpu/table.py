@@ -129,7 +129,7 @@ class Table:
         buffer = pointer.buffer
         if buffer not in self._places:
             assert buffer.data is not None, "only a constant has no place in the plan"
-            data = np.require(buffer.data, buffer.dtype, "CA")
+            data = np.require(buffer.data, buffer.dtype, ["C", "A"])
             self._keep.append(data)
             self._places[buffer] = _NULL_SLOT, data.ctypes.data
         slot, offset = self._places[buffer]

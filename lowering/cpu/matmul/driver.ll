@@ -6,7 +6,7 @@
 %Axis = type { i64, i64, i64, i64 }  ; a batch axis: its size, and the strides of a, b and c
 %Plan = type {
   %Strides,       ; 0: of the operands
-  %Strides,       ; 1: as the microkernels see them, which differs if b is packed
+  %Strides,       ; 1: as the microkernels see them, which differs for a packed operand
   i64, i64, i64,  ; 2, 3, 4: m, n, k
   i64, i64,       ; 5, 6: the first matrix of the batch whose depth is not k, and that depth
   i64, i64,       ; 7, 8: rows per unit; units per segment
@@ -14,7 +14,9 @@
   i64, i64,       ; 11, 12: the depth and the rows of a block
   i64, i64,       ; 13, 14: columns per panel; bytes from one panel of b to the next
   ptr, ptr, ptr,  ; 15, 16, 17: the microkernels for a whole panel and for a narrower one; what packs b, or null
-  i64             ; 18: how many batch %Axes follow, innermost first
+  ptr, i64,       ; 18, 19: what transposes a block of a, or null; where in scratch that goes
+  i64,            ; 20: the columns of the transposed block, in memory
+  i64             ; 21: how many batch %Axes follow, innermost first
 }
 %Operands = type { ptr, ptr, ptr }
 
@@ -31,7 +33,7 @@ segment:
   %plan = load %Plan, ptr %plan.at
   %segment_units = extractvalue %Plan %plan, 8
   %groups = extractvalue %Plan %plan, 10
-  %axes = extractvalue %Plan %plan, 18
+  %axes = extractvalue %Plan %plan, 21
   %number = udiv i64 %unit, %segment_units
   %skipped = urem i64 %unit, %segment_units
   %matrix = udiv i64 %number, %groups
@@ -144,13 +146,14 @@ fetch:
   %layout = load %Plan, ptr %plan.at
   %panel_columns = extractvalue %Plan %layout, 13
   %panel_bytes = extractvalue %Plan %layout, 14
+  %b.column = extractvalue %Plan %layout, 0, 3
   call void %pack(ptr %b.block, ptr %packed, i64 %columns, i64 %this_depth, i64 %panel_columns, i64 %panel_bytes,
-                  ptr %plan.at)
+                  i64 %b.depth, i64 %b.column)
   br label %multiply
 multiply:
   %panels = phi ptr [%b.block, %block], [%packed, %look], [%packed, %fetch]
   call void @multiply_block(ptr %plan.at, ptr %a.block, ptr %panels, ptr %c, i64 %rows, i64 %columns,
-                            i64 %this_depth, i64 %done)
+                            i64 %this_depth, i64 %done, ptr %scratch)
   %more = icmp slt i64 %next_done, %depth
   br i1 %more, label %block, label %finish
 finish:
@@ -159,7 +162,7 @@ finish:
 
 ; Adds to c, unless `add` is 0.
 define internal void @multiply_block(ptr %plan.at, ptr %a, ptr %b, ptr %c, i64 %rows, i64 %columns, i64 %depth,
-                                     i64 %add) nounwind {
+                                     i64 %add, ptr %scratch) nounwind {
 entry:
   %strides = getelementptr %Plan, ptr %plan.at, i64 0, i32 1
   br label %down
@@ -173,12 +176,24 @@ down:
   %height = call i64 @llvm.smin.i64(i64 %block_rows, i64 %rows_left)
   %a.offset = mul i64 %row, %a.row
   %c.offset = mul i64 %row, %c.row
-  %a.block = getelementptr i8, ptr %a, i64 %a.offset
+  %a.source = getelementptr i8, ptr %a, i64 %a.offset
   %c.block = getelementptr i8, ptr %c, i64 %c.offset
+  %transpose = extractvalue %Plan %plan, 18
+  %in_place = icmp eq ptr %transpose, null
+  br i1 %in_place, label %across, label %fetch
+fetch:
+  %copying = load %Plan, ptr %plan.at
+  %a.depth = extractvalue %Plan %copying, 0, 1
+  %copy_offset = extractvalue %Plan %copying, 19
+  %copy_columns = extractvalue %Plan %copying, 20
+  %a.copy = getelementptr i8, ptr %scratch, i64 %copy_offset
+  call void %transpose(ptr %a.source, ptr %a.copy, i64 %depth, i64 %height, i64 %copy_columns, i64 0, i64 %a.row,
+                       i64 %a.depth)
   br label %across
 across:
-  %column = phi i64 [0, %down], [%next_column, %across]
-  %panel = phi ptr [%b, %down], [%next_panel, %across]
+  %a.block = phi ptr [%a.source, %down], [%a.copy, %fetch], [%a.block, %across]
+  %column = phi i64 [0, %down], [0, %fetch], [%next_column, %across]
+  %panel = phi ptr [%b, %down], [%b, %fetch], [%next_panel, %across]
   %layout = load %Plan, ptr %plan.at
   %c.column = extractvalue %Plan %layout, 0, 5
   %panel_columns = extractvalue %Plan %layout, 13

@@ -18,9 +18,10 @@ from cinn.lowering.cpu.host import HOST
 _A, _B, _C = (Reg("ptr", f"%{name}") for name in "abc")
 _ROWS, _COLUMNS, _DEPTH, _ADD = (Reg("i64", f"%{name}") for name in ("rows", "columns", "depth", "add"))
 _PANEL_COLUMNS, _PANEL_BYTES = Reg("i64", "%panel_columns"), Reg("i64", "%panel_bytes")
+_DEPTH_STRIDE, _COLUMN_STRIDE = Reg("i64", "%depth_stride"), Reg("i64", "%column_stride")
 _STRIDES = Reg("ptr", "%strides")
 _MULTIPLY = (_A, _B, _C, _ROWS, _COLUMNS, _DEPTH, _ADD, _STRIDES)
-_PACK = (_B, _C, _COLUMNS, _DEPTH, _PANEL_COLUMNS, _PANEL_BYTES, _STRIDES)
+_PACK = (_B, _C, _COLUMNS, _DEPTH, _PANEL_COLUMNS, _PANEL_BYTES, _DEPTH_STRIDE, _COLUMN_STRIDE)
 
 
 class Strides(NamedTuple):
@@ -41,7 +42,9 @@ class _Routine(Function):
         self.element = "float" if item == 4 else "double"
         self.vector = vector(self.element, self.lanes)
         self.zero = Reg(self.vector, "zeroinitializer")
-        self.strides = Strides(*(self.let("i64", f"load i64, {self.address('i64', _STRIDES, n)}") for n in range(6)))
+
+    def strides(self) -> Strides:
+        return Strides(*(self.let("i64", f"load i64, {self.address('i64', _STRIDES, n)}") for n in range(6)))
 
     def at(self, base: Reg, offset: Reg | int) -> Reg:
         return self.address("i8", base, offset)
@@ -103,7 +106,7 @@ def driver() -> str:
 def outer(item: int, rows: int, vectors: int, ragged_b: bool, ragged_c: bool) -> str:
     """Multiplies by a panel of b whose rows are `vectors` vectors; a ragged operand's last one may be cut short."""
     f = _Routine(_MULTIPLY, item)
-    strides, step = f.strides, HOST.vector_bytes
+    strides, step = f.strides(), HOST.vector_bytes
     mask = f.first_lanes(f.binary("sub", _COLUMNS, (vectors - 1) * f.lanes)) if ragged_c else None
     c_masks = [*[None] * (vectors - 1), mask]
     b_masks = c_masks if ragged_b else [None] * vectors
@@ -128,7 +131,7 @@ def outer(item: int, rows: int, vectors: int, ragged_b: bool, ragged_c: bool) ->
 def inner(item: int, rows: int, columns: int) -> str:
     """Multiplies by dot products, for operands that are both contiguous along the depth, at least a vector deep."""
     f = _Routine(_MULTIPLY, item)
-    strides = f.strides
+    strides = f.strides()
     whole = f.binary("and", _DEPTH, -f.lanes)
     mask = f.first_lanes(f.binary("sub", _DEPTH, whole))
 
@@ -163,9 +166,9 @@ def pack(item: int) -> str:
     f = _Routine(_PACK, item)
     row_bytes = f.binary("mul", _PANEL_COLUMNS, item)
     with f.loop(0, _DEPTH) as down:
-        (source,) = f.lines_of(_B, [down.index], f.strides.b_depth)
+        (source,) = f.lines_of(_B, [down.index], _DEPTH_STRIDE)
         (target,) = f.lines_of(_C, [down.index], row_bytes)
-        ahead = f.at(source, f.binary("mul", f.strides.b_depth, 8))
+        ahead = f.at(source, f.binary("mul", _DEPTH_STRIDE, 8))
         with f.loop(0, _COLUMNS, f.lanes, [target, i64(0)]) as across:
             panel, column = across.values
             f.prefetch(f.address(f.element, ahead, across.index))
@@ -184,10 +187,14 @@ def pack_transposed(item: int) -> str:
     interleavings = [[n // 2 + start + n % 2 * f.lanes for n in range(f.lanes)] for start in (0, half)]
     with f.loop(0, _COLUMNS, f.lanes, [_C, i64(0)]) as across:
         panel, column = across.values
-        sources = f.lines_of(_B, f.clamped(across.index, f.lanes, _COLUMNS), f.strides.b_column)
+        sources = f.lines_of(_B, f.clamped(across.index, f.lanes, _COLUMNS), _COLUMN_STRIDE)
+        ahead = f.binary("mul", _COLUMN_STRIDE, f.lanes)
         with f.loop(0, _DEPTH, f.lanes, [f.address(f.element, panel, column)]) as down:
             mask = f.first_lanes(f.binary("sub", _DEPTH, down.index))
-            square = [f.load(f.address(f.element, source, down.index), mask) for source in sources]
+            places = [f.address(f.element, source, down.index) for source in sources]
+            square = [f.load(place, mask) for place in places]
+            for place in places:
+                f.prefetch(f.at(place, ahead), level=2)
             for _ in range(half.bit_length()):  # log2(lanes) perfect shuffles transpose a square.
                 square = [f.shuffle(square[n], square[n + half], picks) for n in range(half) for picks in interleavings]
             (target,) = down.values

@@ -81,6 +81,7 @@ class Tiling(NamedTuple):
     block_depth: int
     max_columns: int  # of a group
     min_columns: int
+    transpose_a: int = 0
 
 
 def steps(call: LibraryCall, threads: int) -> list[Step]:
@@ -173,7 +174,11 @@ def _tiling(p: Product) -> Tiling:
     # Either a panel of b stays in L1 while many rows pass by, or a tile's rows of a do while the panels pass by.
     block_rows = 8 * rows if depth * panel * item <= HOST.l1_bytes // 2 or p.n <= panel else rows
     pack = 0 if in_place else address(microkernels.pack if p.b_column == 1 else microkernels.pack_transposed, item)
-    return Tiling(whole, narrow, pack, rows, panel, block_rows, depth, room // (depth * item), panel)
+    tiling = Tiling(whole, narrow, pack, rows, panel, block_rows, depth, room // (depth * item), panel)
+    if p.a_depth * item > 256 and p.m > 2 * rows and p.n >= most * lanes:
+        # Read in place, each step of a tile would touch a new cache line, and often the same few cache sets.
+        return tiling._replace(block_rows=48, transpose_a=address(microkernels.pack_transposed, item))
+    return tiling
 
 
 def _step(p: Product, threads: int) -> Step:
@@ -201,10 +206,15 @@ def _planned(p: Product, tiling: Tiling, groups: int, unit_rows: int) -> Step:
         panel_bytes = (
             _ceil(tiling.block_depth, p.lanes) * p.lanes * panel * item + 64
         )  # Panels start in different sets.
+    b_bytes = 64 + (group_columns // panel * panel_bytes if tiling.pack else 0)
+    a_columns = (_ceil(tiling.block_depth, p.lanes) | 1) * p.lanes if tiling.transpose_a else 0
+    if tiling.transpose_a:
+        seen[0:2] = a_columns * item, item
     uneven = (p.matrices - p.matrices // p.batch[0].size, p.last_k) if p.last_k else (p.matrices, p.k)
     words = [
         *strides, *seen, p.m, p.n, p.k, *uneven, unit_rows, segment_units, group_columns, groups,
         tiling.block_depth, tiling.block_rows, panel, panel_bytes, tiling.whole, tiling.narrow, tiling.pack,
+        tiling.transpose_a, b_bytes, a_columns,
         len(p.batch), *(word for size, *steps in reversed(p.batch) for word in (size, *(item * s for s in steps))),
     ]  # fmt: skip
     plan = Buffer("constant", (len(words),), dtypes.int64, np.array(words, np.int64))
@@ -219,10 +229,12 @@ def _planned(p: Product, tiling: Tiling, groups: int, unit_rows: int) -> Step:
         written=(False, False, False, True),
         units=units,
         unit_cost=cycles / units,
-        scratch_bytes=64 + (group_columns // panel * panel_bytes if tiling.pack else 0),
+        scratch_bytes=b_bytes + tiling.block_rows * a_columns * item,
         footprint=lambda argument: _footprint(p, unit_rows, argument - 1) if groups == 1 and argument else None,
         share=Fraction(p.k, (p.batch[0].size - 1) * p.k + p.last_k) if p.last_k else Fraction(1, units),
-        grain=_ceil(min(p.m, 512) if repacks else tiling.tile_rows, unit_rows),
+        grain=_ceil(
+            min(p.m, 512) if repacks else tiling.block_rows if tiling.transpose_a else tiling.tile_rows, unit_rows
+        ),
     )
 
 

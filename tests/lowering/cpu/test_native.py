@@ -1,0 +1,59 @@
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from cinn.lowering.cpu import native, runtime
+from cinn.lowering.cpu.host import X86_LEVELS, Host, pretend
+from cinn.lowering.cpu.matmul import microkernels
+from cinn.prim.errors import CompileError
+
+
+def remainder_by(divisor, callee="fmod"):
+    return f"""
+    declare double @{callee}(double, double)
+    define double @f(double %x) {{
+      %y = call double @{callee}(double %x, double {divisor}.0)
+      ret double %y
+    }}"""
+
+
+def run(source, x):
+    library = native.build(source, ["f"])
+    return ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(library["f"])(x)
+
+
+def test_threads_compile_functions_of_one_name_that_call_the_math_library():
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda n: run(remainder_by(n), 100.0), range(2, 14))) == [100 % n for n in range(2, 14)]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("define double @f() {\n  ret double %missing\n}", "missing"),
+        ("define i32 @f() {\n  %a = add i32 %b, 1\n  %b = add i32 %a, 1\n  ret i32 %b\n}", "does not dominate"),
+        (remainder_by(2, "no_such_function"), "could not load"),
+        ("define void @g() {\n  ret void\n}", "could not load"),
+    ],
+)
+def test_bad_code_is_a_compile_error(source, message):
+    with pytest.raises(CompileError, match=message):
+        native.build(source, ["f"])
+    assert run(remainder_by(3), 7.0) == 1
+
+
+def test_wide_vectors_use_wide_registers_and_a_tile_never_spills():
+    with pretend(Host("x86_64-unknown-linux-gnu", "icelake-server", X86_LEVELS["avx512"][1])):
+        lines = native.assembly(microkernels.outer(4, 6, 4, False, False)).splitlines()
+    assert sum("vfmadd" in line and "zmm" in line for line in lines) % 24 == 0 < sum("zmm" in line for line in lines)
+    assert not [line for line in lines if "zmm" in line and ("%rsp" in line or "Spill" in line)]
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu"), [("aarch64-unknown-linux-gnu", "neoverse-n1"), ("arm64-apple-darwin", "apple-m1")]
+)
+def test_the_runtime_and_microkernels_compile_for_arm(triple, cpu):
+    with pretend(Host(triple, cpu, frozenset())):
+        assert "isb" in native.assembly(runtime.source())
+        assert "fmla" in native.assembly(microkernels.outer(4, 6, 4, True, True))
