@@ -34,7 +34,7 @@ class CpuExecutable:
     def __init__(self, program: Program) -> None:
         program, threads = widen_products(program), thread_count()
         self._inputs = program.inputs
-        compiled, self.kernels_compiled = kernel_cache.compile_kernels(program.kernels)
+        compiled, self.kernels_compiled = kernel_cache.compile_kernels(program.kernels, threads)
         self._compiled = list(compiled.values())
         self.work = fuse_chains(list(_steps(program, compiled, threads)), threads)
         plan = plan_workspace(self.work)

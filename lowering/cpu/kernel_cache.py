@@ -14,6 +14,7 @@ from cinn.lowering.cpu.host import HOST
 from cinn.lowering.kernel import Kernel
 
 MAX_KERNELS = 1024
+_MODULE_CHARACTERS = 4000  # Less IR than this compiles in the time that it takes to set up another module.
 
 
 class Compiled(NamedTuple):
@@ -34,7 +35,7 @@ def source(codes: Iterable[KernelCode]) -> str:
     return native.module_text(_preamble(unique), [code.definition for code in unique])
 
 
-def compile_kernels(kernels: Sequence[Kernel]) -> tuple[dict[Kernel, Compiled], int]:
+def compile_kernels(kernels: Sequence[Kernel], threads: int) -> tuple[dict[Kernel, Compiled], int]:
     """Each kernel's function, the user's edited one if there is one, and how many were not in the cache."""
     keys = {kernel: (kernel.name, kernel.text, HOST.key) for kernel in kernels}
     with native.LOCK:
@@ -45,8 +46,8 @@ def compile_kernels(kernels: Sequence[Kernel]) -> tuple[dict[Kernel, Compiled], 
             source_override.save(";", {code.name: code.definition for code in codes}, _preamble(codes).values())
         if missing:
             assert len({code.name for code in missing.values()}) == len(missing), "two kernels have the same name"
-            library = native.build(source(missing.values()), [code.name for code in missing.values()])
-            found |= {key: Compiled(code, library) for key, code in missing.items()}
+            libraries = _build(list(missing.values()), threads)
+            found |= {key: Compiled(code, libraries[code.name]) for key, code in missing.items()}
         for key, compiled in found.items():
             _cache[key] = compiled
             _cache.move_to_end(key)
@@ -61,6 +62,22 @@ def compile_kernels(kernels: Sequence[Kernel]) -> tuple[dict[Kernel, Compiled], 
                 library = native.Library(binary, file.names)
                 result |= {k: Compiled(c.code, library, True) for k, c in result.items() if c.code.name in file.names}
     return result, len(missing)
+
+
+def _build(codes: Sequence[KernelCode], threads: int) -> dict[str, native.Library]:
+    """Compiles the kernels as a few modules of about equal size, side by side."""
+    count = max(1, min(threads, len(codes), sum(len(code.definition) for code in codes) // _MODULE_CHARACTERS))
+    modules: list[list[KernelCode]] = [[] for _ in range(count)]
+    sizes = [0] * count
+    for code in sorted(codes, key=lambda code: -len(code.definition)):
+        lightest = sizes.index(min(sizes))
+        modules[lightest].append(code)
+        sizes[lightest] += len(code.definition)
+    libraries = {}
+    for module, binary in zip(modules, native.object_codes(list(map(source, modules)))):
+        names = [code.name for code in module]
+        libraries.update(dict.fromkeys(names, native.Library(binary, names)))
+    return libraries
 
 
 def _preamble(codes: Iterable[KernelCode]) -> dict[str, str]:

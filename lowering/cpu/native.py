@@ -7,12 +7,14 @@ import ctypes.util
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from cinn.lowering import disk_cache
 from cinn.lowering.cpu.host import HOST
@@ -23,9 +25,10 @@ llvm.initialize_native_asmprinter()
 
 LOCK = threading.RLock()
 _library_numbers = itertools.count()
+_idle_machines: dict[object, list[tuple[Any, str]]] = {}
 
 # A child must not inherit a lock that another thread holds, ours or the one around each call into llvmlite.
-for _held in (llvm.ffi.lib._lock._lock, LOCK):
+for _held in (ffi.lib._lock._lock, LOCK):
     os.register_at_fork(before=_held.acquire, after_in_parent=_held.release, after_in_child=_held.release)
 
 
@@ -58,8 +61,26 @@ def build(source: str, names: Iterable[str]) -> Library:
 
 def object_code(source: str) -> bytes:
     """Compiles a module for `HOST`, with no IR pass."""
-    binary: bytes = _translate(source, "emit_object")
-    return binary
+    with LOCK:
+        return _translate(source, as_object=True)
+
+
+def object_codes(sources: Sequence[str]) -> list[bytes]:
+    """Compiles several modules at once, each on a thread of its own."""
+    binaries: list[bytes | None] = [None] * len(sources)
+
+    def translate(number: int) -> None:
+        with suppress(CompileError):  # It is raised when the caller tries that module again.
+            binaries[number] = _translate(sources[number], as_object=True)
+
+    with LOCK, ExitStack() as running:
+        with suppress(RuntimeError):  # The system may refuse a thread.
+            for number in range(1, len(sources)):
+                helper = threading.Thread(target=translate, args=(number,))
+                helper.start()
+                running.callback(helper.join)
+        translate(0)
+    return [binary or object_code(source) for binary, source in zip(binaries, sources)]
 
 
 def cached_object_code(source: str) -> bytes:
@@ -70,39 +91,56 @@ def cached_object_code(source: str) -> bytes:
 
 def assembly(source: str) -> str:
     """What `object_code` makes, as text."""
-    text: str = _translate(source, "emit_assembly")
-    return text
+    with LOCK:
+        return _translate(source, as_object=False).decode()
 
 
 def module_text(preamble: Mapping[str, str], definitions: Iterable[str]) -> str:
     return "\n\n".join(part for part in ("\n".join(preamble.values()), *definitions) if part) + "\n"
 
 
-def _translate(source: str, emit: str) -> Any:
+def _translate(source: str, as_object: bool) -> bytes:
     # A context keeps every constant and type that it has seen, so each module gets its own.
-    with LOCK, llvm.create_context() as context:
+    with llvm.create_context() as context:
         try:
             module = llvm.parse_assembly(source, context)
         except RuntimeError as error:
             raise CompileError(str(error).strip()) from None
-        with module:
+        with module, _machine() as (machine, layout), ffi.OutputString() as complaint:
             try:
                 module.verify()
             except RuntimeError as error:
                 raise CompileError(f"The LLVM IR is not valid:\n{str(error).strip()}") from None
-            machine, layout = _machine(HOST.triple, HOST.cpu, HOST.llvm_features)
             module.triple, module.data_layout = HOST.triple, layout
-            return getattr(machine, emit)(module)
+            # This is `machine.emit_object` without llvmlite's global lock. LLVM needs none between threads that
+            # share no context and no machine.
+            memory = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, as_object, complaint)
+            if not memory:
+                raise CompileError(f"LLVM could not generate code:\n{complaint}")
+    try:
+        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(memory), ffi.lib.LLVMPY_GetBufferSize(memory))
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(memory)
 
 
-@cache
-def _machine(triple: str, cpu: str, features: str) -> tuple[Any, str]:
-    if triple != llvm.get_process_triple():
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-    # The small code model addresses constants relative to the code, which saves a register and an instruction each.
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, 2, "pic", "small")
-    return machine, str(machine.target_data)
+@contextmanager
+def _machine() -> Iterator[tuple[Any, str]]:
+    """Lends a target machine for `HOST`, with its data layout."""
+    idle = _idle_machines.setdefault(HOST.key, [])
+    try:
+        lent = idle.pop()
+    except IndexError:
+        if HOST.triple != llvm.get_process_triple():
+            llvm.initialize_all_targets()
+            llvm.initialize_all_asmprinters()
+        # The small code model addresses constants relative to the code, which saves a register and an instruction.
+        target = llvm.Target.from_triple(HOST.triple)
+        machine = target.create_target_machine(HOST.cpu, HOST.llvm_features, 2, "pic", "small")
+        lent = machine, str(machine.target_data)
+    try:
+        yield lent
+    finally:
+        idle.append(lent)
 
 
 @cache

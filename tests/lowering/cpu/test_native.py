@@ -43,6 +43,13 @@ def test_bad_code_is_a_compile_error(source, message):
     assert run(remainder_by(3), 7.0) == 1
 
 
+def test_modules_compiled_side_by_side_are_those_compiled_alone():
+    sources = [microkernels.outer(4, rows, 2, False, True) for rows in range(1, 7)]
+    assert native.object_codes(sources) == list(map(native.object_code, sources))
+    with pytest.raises(CompileError, match="nonsense"):
+        native.object_codes([sources[0], "nonsense"])
+
+
 def test_wide_vectors_use_wide_registers_and_a_tile_never_spills():
     with pretend(Host("x86_64-unknown-linux-gnu", "icelake-server", X86_LEVELS["avx512"][1])):
         lines = native.assembly(microkernels.outer(4, 6, 4, False, False)).splitlines()
