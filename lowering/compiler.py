@@ -1,0 +1,112 @@
+"""The compiler: holds graphs by key, and lowers and compiles each one once per target."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Any
+
+from cinn.lowering import printing, source_override
+from cinn.lowering.kernel import Kernel
+from cinn.lowering.pipeline import lower
+from cinn.lowering.program import Instruction
+from cinn.lowering.target import Executable, Target, find_target
+from cinn.lowering.traffic import bytes_moved
+from cinn.prim.graph import Graph
+from cinn.prim.passes import decompose, simplify
+
+_UNNAMED_LIMIT = 256
+
+
+class Lowered:
+    """A graph as kernels and library calls for one target. Nothing here needs a device."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._graph, self._target = graph, target
+        self._program = lower(graph, target.budget)
+        self._compiled: dict[Hashable, Executable] = {}
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The distinct kernels. Each has a `name`."""
+        return self._program.kernels
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        """The kernel launches and library calls of one call, in a valid order."""
+        return list(self._program.instructions)
+
+    @cached_property
+    def bytes_moved(self) -> int:
+        """What the instructions read from and write to memory, counting an element once per instruction."""
+        return bytes_moved(self._program)
+
+    @cached_property
+    def source(self) -> str:
+        """CUDA C or LLVM IR."""
+        return self._target.source(self._program)
+
+    def as_text(self) -> str:
+        """The primitive graph, the instructions, the kernels, and why values between kernels are stored."""
+        sections = {
+            "primitive graph": [str(simplify(decompose(self._graph)))],
+            "instructions": printing.instruction_lines(self._program),
+            "kernels": [f"kernel {kernel.name}{kernel.text}" for kernel in self.kernels],
+            "not fused": self._program.refusals,
+        }
+        return "\n\n".join("\n".join([f"# {name}", *lines]) for name, lines in sections.items() if lines)
+
+    def to_dot(self) -> str:
+        """The instructions and their buffers as a Graphviz graph."""
+        return printing.to_dot(self._program)
+
+    def compile(self) -> Executable:
+        edits = source_override.fingerprint()
+        if edits not in self._compiled:
+            self._compiled.setdefault(edits, self._target.compile(self._program))
+        return self._compiled[edits]
+
+
+class Compiler:
+    """Graphs that were added stay for as long as the compiler does; of the others it keeps the most recent."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[str, Graph] = {}
+        self._lowered: dict[tuple[str, str, str | None], Lowered] = {}
+        self._unnamed: OrderedDict[tuple[str, str, str | None], None] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def add_graph(self, graph: Graph) -> str:
+        """Keeps `graph`, and gives a key that depends only on its structure."""
+        self._graphs.setdefault(_checked(graph).key, graph)
+        return graph.key
+
+    def find_graph(self, key: str) -> Graph:
+        if key not in self._graphs:
+            raise KeyError(f"No graph with the key {key!r} has been added.")
+        return self._graphs[key]
+
+    def lower(self, key_or_graph: str | Graph, target: str = "cpu", arch: str | None = None) -> Lowered:
+        graph = self.find_graph(key_or_graph) if isinstance(key_or_graph, str) else _checked(key_or_graph)
+        key = (graph.key, target, arch)
+        lowered = self._lowered.get(key) or Lowered(graph, find_target(target, arch))
+        with self._lock:
+            self._unnamed[key] = None
+            self._unnamed.move_to_end(key)
+            while len(self._unnamed) > _UNNAMED_LIMIT:
+                oldest = self._unnamed.popitem(last=False)[0]
+                if oldest[0] not in self._graphs:
+                    del self._lowered[oldest]
+            return self._lowered.setdefault(key, lowered)
+
+    def compile(self, key_or_graph: str | Graph, target: str = "cpu", arch: str | None = None) -> Executable:
+        """The same graph and target give the same object. It takes the graph's inputs and gives a tuple."""
+        return self.lower(key_or_graph, target, arch).compile()
+
+
+def _checked(graph: Any) -> Graph:
+    if not isinstance(graph, Graph):
+        raise TypeError(f"Expected a Graph, as cinn.make_graph gives, not {type(graph).__name__}.")
+    return graph

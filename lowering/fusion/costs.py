@@ -1,0 +1,69 @@
+"""Whether a value that is needed more than once is cheaper to compute again or to store."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from cinn.lowering.fusion.access import VIEWS
+from cinn.lowering.fusion.loops import Loops
+from cinn.lowering.fusion.prepare import COMBINE, SHORT, is_unrolled
+from cinn.lowering.fusion.terms import Use
+from cinn.lowering.kernel import points
+from cinn.lowering.target import Budget
+from cinn.prim.algebra import symbols
+from cinn.prim.constants import FULL, IOTA
+from cinn.prim.ir import Node, Value
+
+_COSTS = {"div": 12, "sqrt": 16, "quot": 40, "rem": 40, "pow": 80, "lgamma": 200, "gather": 16, "hypot": 30}
+_COSTS |= dict.fromkeys(["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "sin", "cos"], 20)
+_COSTS |= dict.fromkeys(["tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"], 50)
+_COSTS |= {"erfc": 50, "cbrt": 50, "concatenate": 3, "update_slice": 3}
+_LOAD_COST = 2
+_MAX_COPIES = 16
+_MAX_REPEATED_NODES = 96  # Bounds both the search below and the growth of the code.
+_LANES = 16
+
+
+def operation_cost(op: str) -> int:
+    """Roughly, in float32 additions."""
+    return _COSTS.get(op, 1)
+
+
+def _evaluations(use: Use, loops: Loops) -> int:
+    """How often the use is computed, given that it is moved out of the inner loops that it does not depend on."""
+    depends = symbols(*use.index)
+    nest = [symbol for symbol in loops.order(use.space) if symbol in depends or symbol.extent > SHORT]
+    outer = max((depth + 1 for depth, symbol in enumerate(nest) if symbol in depends), default=0)
+    return min(points(nest), points(nest[:outer]) * _LANES)  # Outside the inner loop it fills one lane only.
+
+
+def why_store(node: Node, uses: Sequence[Use], stored: Container[Value], loops: Loops, budget: Budget) -> str | None:
+    """Why `node` should be computed once and stored, or None if each of its distinct `uses` should compute it."""
+    value = uses[0].value
+    if len(uses) > _MAX_COPIES:
+        return f"it is read at {len(uses)} places"
+    repeats = sum(_evaluations(use, loops) for use in uses) - value.size
+    if repeats <= 0:
+        return None
+    work, leaves, seen, stack = 0, set(), {node}, [node]
+    while stack:
+        current = stack.pop()
+        work += 0 if current.primitive in VIEWS else operation_cost(current.primitive.name)
+        if (len(seen) - 1) * max(len(uses) - 1, 1) > _MAX_REPEATED_NODES:
+            return "computing it again would repeat too much code"
+        for x in current.inputs:
+            if x.node is None or x in stored or _ends_recomputation(x.node):
+                leaves.add(x)
+            elif x.node not in seen and x.node.primitive not in (FULL, IOTA):
+                seen.add(x.node)
+                stack.append(x.node)
+    kernels = len({use.nest for use in uses})
+    again = repeats * (work + _LOAD_COST * len(leaves)) * max(value.dtype.itemsize / 4, 1)
+    again += (kernels - 1) * sum(min(x.size, value.size) * x.dtype.itemsize for x in leaves) * budget.byte_cost
+    once = (1 + kernels) * value.size * value.dtype.itemsize * budget.byte_cost + budget.launch_cost
+    once += repeats * _LOAD_COST
+    return f"computing it again would cost {again / once:.1f} times as much" if again > once else None
+
+
+def _ends_recomputation(node: Node) -> bool:
+    return node.primitive is COMBINE and not is_unrolled(node.inputs[0].shape, node.params["axes"])

@@ -1,0 +1,446 @@
+"""Decides which values are stored and which kernel computes each of the others.
+
+The graph is visited once, from its outputs back. When a node is reached, every use of it is known: which kernel
+needs it, and at which index. The node is then either computed inside those kernels, which makes uses of its inputs,
+or stored by a new kernel. Kernels that need the same value are joined where their loops allow.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import Any
+
+from cinn.lowering.fusion import access
+from cinn.lowering.fusion.access import CHOICES, VIEWS
+from cinn.lowering.fusion.costs import why_store
+from cinn.lowering.fusion.loops import Loops, nested
+from cinn.lowering.fusion.nests import SMALL, Call, Joiner, Loose, Nest, Step
+from cinn.lowering.fusion.prepare import COMBINE, is_across, is_unrolled
+from cinn.lowering.fusion.terms import Chosen, Computed, Gathered, Loaded, Looped, Same, Sink, Strided, Unrolled, Use
+from cinn.lowering.kernel import points
+from cinn.lowering.program import Buffer
+from cinn.lowering.target import Budget
+from cinn.prim.algebra import Index, bounds, dense_strides, flatten, symbols
+from cinn.prim.constants import CONSTANT, FULL, IOTA
+from cinn.prim.elementwise import Elementwise
+from cinn.prim.graph import Graph
+from cinn.prim.indexing import GATHER, SCATTER
+from cinn.prim.ir import Node, Value
+from cinn.prim.layout import CONCATENATE, RESHAPE, UPDATE_SLICE
+from cinn.prim.reductions import MATMUL, kept_axes
+
+_FUSIBLE = {*VIEWS, *CHOICES, FULL, IOTA, GATHER, SCATTER, COMBINE}
+_MAX_CASES = 8  # Of a concatenation that is chosen from inside its readers.
+_MAX_UPDATES = 3  # Of a chain of updates that is chosen from inside its readers.
+_MAX_SERIAL = 32  # Points of a reduction that runs as a plain loop inside another.
+_JOIN_ATTEMPTS = 3  # Earlier kernels that one kernel is tried against; it keeps planning linear.
+
+
+def is_library_call(node: Node) -> bool:
+    return not (isinstance(node.primitive, Elementwise) or node.primitive in _FUSIBLE or node.primitive is CONSTANT)
+
+
+class Plan:
+    """`steps` are the future instructions, in no order, and `buffers` says where the stored values are."""
+
+    def __init__(self, graph: Graph, budget: Budget) -> None:
+        self.budget, self.loops = budget, Loops()
+        self.joiner = Joiner(self.loops, budget)
+        self.steps: list[Step] = []
+        self.refusals: list[str] = []
+        self.buffers = {x: Buffer("input", x.shape, x.dtype) for x in graph.inputs}
+        self.inputs = tuple(self.buffers.values())
+        self.outputs = tuple(Buffer("output", y.shape, y.dtype) for y in graph.outputs)
+        self._uses: dict[Value, list[Use]] = defaultdict(list)
+        self._readers: dict[Value, list[Step]] = defaultdict(list)  # Those that need the value in memory.
+        self._updaters: dict[Value, list[tuple[Nest, Sink]]] = defaultdict(list)  # Those that would write over it.
+        self._position = len(graph.nodes)
+        self._next_ordered: Step | None = None
+        self._update_depths: dict[Value, int] = {}
+        self._stored = set(graph.inputs)  # What is known to be in memory, whoever else reads it.
+
+        for node in graph.nodes:
+            self._survey(node)
+        for value, buffer in zip(graph.outputs, self.outputs):
+            self._return(value, buffer)
+        for self._position, node in reversed(list(enumerate(graph.nodes))):
+            self._visit(node)
+        for x in graph.inputs:
+            self._read_only(x)
+        self.steps = [step for step in self.steps if not step.joined]
+
+    def _survey(self, node: Node) -> None:
+        if node.primitive is UPDATE_SLICE:
+            self._update_depths[node.outputs[0]] = self._update_depths.get(node.inputs[0], 0) + 1
+        elif is_library_call(node):
+            self._stored.update(node.outputs, (access.strided(x, self._stored).root for x in node.inputs))
+        elif node.primitive in (CONSTANT, SCATTER):
+            self._stored.update(node.outputs)
+
+    def _return(self, value: Value, buffer: Buffer) -> None:
+        while value.node and value.node.primitive is RESHAPE:
+            value = value.node.inputs[0]
+        if value.size and (value in self.buffers or value.made_by(CONSTANT)):
+            self._copy(value, buffer)
+        elif value.size:
+            self.buffers[value] = buffer
+            self._stored.add(value)
+
+    # Making nests and uses.
+
+    def _nest(self, shape: Sequence[int]) -> tuple[Nest, tuple[Index, ...]]:
+        index = self.loops.fresh(shape)
+        nest = Nest(position=self._position, whole=flatten(index, shape))
+        self.steps.append(nest)
+        return nest, index
+
+    def _need(self, value: Value, index: Sequence[Index], nest: Nest, space: Index) -> Use:
+        use = Use(value, tuple([0 if size == 1 else item for item, size in zip(index, value.shape)]), nest, space)
+        self._uses[value].append(use)
+        nest.pointers += 1
+        return use
+
+    def _copy(self, value: Value, buffer: Buffer) -> Nest:
+        nest, index = self._nest(value.shape)
+        nest.sinks.append(Sink(buffer, nest.whole, self._need(value, index, nest, nest.whole)))
+        nest.pointers += 1
+        return nest
+
+    def _buffer(self, value: Value) -> Buffer:
+        if value not in self.buffers:
+            self.buffers[value] = Buffer("internal", value.shape, value.dtype)
+        return self.buffers[value]
+
+    def _in_memory(self, view: Strided, reader: Step) -> Strided:
+        self._buffer(view.root)
+        self._readers[view.root].append(reader)
+        return view
+
+    def _distinct(self, uses: Iterable[Use]) -> list[Use]:
+        """The uses, brought up to date, without those that repeat another."""
+        found: dict[Any, Use] = {}
+        for use in uses:
+            use.nest, use.index = use.nest.find(), tuple(map(self.loops.resolve, use.index))
+            first = found.setdefault((use.value, use.nest, use.index), use)
+            if first is not use:
+                use.term = Same(first)
+                use.nest.pointers -= 1
+        return list(found.values())
+
+    def _position_of(self, use: Use) -> Index:
+        return self.loops.resolve(flatten(use.index, use.value.shape))
+
+    # Visiting nodes.
+
+    def _visit(self, node: Node) -> None:
+        primitive, value = node.primitive, node.outputs[0] if node.outputs else None
+        if primitive is CONSTANT and value:
+            self.buffers[value] = Buffer("constant", value.shape, value.dtype, node.params["value"].array)
+            self._read_only(value)
+            return
+        for y in node.outputs:
+            self._settle_updates(y)
+        uses = self._distinct(use for y in node.outputs for use in self._uses.pop(y, ()))
+        wanted = any(y in self.buffers and y.size for y in node.outputs)
+        if is_library_call(node):
+            if uses or wanted or primitive.has_effects(node.params):
+                self._call(node, self._share(uses))
+        elif primitive in VIEWS or primitive in (FULL, IOTA):
+            for use in uses:
+                self._inline(node, use)
+            if wanted:
+                self._store(node, [])
+        elif not uses and not wanted:
+            return
+        elif primitive is COMBINE and (node.params.get("parts") or not _is_short(node)):
+            self._reduce(node, uses)
+        else:
+            uses = self._share(uses)
+            if wanted or self._refuse(node, self._why_not_inline(node, uses)):
+                self._store(node, uses)
+            else:
+                for use in uses:
+                    self._inline(node, use)
+
+    def _read_only(self, value: Value) -> None:
+        self._settle_updates(value)
+        self._load(self._share(self._distinct(self._uses.pop(value, ()))), [value], [])
+
+    def _refuse(self, node: Node, reason: str | None) -> bool:
+        if reason:
+            where = f" at {node.location}" if node.location else ""
+            name = node.params["op"] + " reduction" if node.primitive is COMBINE else node.primitive.name
+            self.refusals.append(f"{name} giving {node.outputs[0].type}{where} is stored: {reason}")
+        return reason is not None
+
+    def _why_not_inline(self, node: Node, uses: Sequence[Use]) -> str | None:
+        if node.primitive is SCATTER:
+            return "it writes at run-time indices"
+        budget = self.budget
+        if any(use.nest.operations >= budget.max_scalars or use.nest.pointers >= budget.max_params for use in uses):
+            return "the kernel would be too large"
+        if node.primitive in CHOICES:
+            most = max(len(access.cases(node, use.index)) for use in uses[:_MAX_CASES])
+            if most > _MAX_CASES or (most > 1 and self._update_depths.get(node.outputs[0], 0) > _MAX_UPDATES):
+                return "it has too many pieces"
+        return why_store(node, uses, self._stored, self.loops, budget)
+
+    def _inline(self, node: Node, use: Use) -> None:
+        """Lets the use's own kernel compute `node`."""
+        primitive, index, nest = node.primitive, tuple(map(self.loops.resolve, use.index)), use.nest.find()
+        nest.pointers -= 1
+
+        def need(value: Value, index: Sequence[Index]) -> Use:
+            return self._need(value, index, nest, use.space)
+
+        if primitive in VIEWS:
+            use.term = Same(inner := need(node.inputs[0], access.viewed(node, index)))
+            if primitive is RESHAPE:
+                self.loops.untangle(inner.index)
+            return
+        nest.operations += bool(node.inputs)
+        if primitive in CHOICES:
+            use.term = Chosen([(ranges, need(x, place)) for ranges, x, place in access.cases(node, index)])
+        elif primitive is GATHER:
+            source, *indices = node.inputs
+            nest.pointers += 1
+            view = self._in_memory(access.strided(source, self._stored), nest)
+            use.term = Gathered(view, [need(x, index[: x.ndim]) for x in indices])
+        elif primitive is COMBINE:
+            axes, shape = node.params["axes"], node.inputs[0].shape
+            steps = itertools.product(*(range(shape[axis]) for axis in axes))
+            use.term = Unrolled([[need(x, _merged(index, axes, step)) for x in node.inputs] for step in steps])
+        else:
+            use.term = Computed([need(x, index) for x in node.inputs])
+
+    def _load(self, uses: Iterable[Use], values: Iterable[Value], writers: Sequence[Step]) -> None:
+        """Lets the `uses`, and all other readers of the `values`, wait for the `writers`."""
+        readers: list[Step] = [reader for value in values for reader in self._readers.pop(value, ())]
+        for use in uses:
+            use.term = Loaded()
+            self._buffer(use.value)
+            readers.append(use.nest)
+        for reader in dict.fromkeys(reader.find() for reader in readers):
+            reader.producers += writers
+
+    def _share(self, uses: list[Use]) -> list[Use]:
+        """Joins the kernels that need much of one value, so that it is read or computed once."""
+        firsts: dict[Nest, Use] = {}
+        for use in uses:
+            firsts.setdefault(use.nest, use)
+        if len(firsts) < 2:
+            return uses
+        earlier: dict[int, list[Use]] = defaultdict(list)
+        for use in firsts.values():
+            size, total = points(symbols(self._position_of(use))), points(self.loops.order(use.space))
+            if total <= SMALL or size * 8 >= total:
+                others = earlier[size]
+                if not any(self._join_at(other, use) for other in reversed(others[-_JOIN_ATTEMPTS:])):
+                    others.append(use)
+        return self._distinct(uses)
+
+    def _join_at(self, first: Use, second: Use) -> bool:
+        a, b = first.nest.find(), second.nest.find()
+        places = self._position_of(first), self._position_of(second)
+        if all(map(self.loops.is_nest, places)) and not self.joiner.side_by_side(a, b, *places):
+            return True
+        # Stencils read at offsets, but kernels of one shape still meet the same elements at about the same time.
+        alike = self._extents(a.whole) == self._extents(b.whole) and a.rows is None and b.rows is None
+        return alike and not self.joiner.side_by_side(a, b, a.whole, b.whole)
+
+    def _extents(self, loops: Index) -> list[int]:
+        return [symbol.extent for symbol in self.loops.order(loops)]
+
+    # Storing values.
+
+    def _call(self, node: Node, uses: Sequence[Use]) -> None:
+        call = Call(position=self._position, node=node, inputs=[])
+        self.steps.append(call)
+        for x in node.inputs:
+            view: Strided | None = access.strided(x, self._stored)
+            if node.primitive is MATMUL and view:
+                dense = Strided(x, 0, dense_strides(x.shape))
+                view = access.as_matrices(view, x.shape) or access.as_matrices(dense, x.shape)
+            assert view is not None
+            call.inputs.append(self._in_memory(view, call))
+        for y in node.outputs:
+            self._buffer(y)
+        self._load(uses, node.outputs, [call])
+        if node.primitive.has_effects(node.params):
+            if self._next_ordered:
+                self._next_ordered.producers.append(call)
+            self._next_ordered = call
+
+    def _store(self, node: Node, uses: list[Use]) -> None:
+        if node.primitive is CONCATENATE:
+            self._store_pieces(node, uses)
+            return
+        if node.primitive is SCATTER or (node.primitive is UPDATE_SLICE and self._is_patch(node)):
+            self._store_update(node, uses)
+            return
+        nest, index = self._nest(node.outputs[0].shape)
+        guests = self._guests(node, uses)
+        for use in guests:
+            if self.loops.is_nest(place := self._position_of(use)):
+                self.joiner.side_by_side(nest, use.nest, nest.whole, place)
+        for own in self._host(node, uses, nest, index, nest.whole):
+            self._inline(node, own)
+
+    def _guests(self, node: Node, uses: Sequence[Use]) -> list[Use]:
+        """One use from each kernel that could also compute and store `node`: it needs it at one index only."""
+        by_nest: dict[Nest, list[Use]] = defaultdict(list)
+        for use in uses:
+            by_nest[use.nest].append(use)
+        readers = {reader.find() for y in node.outputs for reader in self._readers.get(y, ())}
+        consumers = {*readers, *by_nest}
+        single = [group[0] for group in by_nest.values() if len({use.index for use in group}) == 1]
+        candidates = [use for use in single if use.nest not in readers][-4 * _JOIN_ATTEMPTS :]
+        return [use for use in candidates if len(consumers) == 1 or not use.nest.may_follow(consumers)]
+
+    def _host(self, node: Node, uses: Sequence[Use], nest: Nest, index: Sequence[Index], space: Index) -> list[Use]:
+        """Stores from `nest` those results of `node` that other kernels need, and gives the nest's own uses."""
+        outside = [use for use in uses if use.nest.find() is not nest]
+        self._load(outside, node.outputs, [nest])
+        own = {y: Use(y, tuple(index), nest, space) for y in node.outputs}
+        needed = {y: own[y] for y in node.outputs if y in self.buffers}
+        for y, use in needed.items():
+            nest.sinks.append(Sink(self.buffers[y], flatten(index, y.shape), use))
+            nest.pointers += 1
+        for use in uses:
+            if use.term is None:
+                use.term = Same(needed.setdefault(use.value, own[use.value]))
+                nest.pointers -= 1
+        nest.pointers += len(needed)
+        return list(needed.values())
+
+    def _reduce(self, node: Node, uses: list[Use]) -> None:
+        shape, axes, parts = node.inputs[0].shape, node.params["axes"], node.params.get("parts")
+        nest, index = self._nest(shape)
+        whole, rest = nest.whole, kept_axes(len(shape), axes)
+        place = [index[axis] for axis in rest]
+        kept = flatten(place, [shape[axis] for axis in rest])
+        over = flatten([index[axis] for axis in axes], [shape[axis] for axis in axes])
+        nest.across = is_across(shape, axes)
+        reason = "it is split into parts" if parts else "its readers cannot share one kernel"
+        if not parts:
+            for use in self._guests(node, uses):
+                reason = self.joiner.by_rows(nest, kept, over, use.nest, self._position_of(use)) or reason
+        if nest.rows is None:
+            if self._nests_serially(node, uses):
+                self.steps.remove(nest)
+                return
+            if parts or nest.across or kept == 0:
+                nest.loose.append(Loose(kept, over, parts, len(node.inputs) > 1))
+            else:
+                nest.rows, nest.spaces = kept, [over]
+        if any(use.nest.find() is not nest for use in uses):
+            self._refuse(node, reason)
+        term = Looped(over, [self._need(x, index, nest, whole) for x in node.inputs])
+        # The sink of a partial result is placed within its part; the part itself is a matter of the schedule.
+        for own in self._host(node, uses, nest, [0, *place] if parts else place, kept):
+            own.term = term
+            nest.pointers -= 1
+        nest.operations += 1
+
+    def _nests_serially(self, node: Node, uses: Sequence[Use]) -> bool:
+        """Runs a short reduction as a loop at each point of its only reader, if that saves storing a large array."""
+        shape, axes = node.inputs[0].shape, node.params["axes"]
+        lengths = [shape[axis] for axis in axes]
+        if len(uses) != 1 or node.params.get("parts") or any(y in self.buffers for y in node.outputs):
+            return False
+        use = uses[0]
+        around = self.loops.order(use.space)
+        if prod(lengths) > _MAX_SERIAL or points(around) > use.value.size or use.value.size <= 64 * SMALL:
+            return False
+        steps = self.loops.fresh(lengths)
+        over = flatten(steps, lengths)
+        space = nested([*around, *self.loops.order(over)])
+        use.term = Looped(over, [self._need(x, _merged(use.index, axes, steps), use.nest, space) for x in node.inputs])
+        use.nest.pointers -= 1
+        return True
+
+    def _store_pieces(self, node: Node, uses: Sequence[Use]) -> None:
+        """Each piece of a concatenation is written straight to its place."""
+        result, axis = node.outputs[0], node.params["axis"]
+        writers, start = [], 0
+        for piece in node.inputs:
+            nest = self._copy(piece, self._buffer(result))
+            sink = nest.sinks[0]
+            sink.position = flatten(sink.use.index, result.shape) + start * dense_strides(result.shape)[axis]
+            start += piece.shape[axis]
+            writers.append(nest)
+        self._load(uses, [result], writers)
+
+    def _is_patch(self, node: Node) -> bool:
+        """Whether an `update_slice` is better done in place than by one pass over the whole array."""
+        base, update = node.inputs
+        if base.size <= SMALL and self._update_depths[node.outputs[0]] <= _MAX_UPDATES:
+            return False
+        return 2 * update.size <= base.size
+
+    def _store_update(self, node: Node, uses: Sequence[Use]) -> None:
+        base, update, *indices = node.inputs
+        nest = self._copy(update, self._buffer(node.outputs[0]))
+        nest.overwrites = nest.sealed = True
+        sink = nest.sinks[0]
+        index, strides = sink.use.index, dense_strides(base.shape)
+        if node.primitive is UPDATE_SLICE:
+            sink.position = flatten(access.in_window(node, index), base.shape)
+        else:
+            axes, rank = node.params["axes"], indices[0].ndim
+            sink.position = flatten(_merged(index[rank:], axes, [0] * len(axes)), base.shape)
+            picks = [self._need(x, index[:rank], nest, nest.whole) for x in indices]
+            sink.indices = [(use, base.shape[axis], strides[axis]) for use, axis in zip(picks, axes)]
+            sink.op = node.params["op"]
+        self._updaters[base].append((nest, sink))
+        self._load(uses, node.outputs, [nest])
+
+    def _settle_updates(self, base: Value) -> None:
+        """Lets one updater of `base` write over it, if all its readers can run first. The others get a copy."""
+        if base not in self._updaters:
+            return
+        updaters = self._updaters.pop(base)
+        for nest, sink in updaters[1:]:
+            nest.producers.append(self._copy(base, sink.buffer))
+        nest, sink = updaters[0]
+        uses = self._uses[base]
+        readers = {reader.find() for reader in self._readers[base]}
+        others = [step for step in {*readers, *(use.nest.find() for use in uses)} if step is not nest]
+        clashes = nest in readers or any(self._clashes(use, sink) for use in uses if use.nest is nest)
+        if base in self.buffers or clashes or any(step.may_follow([nest]) for step in others):
+            nest.producers.append(self._copy(base, sink.buffer))
+        else:
+            self.buffers[base] = sink.buffer
+            self._readers[base].append(nest)
+            nest.producers += others
+
+    def _clashes(self, use: Use, sink: Sink) -> bool:
+        """Whether a kernel's read might meet what another of its points writes."""
+        read, written = self._position_of(use), self.loops.resolve(sink.position)
+        (low, high), (first, last) = bounds(read), bounds(written)
+        if sink.indices:
+            return True
+        if read == written or high < first or last < low:
+            return False
+        # Otherwise they are apart if they are apart along some axis, as the first and the last column are.
+        size = prod(use.value.shape)
+        for step, extent in zip(dense_strides(use.value.shape), use.value.shape):
+            (low, high), (first, last) = (bounds(place % size // step % extent) for place in (read, written))
+            if high < first or last < low:
+                return False
+        return True
+
+
+def _is_short(node: Node) -> bool:
+    return is_unrolled(node.inputs[0].shape, node.params["axes"])
+
+
+def _merged(kept: Sequence[Index], axes: Sequence[int], items: Sequence[Index]) -> tuple[Index, ...]:
+    """The index with `items` at `axes`, and `kept` at the other axes."""
+    index = list(kept)
+    for axis, item in zip(axes, items):
+        index.insert(axis, item)
+    return tuple(index)

@@ -1,0 +1,124 @@
+"""Rewrites a primitive graph into the few forms that fusion knows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from cinn.lowering.target import Budget
+from cinn.prim import dtypes
+from cinn.prim.constants import full, iota
+from cinn.prim.elementwise import bitcast, cast, eq, ne, nextafter, select, stop_gradient
+from cinn.prim.graph import Graph, rebind, rewrite
+from cinn.prim.ir import ArrayType, Node, Primitive, Shape, Value
+from cinn.prim.layout import Axes, broadcast, reshape
+from cinn.prim.reductions import ARG_REDUCE, MATMUL, REDUCE, kept_axes
+
+SHORT = 4  # An axis up to this long is unrolled and not looped over.
+_LANES = 32  # How many adjacent rows of a column reduction count as one unit of parallel work.
+_TINY_PRODUCT = 512  # Multiplications below which a matrix product is not worth a library call.
+
+
+class Combine(Primitive):
+    """A reduction of one array, or of values and their positions, with no half precision.
+
+    With `parts`, it stops early: results have a leading axis of that many partial results, in any fixed grouping.
+    """
+
+    name = "combine"
+    multiple = True
+
+    def infer(self, *inputs: ArrayType, op: str, axes: Axes, parts: int | None = None) -> list[ArrayType]:
+        shape = tuple(inputs[0].shape[axis] for axis in kept_axes(len(inputs[0].shape), axes))
+        if parts is None:
+            return [ArrayType(shape, x.dtype) for x in inputs]
+        # A part of a full sum may take in its rows one by one, which in float32 would lose too much.
+        wide = op == "add" and inputs[0].dtype == dtypes.float32 and prod(shape) == 1
+        return [ArrayType((parts, *shape), dtypes.float64 if wide else x.dtype) for x in inputs]
+
+
+COMBINE = Combine()
+
+
+def is_across(shape: Shape, axes: Axes) -> bool:
+    """Whether memory runs along the axes that a reduction keeps."""
+    return prod(shape[axes[-1] + 1 :]) > SHORT
+
+
+def is_unrolled(shape: Shape, axes: Axes) -> bool:
+    return prod(shape[axis] for axis in axes) <= (2 * SHORT if is_across(shape, axes) else SHORT)
+
+
+def starves(rows: int, length: int, across: bool, budget: Budget) -> bool:
+    """Whether `rows` rows of `length` points are too few to keep the machine busy, and long enough to matter."""
+    width = min(rows, _LANES) if across else 1
+    return rows < budget.parallel_rows * width and length * width > 2 * budget.split_points
+
+
+def prepare(graph: Graph, budget: Budget) -> Graph:
+    def rule(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        primitive, params = node.primitive, node.params
+        if primitive is stop_gradient:
+            return inputs
+        if primitive is REDUCE:
+            return [_reduce(inputs[0], params["op"], params["axes"], budget)]
+        if primitive is ARG_REDUCE:
+            x = cast(inputs[0], dtypes.uint8 if inputs[0].dtype == dtypes.bool_ else dtypes.widened(inputs[0].dtype))
+            return _combine([x, iota(x.shape, params["axis"])], params["op"], (params["axis"],), budget)[1:]
+        if primitive is MATMUL and _is_no_library_product(*inputs):
+            return [_product_as_sum(inputs[0], inputs[1], budget)]
+        if primitive is nextafter and inputs[0].dtype in dtypes.HALF:
+            return [_half_nextafter(*inputs)]
+        return rebind(node, inputs)
+
+    return rewrite(graph, rule)
+
+
+def _reduce(x: Value, op: str, axes: Axes, budget: Budget) -> Value:
+    return cast(_combine([cast(x, dtypes.widened(x.dtype))], op, axes, budget)[0], x.dtype)
+
+
+def _combine(state: list[Value], op: str, axes: Axes, budget: Budget) -> list[Value]:
+    shape = state[0].shape
+    kept = tuple(shape[axis] for axis in kept_axes(len(shape), axes))
+    rows, length = prod(kept), prod(shape[axis] for axis in axes)
+    if not rows:
+        return [full(kept, 0, x.dtype) for x in state]
+    if length == 1:
+        return [reshape(x, kept) for x in state]
+    real = tuple(axis for axis in axes if shape[axis] > 1)
+    if real != axes:
+        return [reshape(x, kept) for x in _combine(state, op, real, budget)]
+    across = is_across(shape, axes)
+    # A sum down the leading axes is split even when it is wide: its parts then read memory in order, and it can
+    # share a pass with reductions along the rows.
+    streams = across and prod(shape[: axes[-1] + 1]) == length and rows <= budget.row_points
+    parts = min(budget.parts, rows * length // budget.split_points, length // 8)
+    if parts < 2 or not (streams or starves(rows, length, across, budget)):
+        return COMBINE.bind(*state, op=op, axes=axes)
+    if not streams and rows > 1:
+        parts = max(2, min(parts, length * (min(rows, _LANES) if across else 1) // budget.split_points))
+    partial = COMBINE.bind(*state, op=op, axes=axes, parts=parts)
+    return [cast(y, x.dtype) for x, y in zip(state, COMBINE.bind(*partial, op=op, axes=(0,)))]
+
+
+def _is_no_library_product(a: Value, b: Value) -> bool:
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    return a.dtype not in dtypes.FLOAT or k == 1 or m * n == 1 or m * n * k <= _TINY_PRODUCT or 0 in a.shape
+
+
+def _product_as_sum(a: Value, b: Value, budget: Budget) -> Value:
+    rank, wide = a.ndim, dtypes.widened(a.dtype)
+    shape = (*a.shape, b.shape[-1])
+    left = broadcast(cast(a, wide), shape, range(rank))
+    right = broadcast(cast(b, wide), shape, (*range(rank - 2), rank - 1, rank))
+    return cast(_reduce(left * right, "add", (rank - 1,), budget), a.dtype)
+
+
+def _half_nextafter(x: Value, y: Value) -> Value:
+    """Kernels compute half precision in float32, whose neighbours are other numbers, so this steps the bits."""
+    bits = bitcast(x, dtypes.uint16)
+    stepped = select(eq(x < y, x > 0), bits + 1, bits - 1)
+    from_zero = (bitcast(y, dtypes.uint16) & 0x8000) | 1
+    moved = select(eq(x, y), y, bitcast(select(eq(x, 0), from_zero, stepped), x.dtype))
+    return select(ne(x, x) | ne(y, y), x + y, moved)

@@ -1,0 +1,47 @@
+"""How many bytes a program moves to and from memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from math import prod
+
+from cinn.lowering.kernel import Accumulate, Kernel, Load, Param, Scatter, points
+from cinn.lowering.program import Instruction, Launch, Program
+from cinn.prim.algebra import Index, bounds, symbols
+
+
+def _elements(kernel: Kernel) -> dict[Param, int]:
+    """How many distinct elements each parameter is used for, judged by the number of accesses and their spread."""
+    direct: dict[Param, set[Index]] = defaultdict(set)
+    counts: dict[Param, int] = defaultdict(int)
+    for load in (scalar for scalar in kernel.scalars if isinstance(scalar, Load)):
+        if load.operands:
+            counts[load.param] += points(load.depends)
+        else:
+            direct[load.param].add(load.index)
+    for stage in kernel.stages:
+        for store in stage.stores:
+            if isinstance(store, Accumulate):
+                counts[store.param] += kernel.parts * store.size
+            elif isinstance(store, Scatter):
+                counts[store.param] += kernel.row_count * points(stage.columns)
+            else:
+                direct[store.param].add(store.index)
+    for param, indices in direct.items():
+        lows, highs = zip(*map(bounds, indices))
+        counts[param] += min(sum(points(symbols(index)) for index in indices), max(highs) - min(lows) + 1)
+    return counts
+
+
+def instruction_bytes(step: Instruction) -> int:
+    """Each element that the instruction reads or writes counts once: what it reads again is taken to be on chip."""
+    if isinstance(step, Launch):
+        elements = _elements(step.kernel)
+        pairs = zip(step.kernel.params, step.arguments)
+        return sum(min(elements[param] * param.dtype.itemsize, pointer.buffer.nbytes) for param, pointer in pairs)
+    views = (*step.inputs, *step.outputs)
+    return sum(prod(n for n, stride in zip(v.shape, v.strides) if stride or not n) * v.dtype.itemsize for v in views)
+
+
+def bytes_moved(program: Program) -> int:
+    return sum(map(instruction_bytes, program.instructions))
