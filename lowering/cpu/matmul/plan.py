@@ -122,9 +122,11 @@ def _split(p: Product) -> list[Product]:
     """Cuts a deep product with a small result along k, into a batch of partial products and their sum."""
     size = p.matrices * p.m * p.n
     limit = 64 if _by_inner_products(p) else 128 * 128
-    if p.k < 4 * _PART_DEPTH or size > limit or size * p.k < 1 << 17:
+    # A vector times a matrix leaves little to sum, and its parts are unbroken stretches of memory.
+    least = _PART_DEPTH // 4 if p.m == 1 and p.n > 64 else _PART_DEPTH
+    if p.k < 4 * least or size > limit or size * p.k < 1 << 18:
         return [p]
-    depth = max(_PART_DEPTH, 1 << (_ceil(max(p.k, (_MAX_PARTS << 14) // size), _MAX_PARTS) - 1).bit_length())
+    depth = max(least, 1 << (_ceil(max(p.k, (_MAX_PARTS << 14) // size), _MAX_PARTS) - 1).bit_length())
     # A remainder too short for a vector would need a form of its own, so the last part takes it in.
     parts = (p.k - p.lanes) // depth + 1
     partial = Pointer(Buffer("internal", (parts, size), p.dtype))
@@ -186,8 +188,8 @@ def _step(p: Product, threads: int) -> Step:
     panels = _ceil(p.n, tiling.panel_columns)
     fewest = _ceil(panels, max(1, tiling.max_columns // tiling.panel_columns))
     groups = fewest
-    if p.n >= p.m and p.matrices < 4 * threads:  # Threads that shared columns would each read and pack all of them.
-        wanted = _ceil(max(fewest, 4 * threads if p.m <= tiling.tile_rows else 1), threads) * threads
+    if p.n >= p.m and p.matrices < 2 * threads:  # Threads that shared columns would each read and pack all of them.
+        wanted = _ceil(max(fewest, 4 * threads if _by_inner_products(p) else 1), threads) * threads
         groups = max(fewest, min(wanted, p.n // tiling.min_columns))
     step = _planned(p, tiling, groups, tiling.tile_rows)
     if fewest == 1 and (p.matrices == p.batch[0].size if p.last_k else p.m > tiling.tile_rows):
