@@ -27,11 +27,16 @@ from cinn.prim.errors import Location
 
 @dataclass(frozen=True)
 class Param:
-    """A pointer that the kernel takes: the `number`th of its arguments."""
+    """A pointer that the kernel takes: the `number`th of its arguments.
+
+    It is `bulky` if it points into an array too large for a cache to hold on to: when read, one that is worth fetching
+    ahead, and when written, a result of the program.
+    """
 
     number: int
     dtype: DType
     written: bool = False
+    bulky: bool = False
 
 
 class Range(NamedTuple):

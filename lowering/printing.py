@@ -70,7 +70,7 @@ def _statement(store: Store, names: dict[Scalar, str]) -> str:
 
 
 def kernel_text(kernel: Kernel) -> str:
-    params = ", ".join(f"p{p.number}: {'out ' * p.written}{p.dtype.name}" for p in kernel.params)
+    params = ", ".join(f"p{p.number}: {'out ' * p.written}{'bulky ' * p.bulky}{p.dtype.name}" for p in kernel.params)
     traits = [
         f"vectors along {'rows' if kernel.along_rows else 'columns'}",
         *[f"{kernel.parts} parts"] * (kernel.parts > 1),

@@ -42,6 +42,9 @@ Binding: TypeAlias = tuple[int, ...]
 # Asks for the scalars that it needs by yielding, so that a long chain needs no deep stack.
 Recipe: TypeAlias = Generator[tuple[Use, Binding], Scalar, Scalar]
 
+import os
+
+_BULKY_READ, _BULKY_WRITE = 2 << 20, int(os.environ.get("X_NT", 4)) << 20
 _VERBS = {"add": "sum", "mul": "prod", "maximum": "max", "minimum": "min", "argmaximum": "argmax"}
 _VERBS |= {"argminimum": "argmin", "and": "all", "or": "any"}
 
@@ -121,7 +124,10 @@ class _KernelWriter:
     def _pointer(self, buffer: Buffer, written: bool, dtype: DType, position: Index) -> tuple[Param, Index]:
         if dtype in dtypes.COMPLEX:
             raise UnsupportedError("Complex numbers cannot be compiled.")
-        param = self.params.setdefault((buffer, written), Param(len(self.params), dtype, written))
+        bulky = (
+            buffer.nbytes >= _BULKY_READ if not written else buffer.nbytes >= _BULKY_WRITE and buffer.role == "output"
+        )
+        param = self.params.setdefault((buffer, written), Param(len(self.params), dtype, written, bulky))
         return param, position - self.origins[buffer, written]
 
     def _store(self, sink: Sink, at: Binding) -> Store:

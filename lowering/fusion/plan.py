@@ -136,8 +136,9 @@ class Plan:
     # Visiting nodes.
 
     def _visit(self, node: Node) -> None:
-        primitive, value = node.primitive, node.outputs[0] if node.outputs else None
-        if primitive is CONSTANT and value:
+        primitive = node.primitive
+        if primitive is CONSTANT:
+            (value,) = node.outputs
             self.buffers[value] = Buffer("constant", value.shape, value.dtype, node.params["value"].array)
             self._read_only(value)
             return

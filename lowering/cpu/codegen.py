@@ -1,0 +1,76 @@
+"""From a kernel to an LLVM function that runs a range of its units.
+
+The function is `void @name(ptr %arguments, i64 %first, i64 %last, ptr %scratch)`. `arguments` holds one pointer per
+parameter, `first < last`, and any way of cutting `range(units)` into such ranges gives the same bits.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from cinn.lowering.cpu import accesses
+from cinn.lowering.cpu.by_columns import ByColumns
+from cinn.lowering.cpu.by_rows import ByRows
+from cinn.lowering.cpu.emit import Function, Reg
+from cinn.lowering.cpu.frame import Frame
+from cinn.lowering.cpu.host import HOST
+from cinn.lowering.cpu.sweep import lanes_for, work
+from cinn.lowering.kernel import Kernel, Scatter, points
+from cinn.lowering.target import Budget
+
+# These depend on the machine and not on CINN_NUM_THREADS, so that the number of threads never changes a result.
+_CORES = os.cpu_count() or 1
+BUDGET = Budget(
+    byte_cost=6.0,
+    launch_cost=4000.0,
+    parallel_rows=4 * _CORES,
+    split_points=16384,
+    row_points=131072,
+    parts=min(16 * _CORES, 256),
+    max_params=48,
+    max_scalars=512,
+)
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """Unit `u` covers the rows from `u * rows_per_unit`, unless that is None. `unit_cost` is in cycles, roughly."""
+
+    name: str
+    definition: str
+    preamble: dict[str, str]
+    units: int
+    rows_per_unit: int | None
+    unit_cost: float
+    scratch_bytes: int
+
+
+def generate(kernel: Kernel) -> KernelCode:
+    f = Function(f"void @{kernel.name}(ptr %arguments, i64 %first, i64 %last, ptr noalias %scratch) nounwind")
+    arguments, first, last = Reg("ptr", "%arguments"), Reg("i64", "%first"), Reg("i64", "%last")
+    pointers = [f.let("ptr", f"load ptr, {f.address('ptr', arguments, param.number)}") for param in kernel.params]
+    schedule = ByRows(kernel) if kernel.along_rows and kernel.rows else ByColumns(kernel)
+    units, rows_per_unit = schedule.units, schedule.rows_per_unit
+    if any(isinstance(store, Scatter) for store in kernel.stores):  # Its points may collide, so one thread runs all.
+        first, last, units, rows_per_unit = Reg("i64", "0"), Reg("i64", str(units)), 1, None
+    schedule.write(Frame(f, pointers, accesses.Patterns(kernel)), first, last)
+    if any(map(accesses.streams, kernel.stores)):
+        f.call("void", "llvm.x86.sse.sfence")
+    f.do("ret void")
+    cost = _cycles(kernel) / units
+    return KernelCode(kernel.name, f.text(), f.preamble, units, rows_per_unit, cost, schedule.scratch.nbytes)
+
+
+def _cycles(kernel: Kernel) -> float:
+    total = 0.0
+    for stage in kernel.stages:
+        loops = kernel.rows if kernel.along_rows else stage.columns
+        lanes = lanes_for(kernel, loops[-1].extent) if loops else 1
+        accesses_ = len(kernel.params) if stage is kernel.stages[0] else 0
+        per_vector = work(stage.roots, set(kernel.stages[0].reductions)) / 2 + 2 * accesses_ + 1
+        total += kernel.row_count * (
+            points(stage.columns) * per_vector / lanes
+            + 20 * len(stage.reductions) / (lanes if kernel.along_rows else 1)
+        )
+    return total
