@@ -16,7 +16,7 @@ from cinn.prim.errors import TargetError
 BUDGET = Budget(
     byte_cost=10.0,
     launch_cost=6e7,
-    parallel_rows=1024,
+    parallel_rows=256,
     split_points=4096,
     row_points=16384,
     parts=1024,

@@ -218,7 +218,8 @@ def _is_ready(array: Any) -> bool:
 def _on_device(cupy: Any, array: Any, buffer: Buffer) -> Any:
     """The array itself if kernels can read it, and else a dense, aligned copy."""
     if not isinstance(array, cupy.ndarray):
-        return cupy.asarray(np.asarray(array, buffer.dtype, order="C"))
+        # Flat, since for rank 0 CuPy would compile and launch a kernel.
+        return cupy.asarray(np.asarray(array, buffer.dtype).ravel()).reshape(buffer.shape)
     if not array.flags.c_contiguous:
         return cupy.ascontiguousarray(array)
     if _is_ready(array):

@@ -82,7 +82,7 @@ def choose(kernel: Kernel, choice: Choice) -> Layout:
             layout = next(filter(None, (_held(kernel, outline, team, keeps, live) for team in teams)), None)
     if layout is None:
         # Sums too long for registers stay in the part's own memory, so a block must have a single team.
-        layout = _looped(kernel, replace(outline, team=max(outline.team, THREADS)) if accumulates else outline)
+        layout = _looped(kernel, replace(outline, team=THREADS) if accumulates else outline)
     if kernel.along_rows:
         return layout
     return replace(layout, threads=max(layout.team, (not accumulates and choice.threads) or 128))
@@ -110,7 +110,8 @@ def _across_rows(kernel: Kernel) -> Layout:
         aligned = kernel.rows[-1].extent % width == 0 and kernel.rows[-1] not in limited
         return aligned or (rows % width == 0 and not limited)
 
-    accesses: list[Load | Store] = [item for stage in longest for item in (*_loads(kernel, stage), *stage.stores)]
+    accesses: list[Load | Store] = [load for stage in longest for load in _loads(kernel, stage)]
+    accesses += [store for stage in longest for store in stage.stores]
     width = best_width(accesses, kernel.rows, rows * length, allowed)
     packs = rows // width
     team = THREADS // min(WARP, power_of_two_above(packs))
@@ -173,6 +174,7 @@ def _looped(kernel: Kernel, outline: Layout) -> Layout:
     for stage in kernel.stages:
         size, width = kernel.row_count * points(stage.columns), outline.widths[nest(stage)] * outline.row_width
         loaded = words((load for load in _loads(kernel, stage) if streams(load, size)), width)
+        loaded += words((store.value for store in stage.stores if isinstance(store, Accumulate)), width)
         room = LOADED_WORDS // (2 if outline.team > 512 else 1) // max(loaded, 2 * width)
         steps.append(max(1, min(room, _LOOPED_STEPS, ceil_div(outline.packs(stage), outline.team))))
     return replace(outline, steps=tuple(steps), keeps=(frozenset(),) * len(steps))

@@ -1,0 +1,277 @@
+"""The host code, on a GPU or on the driver's test double. test_executor.py runs these in a process of their own."""
+
+import collections
+import gc
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import cupy
+import numpy as np
+import pytest
+
+from cinn.lowering import registry
+from cinn.lowering.cuda import backend, cublas, device, tuning
+from cinn.lowering.program import Buffer, LibraryCall, Pointer, Program, View
+from cinn.prim import dtypes
+from cinn.prim.constants import constant
+from cinn.prim.elementwise import sqrt, tanh
+from cinn.prim.errors import CompileError, DTypeError, ShapeError
+from cinn.prim.indexing import scatter
+from cinn.prim.layout import broadcast_to, concatenate, reshape, slice_, transpose
+from cinn.prim.reductions import matmul, reduce
+from tests.lowering.cuda.harness import assert_same, expected, normal, program_of, source_of, total
+
+DOUBLE = sys.modules.get("driver_double")
+needs_double = pytest.mark.skipif(not DOUBLE, reason="it looks inside the driver")
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch):
+    """Counts the calls to the driver."""
+    counts, driver = collections.Counter(), device.driver()
+
+    def counted(name, function):
+        return lambda *arguments: (counts.update([name]), function(*arguments))[1]
+
+    for name in dir(driver):
+        if name.startswith(("cuLaunchKernel", "cuGraph", "cuStreamWait", "cuEventElapsed", "cuModule")):
+            monkeypatch.setattr(driver, name, counted(name, getattr(driver, name)))
+    yield counts
+    if DOUBLE:
+        failures, DOUBLE.failures[:] = DOUBLE.failures[:], []
+        assert not failures, "\n".join(failures)
+
+
+def compiled(function, *arrays, arch=None):
+    return backend.target("cuda", arch).compile(program_of(function, *arrays))
+
+
+def upload(*arrays):
+    return [cupy.asarray(array) for array in arrays]
+
+
+def assert_computes(results, function, *arrays, tolerance=1e-5):
+    for got, wanted in zip(results, expected(function, *arrays), strict=True):
+        assert_same(got.get(), wanted, tolerance)
+
+
+def branches(x, y):
+    """Independent chains of kernels and products that meet again, and whose buffers share the workspace."""
+    multiplied, reduced = x, reshape(concatenate([y, x * y], 0), (8, 144))
+    for _ in range(3):
+        multiplied = tanh(matmul(multiplied - total(multiplied, 0) / 24, transpose(y, (1, 0))) / 5)
+        reduced = reshape(tanh(reduced - total(reduced, 0) / 8) * 2, (72, 16))
+        reduced = reshape(reduced - total(reduced, 1) / 16, (8, 144))
+    return [total(multiplied * multiplied, 0, 1) * reduced, total(x * x, 0), transpose(y * 2, (1, 0))]
+
+
+def square(seed):
+    return normal(24, 24, seed=seed), normal(24, 24, seed=seed + 1000)
+
+
+def test_cupy_arrays_give_cupy_results_and_stay_unchanged():
+    x, y = square(0)
+    arrays = upload(x, y)
+    results = compiled(branches, x, y)(*arrays)
+    assert all(type(result) is cupy.ndarray for result in results)
+    assert_computes(results, branches, x, y)
+    assert_same(arrays[0].get(), x)
+
+
+def test_numpy_arrays_in_any_layout_give_numpy_results():
+    x, scale = normal(6, 10), np.float32(3)
+    run = compiled(lambda x, scale: [x * scale, reduce("maximum", x, [0, 1])], x, scale)
+    scaled, largest = run(np.asfortranarray(x).astype(">f4"), scale)
+    assert_same(scaled, x * 3)
+    assert type(largest) is np.float32 and largest == x.max()
+
+
+def test_host_scalars_constants_and_empty_arrays_mix_with_device_arrays():
+    def f(x, empty, scale):
+        return [x * scale + constant(np.arange(9, dtype=np.float32)), empty + 1]
+
+    x, empty, scale = normal(9), normal(0, 3), np.float32(2)
+    assert_computes(compiled(f, x, empty, scale)(*upload(x, empty), scale), f, x, empty, scale)
+
+
+def test_a_misaligned_array_is_copied_and_an_aligned_one_is_not():
+    x = normal(65)
+    run, (whole,) = compiled(lambda x: x + 1, x[1:]), upload(x)
+    assert run.try_call(whole[1:]) is None and run.try_call(x[1:]) is None and run.try_call(whole) is None
+    assert_same(run(whole[1:])[0].get(), x[1:] + 1)
+    assert_same(run.try_call(whole[:64])[0].get(), x[:64] + 1)
+
+
+def test_wrong_arguments_are_refused():
+    run = compiled(lambda x: x + 1, normal(8))
+    with pytest.raises(ShapeError, match=r"\(8,\), not \(9,\)"):
+        run(*upload(normal(9)))
+    with pytest.raises(DTypeError, match="float32, not float64"):
+        run(normal(8, dtype=float))
+    with pytest.raises(DTypeError, match="takes 1 arrays"):
+        run()
+
+
+def test_code_for_another_architecture_is_compiled_again():
+    x = normal(8)
+    assert_same(compiled(lambda x: x * 3, x, arch="sm_75")(x)[0], x * 3)
+
+
+def test_independent_instructions_run_on_streams_in_any_valid_order(calls):
+    program = program_of(branches, *square(0))
+    for seed in range(12):
+        with cupy.cuda.Stream(non_blocking=True):
+            results = backend.target("cuda").compile(program)(*upload(*square(seed)))
+            assert_computes(results, branches, *square(seed))
+    assert calls["cuStreamWaitEvent"] and not calls["cuGraphLaunch"]
+
+
+@needs_double
+def test_the_double_exposes_a_missing_wait(monkeypatch):
+    monkeypatch.setattr(device.driver(), "cuStreamWaitEvent", lambda *_: (0,))
+    with pytest.raises(AssertionError):
+        for seed in range(12):
+            assert_computes(compiled(branches, *square(seed))(*upload(*square(seed))), branches, *square(seed))
+    DOUBLE.run_until(lambda: not any(DOUBLE.queues.values()))
+
+
+def test_repeated_calls_replay_a_graph_and_leave_earlier_results_alone(calls):
+    run, inputs = compiled(branches, *square(0)), [square(seed) for seed in range(6)]
+    arrays = [upload(*pair) for pair in inputs]
+    results = [run(*arrays[0])]
+    calls.clear()
+    results += [run(*pair) for pair in arrays[1:]]
+    assert (calls["cuGraphInstantiate"], calls["cuGraphLaunch"], calls["cuLaunchKernel"]) == (1, 5, 0)
+    for outputs, pair in zip(results, inputs):
+        assert_computes(outputs, branches, *pair)
+
+
+def test_a_call_at_the_same_addresses_is_one_call_to_the_driver(calls):
+    run, arrays = compiled(branches, *square(0)), upload(*square(0))
+    for _ in range(4):
+        run(*arrays)
+    calls.clear()
+    assert_computes(run(*arrays), branches, *square(0))
+    assert calls == {"cuGraphLaunch": 1}
+
+
+def test_a_graph_that_cannot_be_updated_gives_way_to_streams(monkeypatch, calls):
+    refusal = (device.driver().CUresult.CUDA_ERROR_INVALID_VALUE,)
+    monkeypatch.setattr(device.driver(), "cuGraphExecChildGraphNodeSetParams", lambda *_: refusal)
+    run, arrays = compiled(branches, *square(0)), [upload(*square(seed)) for seed in range(4)]
+    for seed, outputs in enumerate([run(*pair) for pair in arrays]):
+        assert_computes(outputs, branches, *square(seed))
+    assert calls["cuGraphLaunch"] == 1
+
+
+def test_an_update_of_48_tensors_is_one_launch(calls):
+    def update(*leaves):
+        return [y for p, g in zip(leaves[::2], leaves[1::2]) for y in (p - g / sqrt(g * g + 1), g * 0.9)]
+
+    leaves = [normal(*shape, seed=n) for n in range(12) for shape in [(40, 32), (32,), (9, 32), (7,)] for _ in "pg"]
+    assert_computes(compiled(update, *leaves)(*upload(*leaves)), update, *leaves)
+    assert calls["cuLaunchKernel"] == 1
+
+
+def test_threads_share_a_program():
+    run = compiled(branches, *square(0))
+
+    def work(seed):
+        with cupy.cuda.Stream(non_blocking=True):
+            for repeat in range(3):
+                assert_computes(run(*upload(*square(seed + repeat))), branches, *square(seed + repeat))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(0, 40, 10)))
+
+
+@pytest.mark.parametrize("dtype", sorted(dtypes.FLOAT, key=str), ids=str)
+def test_products_reach_cublas_as_strides(calls, dtype):
+    def products(a, b):
+        a_t, b_t = transpose(a, (0, 1, 3, 2)), transpose(b, (1, 0))
+        window, shared = slice_(a, (0, 0, 2, 3), (2, 3, 20, 30)), slice_(b, (1, 0), (30, 24))
+        shared = broadcast_to(shared, (2, 3, 30, 24))
+        return [matmul(a, a_t), matmul(a_t, a), matmul(window, shared), matmul(b_t, b)]
+
+    a, b = normal(2, 3, 32, 40, dtype=dtype), normal(40, 24, dtype=dtype)
+    tolerance = 4 * float(dtypes.ml_dtypes.finfo(dtype).eps)
+    assert_computes(compiled(products, a, b)(*upload(a, b)), products, a, b, tolerance=tolerance)
+    assert not calls["cuLaunchKernel"]
+
+
+def test_batch_axes_that_do_not_merge_become_loops():
+    a, b = normal(3, 4, 5, 6), normal(6, 7)
+    (whole, shared), result = upload(a, b), cupy.empty((3, 2, 5, 7), np.float32)
+    device.current().enter()
+    cublas.matmul([whole[:, 1:3], cupy.broadcast_to(shared, (3, 2, 6, 7))], [result])
+    assert_same(result.get(), a[:, 1:3] @ b, 1e-6)
+
+
+def test_a_registered_routine_gets_cupy_views_and_is_never_replayed(calls):
+    @registry.register("gram", ["cuda"], [dtypes.float32])
+    def gram(inputs, outputs):
+        cublas.matmul([inputs[0], inputs[0].T], outputs)
+
+    x, y, z = (Buffer(role, (4, 4), dtypes.float32) for role in ("input", "internal", "output"))
+    views = [View(Pointer(buffer), buffer.dtype, (4, 4), (4, 1)) for buffer in (x, y, z)]
+    rows = View(Pointer(x, 16), x.dtype, (4, 2), (1, 4))
+    steps = (LibraryCall("gram", {}, (rows,), (views[1],)), LibraryCall("gram", {}, (views[1],), (views[2],)))
+    run, data = backend.target("cuda").compile(Program((x,), (z,), steps)), normal(4, 4)
+    first = data[1:3].T @ data[1:3]
+    for _ in range(3):
+        assert_same(run(data)[0], first @ first.T, 1e-5)
+    assert not calls["cuGraphLaunch"]
+
+
+def test_the_search_over_launches_keeps_the_bits_and_runs_once(calls, monkeypatch, tmp_path):
+    def f(x, y, ids):
+        return [x / total(x * x, 1), scatter(y * 2, y, [ids], [0], "add")]
+
+    monkeypatch.setattr(tuning, "MIN_BYTES", 0)
+    monkeypatch.setenv("CINN_CACHE_DIR", str(tmp_path))
+    arrays = normal(1100, 200), np.round(normal(50) * 9), np.arange(50) // 2
+    searched = []
+    for _ in range(2):
+        run, on_device = compiled(f, *arrays), upload(*arrays)
+        first, *later = ([result.get().tobytes() for result in run(*on_device)] for _ in range(3))
+        assert later == [first] * 2
+        searched.append(calls.pop("cuEventElapsedTime", 0))
+    assert searched[0] and not searched[1]
+
+
+@needs_double
+def test_a_call_inside_the_callers_capture_launches_no_graph():
+    def f(x):
+        return transpose(x, (1, 0)) / total(x, 0, 1)
+
+    x, cuda = np.abs(normal(200, 200)), device.driver()
+    run, stream = compiled(f, x), cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        (array,) = upload(x)
+        run(array), run(array)
+        cuda.cuStreamBeginCapture(stream.ptr, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        results = run(array)
+        graph = device.checked(cuda.cuStreamEndCapture(stream.ptr))
+        cuda.cuGraphLaunch(device.checked(cuda.cuGraphInstantiate(graph, 0)), stream.ptr)
+        assert_computes(results, f, x)
+
+
+def test_a_dropped_program_frees_its_graph(calls):
+    run = compiled(branches, *square(0))
+    run(*square(0)), run(*square(0))
+    del run
+    gc.collect()
+    assert calls["cuGraphExecDestroy"] == 1
+
+
+def test_edited_kernels_run_on_the_device(monkeypatch, tmp_path):
+    x, path = normal(12), tmp_path / "k.cu"
+    program = program_of(lambda x: x * 7, x)
+    monkeypatch.setenv("CINN_CUSTOM_CODE_PATH", str(path))
+    path.write_text(source_of(program).replace("* 7.0f", "* 8.0f"))
+    assert_same(backend.target("cuda").compile(program)(x)[0], x * 8)
+    path.write_text(source_of(program).replace("* 7.0f", "* seven"))
+    with pytest.raises(CompileError, match=r"(?s)k\.cu does not compile.*seven"):
+        backend.target("cuda").compile(program)
+    monkeypatch.delenv("CINN_CUSTOM_CODE_PATH")
+    assert_same(backend.target("cuda").compile(program)(x)[0], x * 7)
