@@ -1,1 +1,52 @@
 """An array compiler for Python."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from cinn._devices import block_until_ready as block_until_ready
+    from cinn._devices import device_put as device_put
+    from cinn._jit import jit as jit
+    from cinn._jit import make_graph as make_graph
+    from cinn._transforms import grad as grad
+    from cinn._transforms import jvp as jvp
+    from cinn._transforms import value_and_grad as value_and_grad
+    from cinn._transforms import vjp as vjp
+    from cinn._transforms import vmap as vmap
+
+Array: TypeAlias = Any  # For annotations: NumPy's array, CuPy's, or the tracer that stands for one.
+
+# Each public name, by the module that defines it. A module is loaded when one of its names is first used.
+_NAMES = {
+    "cinn._devices": ("block_until_ready", "device_put"),
+    "cinn._jit": ("jit", "make_graph"),
+    "cinn._transforms": ("grad", "jvp", "value_and_grad", "vjp", "vmap"),
+    "cinn.lowering.compiler": ("Compiler",),
+    "cinn.prim.passes": ("decompose",),
+}
+_MODULES = (
+    "errors",
+    "lax",
+    "nn",
+    "numpy",
+    "testing",
+    "tree",
+    "tree_util",
+)
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+__all__ = ["Array", *_HOMES, *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"cinn.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cinn' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -87,7 +87,7 @@ class Composite:
 
     def __init__(self, decomposition: Callable[..., Value]) -> None:
         self.decomposition = decomposition
-        self.name = decomposition.__name__.rstrip("_")
+        self.name = decomposition.__name__.strip("_")
         self.rule: Callable[..., Tangent] | None = None
         self._instance = functools.lru_cache(256)(self._trace)
         self.__doc__ = decomposition.__doc__

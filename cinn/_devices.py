@@ -1,0 +1,48 @@
+"""Moving arrays between the host and the GPU, and waiting for the GPU."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from cinn.prim.errors import TargetError
+from cinn.tracer import pytrees
+from cinn.tracer.frames import current_frame
+from cinn.tracer.operands import host_array, is_array, is_cupy_array, plain_array
+
+
+def block_until_ready(x: Any) -> Any:
+    """Waits until the arrays of the tree `x` have been computed, and gives it back."""
+    for device in {leaf.device.id: leaf.device for leaf in pytrees.flatten(x)[0] if is_cupy_array(leaf)}.values():
+        device.synchronize()
+    return x
+
+
+def device_put(x: Any, device: str | None = None) -> Any:
+    """The tree `x` with its arrays where the target `device` wants them: CuPy's for "cuda", and otherwise NumPy's.
+
+    By default CINN_TARGET decides, and without it each array stays where it is.
+    """
+    target = device or os.environ.get("CINN_TARGET")
+    if target not in (None, "", "cpu", "cuda", "cuda-sim"):
+        raise TargetError(f"There is no target {target!r}.", advice="Choose one of 'cpu', 'cuda', 'cuda-sim'.")
+    if current_frame.get() is not None:
+        return x
+
+    def put(leaf: Any) -> Any:
+        leaf = plain_array(leaf) if is_array(leaf) else leaf
+        if target == "cuda":
+            return _to_gpu(leaf)
+        return leaf if not target and is_cupy_array(leaf) else host_array(leaf)
+
+    return pytrees.tree_map(put, x)
+
+
+def _to_gpu(leaf: Any) -> Any:
+    try:
+        import cupy
+
+        cupy.cuda.runtime.getDeviceCount()
+    except (ImportError, RuntimeError) as error:
+        raise TargetError(f"The target 'cuda' needs CuPy and a GPU: {error}") from error
+    return cupy.asarray(leaf)

@@ -1,0 +1,265 @@
+"""`jit`: traces a function once for each kind of call, and from then on runs compiled code in its place."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pkgutil
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from cinn._compiling import choose_target, compiler, jit_is_disabled
+from cinn.prim.errors import DTypeError, UnsupportedError
+from cinn.prim.graph import Graph
+from cinn.tracer.calls import Run, TracedCall
+from cinn.tracer.frames import current_frame
+from cinn.tracer.locations import user_location
+from cinn.tracer.operands import static
+from cinn.tracer.script import MISS
+
+_MOST_SIGNATURES = 256  # of the top-level arguments
+_MOST_TRACES = 64  # for one such signature
+_tracing = current_frame.get
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int  # traces
+    kernels_compiled: int  # not counting those that were read from disk
+
+
+class _Entry(NamedTuple):
+    run: Run
+    traced: TracedCall
+
+
+def _miss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return MISS
+
+
+def _selected(function: Callable[..., Any], numbers: Any, names: Any, what: str) -> frozenset[int | str]:
+    """The positions and names of the chosen parameters, so that they are found however they are passed."""
+    numbers = list(numbers) if isinstance(numbers, Iterable) else [] if numbers is None else [numbers]
+    names = [names] if isinstance(names, str) else list(names or ())
+    if not all(type(number) is int for number in numbers) or not all(type(name) is str for name in names):
+        raise DTypeError(f"{what}_argnums must be integers, and {what}_argnames strings.", user_location())
+    try:
+        parameters = list(inspect.signature(function).parameters.values()) if numbers or names else []
+    except (TypeError, ValueError):
+        return frozenset([*numbers, *names])
+    positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    kinds = {p.kind for p in parameters}
+    if inspect.Parameter.VAR_POSITIONAL not in kinds:
+        if wrong := [number for number in numbers if not -len(positional) <= number < len(positional)]:
+            raise ValueError(
+                f"{what}_argnums has {wrong[0]}, but the function has {len(positional)} positional parameters."
+            )
+        numbers = [number % len(positional) for number in numbers]
+    if inspect.Parameter.VAR_KEYWORD not in kinds and (unknown := set(names) - {p.name for p in parameters}):
+        raise ValueError(f"{what}_argnames has {unknown.pop()!r}, which is not a parameter of the function.")
+    pairs = [pair for pair in enumerate(positional) if pair[0] in numbers or pair[1] in names]
+    return frozenset([*numbers, *names, *(key for pair in pairs for key in pair)])
+
+
+def _at(keys: frozenset[int | str], count: int) -> set[int | str]:
+    return {key + count if isinstance(key, int) and key < 0 else key for key in keys}
+
+
+class Jitted:
+    """A compiled function."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        if not callable(function):
+            raise DTypeError(f"`jit` needs a function, not {type(function).__name__}.", user_location())
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._options = function, options
+        self._static = _selected(function, options["static_argnums"], options["static_argnames"], "static")
+        self._donated = _selected(function, options["donate_argnums"], options["donate_argnames"], "donate")
+        self._lock = threading.RLock()
+        self.clear_cache()
+
+    def clear_cache(self) -> None:
+        self._last: Run = _miss
+        self._entries: OrderedDict[Any, list[_Entry]] = OrderedDict()
+        self._hits = self._misses = self._kernels_compiled = 0
+
+    def cache_info(self) -> CacheInfo:
+        return CacheInfo(self._hits, self._misses, self._kernels_compiled)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _tracing() is not None:
+            return self._inline(args, kwargs)
+        result = self._last(args, kwargs)
+        if result is MISS:
+            return self._dispatch(args, kwargs)
+        self._hits += 1
+        return result
+
+    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        frame = _tracing()
+        assert frame is not None
+        keys = _at(self._static, len(args))
+        args = tuple(static(x, "A static argument") if n in keys else x for n, x in enumerate(args))
+        kwargs = {name: static(x, "A static argument") if name in keys else x for name, x in kwargs.items()}
+        with frame.trace.checking_bounds(self._options["check_bounds"]):
+            return frame.trace.reader.callable(self._function)(*args, **kwargs)
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if jit_is_disabled():
+            return self._function(*args, **kwargs)
+        signature = (*kwargs, *(_outline(x) for x in (*args, *kwargs.values())))
+        tried = [self._last]
+        while True:
+            for entry in self._entries.get(signature, ()):
+                if entry.run not in tried:
+                    tried.append(entry.run)
+                    if (result := entry.run(args, kwargs)) is not MISS:
+                        self._last = entry.run
+                        self._hits += 1
+                        return result
+            with self._lock:  # Threads that need the same trace wait for one of them to make it.
+                if all(entry.run in tried for entry in self._entries.get(signature, ())):
+                    entry, executable = self._compile(signature, args, kwargs)
+                    break
+        result = entry.run(args, kwargs)
+        if result is MISS:  # Code that is not followed has changed something that the trace read.
+            result = entry.traced.runner(executable, guarded=False)(args, kwargs)
+        if result is MISS:
+            raise UnsupportedError(
+                "An array changed its shape or dtype while the function was traced.", user_location()
+            )
+        return result
+
+    def _compile(self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Entry, Any]:
+        traced = self.trace(*args, **kwargs)
+        executable = compiler().compile(traced.graph, choose_target(self._options["target"], traced))
+        entry = _Entry(traced.runner(executable, executable.try_call), traced)
+        self._misses += 1
+        self._kernels_compiled += _newly_compiled(executable)
+        self._entries[signature] = [entry, *self._entries.pop(signature, ())][:_MOST_TRACES]
+        if len(self._entries) > _MOST_SIGNATURES:
+            self._entries.popitem(last=False)
+        self._last = entry.run
+        return entry, executable
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> TracedCall:
+        static_keys, donated = _at(self._static, len(args)), _at(self._donated, len(args))
+        return TracedCall(
+            self._function, args, kwargs, static_keys, donated, check_bounds=self._options["check_bounds"]
+        )
+
+    def lower(self, /, *args: Any, target: str | None = None, arch: str | None = None, **kwargs: Any) -> Lowered:
+        """The program for these arguments, which is not run. It needs no device."""
+        traced = self.trace(*args, **kwargs)
+        target = choose_target(target or self._options["target"], traced)
+        return Lowered(traced, compiler().lower(traced.graph, target, arch))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __reduce__(self) -> Any:
+        name = f"{self.__module__}:{getattr(self, '__qualname__', '')}"
+        try:
+            if pkgutil.resolve_name(name) is self:
+                return pkgutil.resolve_name, (name,)
+        except (ValueError, ImportError, AttributeError):
+            pass
+        return Jitted, (self._function, self._options)
+
+    def __repr__(self) -> str:
+        return f"<cinn.jit of {self._function!r}>"
+
+
+def _outline(x: Any) -> Any:
+    kind = type(x)
+    return (kind, x.shape, x.dtype) if hasattr(kind, "__dlpack__") else kind
+
+
+def _newly_compiled(executable: Any) -> int:
+    """The compiler gives the same executable for the same graph, and its kernels count only the first time."""
+    if getattr(executable, "counted_by_jit", False):
+        return 0
+    executable.counted_by_jit = True
+    return int(executable.kernels_compiled)
+
+
+class _Method(functools.partial[Any]):
+    """A jitted function, bound to an instance."""
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func.lower(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.func, name)
+
+
+class Lowered:
+    """A program before it is compiled: `.as_text()`, `.to_dot()`, `.source`, `.kernels`, `.instructions` and more."""
+
+    def __init__(self, traced: TracedCall, lowered: Any) -> None:
+        self._traced, self._lowered = traced, lowered
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lowered, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._lowered)
+
+    def compile(self) -> Compiled:
+        return Compiled(self._traced, self._lowered.compile())
+
+
+class Compiled:
+    """Takes the arguments that were given to `lower`, or others of the same kind."""
+
+    def __init__(self, traced: TracedCall, executable: Any) -> None:
+        self._traced, self._executable = traced, executable
+        self._run = traced.runner(executable)
+
+    @property
+    def binary(self) -> bytes:
+        return self._executable.binary  # type: ignore[no-any-return]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = self._run(args, kwargs)
+        if result is MISS:
+            problem = f"This call differs from the one that was compiled, in {self._traced.difference(args, kwargs)}."
+            raise DTypeError(problem, user_location())
+        return result
+
+
+def jit(
+    fun: Callable[..., Any] | None = None,
+    *,
+    target: str | None = None,
+    static_argnums: int | Iterable[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+    donate_argnums: int | Iterable[int] | None = None,
+    donate_argnames: str | Iterable[str] | None = None,
+    dynamic_axes: Any = None,
+    check_bounds: bool = True,
+) -> Any:
+    """Compiles `fun` for `target`: "cpu", "cuda" or "cuda-sim". By default CINN_TARGET decides, or else the arrays.
+
+    Numbers in static arguments are constants of the program. The memory of donated arguments may be used for results.
+    Without `check_bounds`, an index out of range is clamped instead of raising IndexError.
+    """
+    if dynamic_axes is not None:
+        raise UnsupportedError("`dynamic_axes` is not supported.", user_location())
+    options = {
+        "target": target,
+        "static_argnums": static_argnums,
+        "static_argnames": static_argnames,
+        "donate_argnums": donate_argnums,
+        "donate_argnames": donate_argnames,
+        "check_bounds": check_bounds,
+    }
+    return (lambda function: Jitted(function, options)) if fun is None else Jitted(fun, options)
+
+
+def make_graph(fun: Callable[..., Any], static_argnums: int | Iterable[int] | None = None) -> Callable[..., Graph]:
+    """A function that gives the Graph of `fun` for its arguments. Its inputs are the arrays, then the numbers used."""
+    jitted = fun if isinstance(fun, Jitted) and static_argnums is None else jit(fun, static_argnums=static_argnums)
+    return lambda *args, **kwargs: jitted.trace(*args, **kwargs).graph

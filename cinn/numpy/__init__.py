@@ -1,0 +1,38 @@
+"""NumPy's functions, for traced values and for real arrays alike."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as _numpy
+
+from cinn._exports import exports as _exports
+from cinn.prim import dtypes as _dtypes
+from cinn.tracer.capture import callees as _callees
+from cinn.tracer.capture import libraries as _libraries
+from cinn.tracer.frames import current_frame as _current_frame
+from cinn.tracer.table import MissingError as _MissingError
+
+_from_table, __dir__ = _exports(__name__, "")
+
+
+def __getattr__(name: str) -> Any:
+    """The table's entry, or else NumPy's own constant, dtype or function, which then needs known values."""
+    try:
+        return _from_table(name)
+    except _MissingError:
+        if name.startswith("_"):
+            raise
+        if importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f"{__name__}.{name}")
+        found = _dtypes.bfloat16.type if name == "bfloat16" else getattr(_numpy, name, sys)
+        if found is sys or (isinstance(found, ModuleType) and name == "random"):
+            raise
+    if isinstance(found, type):
+        called = _current_frame.get() and _callees.is_callee(sys._getframe(1))
+        return _libraries.class_stand_in(found) if called else found
+    return _libraries.stand_in(found)

@@ -1,0 +1,42 @@
+"""Trees of containers with arrays as leaves, as in `jax.tree`."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from cinn.tracer import pytrees as _pytrees
+from cinn.tracer.pytrees import flatten, unflatten
+from cinn.tracer.pytrees import tree_map as map
+
+__all__ = ["all", "flatten", "leaves", "map", "reduce", "structure", "transpose", "unflatten"]
+_IsLeaf = Callable[[Any], bool] | None
+_NO_START: Any = object()
+
+
+def leaves(tree: Any, is_leaf: _IsLeaf = None) -> list[Any]:
+    return flatten(tree, is_leaf)[0]
+
+
+def structure(tree: Any, is_leaf: _IsLeaf = None) -> _pytrees.TreeDef:
+    return flatten(tree, is_leaf)[1]
+
+
+def reduce(
+    function: Callable[[Any, Any], Any], tree: Any, initializer: Any = _NO_START, is_leaf: _IsLeaf = None
+) -> Any:
+    return functools.reduce(function, leaves(tree, is_leaf), *([] if initializer is _NO_START else [initializer]))
+
+
+def all(tree: Any, *, is_leaf: _IsLeaf = None) -> bool:
+    return builtins.all(leaves(tree, is_leaf))
+
+
+def transpose(outer_treedef: _pytrees.TreeDef, inner_treedef: _pytrees.TreeDef | None, pytree_to_transpose: Any) -> Any:
+    """Turns a tree of trees inside out."""
+    subtrees = _pytrees.flatten_up_to(outer_treedef, pytree_to_transpose)
+    inner = structure(subtrees[0]) if inner_treedef is None else inner_treedef
+    rows = [_pytrees.flatten_up_to(inner, subtree) for subtree in subtrees]
+    return unflatten(inner, [unflatten(outer_treedef, column) for column in zip(*rows)])

@@ -1,0 +1,1 @@
+"""Operations that are built from primitives. Their inputs are promoted and broadcast already."""

@@ -1,0 +1,123 @@
+"""Elementwise composites."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from cinn.prim import dtypes
+from cinn.prim import elementwise as e
+from cinn.prim.composite import composite
+from cinn.prim.constants import full_like, instantiate, uniform_value
+from cinn.prim.elementwise import cast, eq, maximum, minimum, ne, select
+from cinn.prim.ir import Tangent, Value
+
+
+def widen(x: Value) -> Value:
+    """`x` in the dtype that arithmetic on it is done in, so that a formula of several steps rounds once."""
+    return cast(x, dtypes.widened(x.dtype))
+
+
+@composite
+def clip(x: Value, low: Value, high: Value) -> Value:
+    return minimum(maximum(x, low), high)  # As in NumPy, `high` wins when the bounds cross.
+
+
+@composite
+def integer_power(x: Value, *, exponent: int) -> Value:
+    result, square = None, widen(x)
+    for position in range(abs(exponent).bit_length()):
+        square = square * square if position else square
+        if abs(exponent) >> position & 1:
+            result = square if result is None else result * square
+    if result is None:
+        return full_like(x, 1)
+    return cast(result if exponent > 0 else 1 / result, x.dtype)
+
+
+@integer_power.tangent
+def _(tangents: Sequence[Value], result: Value, x: Value, *, exponent: int) -> Tangent:
+    return tangents[0] * (exponent * integer_power(x, exponent=exponent - 1)) if exponent else None
+
+
+def signbit(x: Value) -> Value:
+    return e.copysign(1, e.stop_gradient(x)) < 0
+
+
+def _differ_in_sign(rest: Value, divisor: Value) -> Value:
+    """Whether a truncating division rounded up."""
+    return ne(rest, 0) & ne(rest < 0, divisor < 0)
+
+
+def _shift_of(divisor: Value) -> int | None:
+    """The logarithm of an integer that is known to be a power of two."""
+    number = uniform_value(divisor) if divisor.dtype in dtypes.INTEGER else None
+    return None if number is None or number <= 0 or int(number).bit_count() > 1 else int(number).bit_length() - 1
+
+
+def remainder(x: Value, y: Value) -> Value:
+    shift = _shift_of(y)
+    return _remainder(x, y) if shift is None else x & ((1 << shift) - 1)
+
+
+def floor_divide(x: Value, y: Value) -> Value:
+    shift = _shift_of(y)
+    return _floor_divide(x, y) if shift is None else x >> shift
+
+
+@composite
+def _remainder(x: Value, y: Value) -> Value:
+    """It has the sign of the divisor."""
+    rest = e.rem(x, y)
+    if x.dtype in dtypes.UNSIGNED:
+        return rest
+    result = select(_differ_in_sign(rest, y), rest + y, rest)
+    return result if x.dtype in dtypes.SIGNED else select(eq(rest, 0), e.copysign(0, y), result)
+
+
+@_remainder.tangent
+def _(tangents: Sequence[Tangent], result: Value, x: Value, y: Value) -> Tangent:
+    return tangents[0] if tangents[1] is None else instantiate(tangents[0], x) - tangents[1] * _floor_divide(x, y)
+
+
+@composite
+def _floor_divide(x: Value, y: Value) -> Value:
+    if x.dtype in dtypes.UNSIGNED:
+        return e.quot(x, y)
+    if x.dtype in dtypes.SIGNED:
+        quotient = e.quot(x, y)
+        return quotient - cast(_differ_in_sign(x - quotient * y, y) & ne(y, 0), x.dtype)
+    # Python's method: the exact remainder comes off first, so that 1.0 // 0.1 is 9.
+    a, b = (widen(e.stop_gradient(operand)) for operand in (x, y))
+    rest = e.rem(a, b)
+    quotient = (a - rest) / b - cast(_differ_in_sign(rest, b), a.dtype)
+    whole = e.floor(quotient)
+    whole = select(quotient - whole > 0.5, whole + 1, whole)
+    return cast(select(eq(b, 0), a / b, select(eq(quotient, 0), e.copysign(0, a / b), whole)), x.dtype)
+
+
+@composite
+def sign(x: Value) -> Value:
+    x = e.stop_gradient(x)
+    result = select(x > 0, 1, full_like(x, 0))
+    if x.dtype not in dtypes.UNSIGNED:
+        result = select(x < 0, -1, result)
+    return select(ne(x, x), x, result) if x.dtype in dtypes.FLOAT else result
+
+
+@composite
+def log_add_exp(x: Value, y: Value, *, base: float = math.e) -> Value:
+    a, b = widen(x), widen(y)
+    gap = -e.abs_(a - b)
+    rest = e.log1p(e.exp(gap)) if base == math.e else e.log1p(e.exp2(gap)) * (1 / math.log(2))
+    return cast(select(ne(gap, gap), a + b, maximum(a, b) + rest), x.dtype)  # Equal infinities have no gap.
+
+
+@log_add_exp.tangent
+def _(tangents: Sequence[Tangent], result: Value, x: Value, y: Value, *, base: float = math.e) -> Tangent:
+    def finite(v: Value) -> Value:
+        return select(eq(v, math.inf), 0, v)
+
+    power = e.exp if base == math.e else e.exp2
+    terms = [t * power(finite(v) - finite(result)) for t, v in zip(tangents, (x, y)) if t is not None]
+    return sum(terms[1:], terms[0])

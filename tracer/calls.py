@@ -1,0 +1,212 @@
+"""Traces an outermost call: to a Graph, and to the script that runs that graph in place of the function."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import numpy as np
+
+from cinn.prim.errors import CinnError, UnsupportedError
+from cinn.prim.evaluator import evaluate
+from cinn.prim.graph import Graph
+from cinn.prim.ir import ArrayType, current_location
+from cinn.tracer import methods as methods  # It completes the tracer,
+from cinn.tracer import numpy as numpy  # and this fills the table.
+from cinn.tracer.capture import objects
+from cinn.tracer.capture.ownership import claim
+from cinn.tracer.capture.reader import Reader
+from cinn.tracer.frames import Trace, current_frame
+from cinn.tracer.locations import user_location
+from cinn.tracer.operands import is_array, is_cupy_array, plain_array
+from cinn.tracer.results import Epilogue, can_write, overlapping, written_first
+from cinn.tracer.script import MISS
+
+Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+_PARAMETERS = ("args", "kwargs")
+
+# Compiles and runs a graph on CuPy's arrays, which the evaluator cannot take. The package `cinn` provides it.
+run_on_device: Callable[[Graph], Callable[..., Any]] | None = None
+
+
+class _SharingMatters(Exception):
+    """The function changed something that it can reach by two routes."""
+
+
+class TracedCall:
+    """A call, traced. `static` holds the positions and names of the arguments whose numbers are not inputs."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        static: Container[int | str] = (),
+        donated: Container[int | str] = (),
+        once: bool = False,
+        check_bounds: bool = True,
+    ) -> None:
+        claim(getattr(inspect.unwrap(function), "__module__", None))
+        outer = current_frame.set(None), current_location.set(None)
+        try:
+            try:
+                self._trace(function, args, kwargs, static, donated, Trace(once, check_bounds), shared=False)
+            except _SharingMatters:
+                self._trace(function, args, kwargs, static, donated, Trace(once, check_bounds), shared=True)
+        except CinnError as error:
+            error.location = error.location or user_location()
+            raise
+        finally:
+            current_location.reset(outer[1])
+            current_frame.reset(outer[0])
+
+    def _trace(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        static: Container[int | str],
+        donated: Container[int | str],
+        trace: Trace,
+        shared: bool,
+    ) -> None:
+        script = self._script = trace.script
+        reader = trace.reader = Reader(trace, shared)
+        script.require(f"[*kwargs] == {script.pin(list(kwargs))}" if kwargs else "not kwargs", "the keyword arguments")
+        sources = [*script.unpack("args", len(args)), *(script.let(f"kwargs[{name!r}]") for name in kwargs)]
+        names = [*parameter_names(function, len(args)), *kwargs]
+        given, reusable = [], []
+        with trace.root:
+            for key, name, arg, source in zip([*range(len(args)), *kwargs], names, [*args, *kwargs.values()], sources):
+                first = len(reader.arrays)
+                given.append(reader.read(arg, source, f"the argument `{name}`", key not in static))
+                reusable += range(first, len(reader.arrays)) if key in donated else ()
+            result = reader.callable(function)(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
+            for space in reader.functions.spaces.values():
+                space.check_unassigned()
+            epilogue = Epilogue(reader, result)
+        _guard_changes(reader, epilogue)
+        arrays = [read.value for read in reader.arrays]
+        graph, scalars = trace.root.scope.close(arrays, epilogue.outputs)
+        if any(value not in trace.inputs for value in scalars):
+            raise UnsupportedError("A result depends on a value that belongs to an inner function's trace.")
+        reusable = [number for number in reusable if not reader.arrays[number].tracer.storage.written]
+        self.graph = Graph(graph.inputs, graph.nodes, graph.outputs, _aliases(graph, reusable, epilogue.result_count))
+        self.on_device = any(is_cupy_array(read.array) for read in reader.arrays) or (trace.uses_cupy and not arrays)
+        self._devices = [is_cupy_array(read.array) for read in reader.arrays] + [False] * len(scalars)
+        self._inputs = ", ".join(trace.inputs[value].expression for value in (*arrays, *scalars))
+        self._epilogue = epilogue.lines
+        self.input_names = [trace.names[value] for value in (*arrays, *scalars)]
+
+    def runner(self, call: Callable[..., Any], try_call: Callable[..., Any] | None = None, guarded: bool = True) -> Run:
+        """`run(args, kwargs)`: does what the function would, with `call` as the graph, or gives MISS."""
+        pin = self._script.pin
+        checked = pin(functools.partial(_checked_call, call, self.graph.input_types, self._devices))
+        lines = [f"out = {checked}({self._inputs})", "if out is None: return MISS"]
+        if try_call is not None:
+            lines = [f"out = {pin(try_call)}({self._inputs})", "if out is None:", *(f" {line}" for line in lines)]
+        return self._script.function(_PARAMETERS, [*lines, *self._epilogue], guarded)
+
+    def difference(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        """What keeps this trace from serving another call."""
+        if about := self._script.explainer(_PARAMETERS)(args, kwargs):
+            return about
+        inputs = self._script.function(_PARAMETERS, [f"return [{self._inputs}]"])(args, kwargs)
+        for name, x, type_, device in zip(self.input_names, inputs, self.graph.input_types, self._devices):
+            if not _fits(x, type_, device):
+                return f"the shape, dtype or kind of {name}"
+        return "nothing"
+
+
+def parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return [f"args[{number}]" for number in range(count)]
+    names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+    return [*names[:count], *(f"args[{number}]" for number in range(len(names), count))]
+
+
+def _guard_changes(reader: Reader, epilogue: Epilogue) -> None:
+    """A change to one thing must not be a change to another that the trace took to be separate."""
+    script = reader.script
+    if epilogue.written:
+        reads, count = written_first(reader.arrays), len(epilogue.written)
+        if pair := overlapping([read.array for read in reads], count):
+            first, second = (reads[number] for number in pair)
+            if first.array is second.array and not reader.shared:
+                raise _SharingMatters
+            raise UnsupportedError(
+                f"The function writes to {first.about}, which overlaps {second.about} in memory.",
+                advice="Pass the array that holds both and take the views inside the function, or pass a copy.",
+            )
+        listed = "".join(f"{read.source}, " for read in reads)
+        script.require(f"{script.pin(can_write)}(({listed}), {count})", "the memory of an array that is written to")
+    if epilogue.changed:
+        reals = {read.source: read.real for read in reader.containers}
+        reals |= {state.source: state.real for state in map(objects.state_of, reader.proxies)}  # type: ignore[attr-defined, misc]
+        others = [source for source in reals if source not in epilogue.changed]
+        if not _apart([reals[source] for source in epilogue.changed], [reals[source] for source in others]):
+            raise _SharingMatters
+        groups = (f"[{', '.join(group)}]" for group in (epilogue.changed, others))
+        script.require(f"{script.pin(_apart)}({', '.join(groups)})", "which arguments are the same object")
+    if reader.trace.layout_matters:
+        for read in reader.arrays:
+            script.require(f"{read.source}.strides == {read.array.strides}", f"the memory layout of {read.about}")
+
+
+def _apart(changed: list[Any], others: list[Any]) -> bool:
+    identities = set(map(id, changed))
+    return len(identities) == len(changed) and identities.isdisjoint(map(id, others))
+
+
+def _aliases(graph: Graph, donated: Sequence[int], count: int) -> dict[int, int]:
+    """Pairs each of the first `count` outputs with a donated input of its type, in order."""
+    free: dict[ArrayType, list[int]] = {}
+    for number in reversed(donated):
+        free.setdefault(graph.inputs[number].type, []).append(number)
+    return {
+        number: free[y.type].pop() for number, y in enumerate(graph.outputs[:count]) if y.shape and free.get(y.type)
+    }
+
+
+def _fits(x: Any, type_: ArrayType, device: bool) -> bool:
+    if not (is_cupy_array(x) if device else type(x) is np.ndarray) or x.shape != type_.shape:
+        return False
+    return bool(x.dtype == type_.dtype or (not x.dtype.isnative and x.dtype.newbyteorder() == type_.dtype))
+
+
+def _checked_call(call: Callable[..., Any], types: list[ArrayType], devices: list[bool], *arrays: Any) -> Any:
+    return call(*arrays) if all(map(_fits, arrays, types, devices)) else None
+
+
+def run_once(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    prepare: Callable[[TracedCall], Callable[..., Any]],
+) -> Any:
+    """Traces a call with every value known, and runs its graph by what `prepare` gives."""
+    traced = TracedCall(function, args, kwargs, once=True)
+    result = traced.runner(prepare(traced), guarded=False)(args, kwargs)
+    if result is MISS:
+        raise UnsupportedError("An array changed its shape or dtype while the function was traced.", user_location())
+    return result
+
+
+def evaluate_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls one of our own functions outside any trace, with NumPy doing the work."""
+
+    def prepare(traced: TracedCall) -> Callable[..., Any]:
+        if traced.on_device and run_on_device:
+            return run_on_device(traced.graph)
+        return functools.partial(_evaluated, traced.graph)
+
+    return run_once(function, args, kwargs, prepare)
+
+
+def _evaluated(graph: Graph, *arrays: Any) -> tuple[Any, ...]:
+    native = [np.asarray(plain_array(x) if is_array(x) else x, y.dtype) for x, y in zip(arrays, graph.inputs)]
+    return tuple(np.array(y, order="C")[()] for y in evaluate(graph, *native))

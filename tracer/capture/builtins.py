@@ -1,0 +1,102 @@
+"""Versions of Python's built-in functions that see a tracer as what it stands for."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cinn.prim import dtypes
+from cinn.prim.errors import DTypeError
+from cinn.tracer.frames import is_known
+from cinn.tracer.locations import user_location
+from cinn.tracer.masks import Selection
+from cinn.tracer.methods import in_python, is_number, weakened
+from cinn.tracer.operands import as_operand
+from cinn.tracer.promotion import result_type
+from cinn.tracer.table import TABLE
+from cinn.tracer.tracer import Tracer
+
+
+def apparent_type(x: Any) -> type:
+    if type(x) is Tracer:
+        return x.weak.python_type if x.weak else x.dtype.type if x.scalar else np.ndarray
+    if type(x) is Selection:
+        return np.ndarray
+    return x.__class__ if hasattr(type(x), "stands_for_node") else type(x)
+
+
+def _isinstance(x: Any, classes: Any) -> bool:
+    if isinstance(x, classes):
+        return True
+    return type(x) in (Tracer, Selection) and issubclass(apparent_type(x), classes)
+
+
+class _Class:
+    """A built-in class, where it is called or has an attribute read."""
+
+    def __init__(self, cls: type, call: Callable[..., Any]) -> None:
+        self._cls, self._call = cls, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = NotImplemented if kwargs else self._call(*args)
+        return self._cls(*args, **kwargs) if result is NotImplemented else result
+
+    def __getattribute__(self, name: str) -> Any:
+        own = functools.partial(object.__getattribute__, self)
+        return own(name) if name in ("_cls", "_call") else getattr(own("_cls"), name)
+
+
+def _converter(cls: type) -> _Class:
+    def call(*args: Any) -> Any:
+        if not any(type(x) is Tracer for x in args):
+            return NotImplemented
+        if (result := in_python(cls, *args)) is not NotImplemented:
+            return result
+        if cls is complex and len(args) == 2:
+            return weakened(args[0] + 1j * args[1])
+        x = args[0]
+        if len(args) > 1 or x.size != 1 or (x.dtype in dtypes.COMPLEX and cls is not complex):
+            raise DTypeError(f"{x!r} cannot be converted to a Python {cls.__name__}.", user_location())
+        if cls is int and is_known(x.read(), guard=False):
+            return NotImplemented
+        return weakened(x.astype(cls))
+
+    return _Class(cls, call)
+
+
+def _extreme(python: Callable[..., Any], beats: Callable[..., Any]) -> Callable[..., Any]:
+    """`max` or `min`, with no branch where every candidate is a scalar and the winner would not decide the dtype."""
+
+    @functools.wraps(python)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or not args:
+            return python(*args, **kwargs)
+        items = list(args[0]) if len(args) == 1 else list(args)
+        scalars = all(is_number(x) or isinstance(x, np.number) or (type(x) is Tracer and not x.shape) for x in items)
+        if len(items) < 2 or not scalars or not any(type(x) is Tracer for x in items):
+            return python(items)
+        if (result := in_python(python, *items)) is not NotImplemented:
+            return result
+        dtype = result_type(*map(as_operand, items))
+        if any(not is_number(x) and x.dtype != dtype for x in items):
+            return python(items)
+        best = functools.reduce(lambda best, x: TABLE["where"](beats(x, best), x, best)[()], items)
+        return weakened(best) if all(map(is_number, items)) else best
+
+    return call
+
+
+# These replace the built-ins wherever they are loaded,
+FUNCTIONS: dict[Any, Any] = {
+    builtins.isinstance: _isinstance,
+    builtins.max: _extreme(max, operator.gt),
+    builtins.min: _extreme(min, operator.lt),
+}
+# and these only where they are called.
+CLASSES: dict[Any, Any] = {cls: _converter(cls) for cls in (float, int, complex)}
+CLASSES[type] = _Class(type, lambda *args: apparent_type(args[0]) if len(args) == 1 else NotImplemented)

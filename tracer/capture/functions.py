@@ -1,0 +1,175 @@
+"""Copies of the user's functions, whose globals, closure and imports all pass through the reader."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import sys
+from collections.abc import Iterator
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from cinn.prim.errors import Location, UnsupportedError
+from cinn.tracer.capture import builtins as our_builtins
+from cinn.tracer.capture.callees import is_callee, is_only_callee
+from cinn.tracer.capture.objects import Super
+from cinn.tracer.locations import user_location
+
+if TYPE_CHECKING:
+    from cinn.tracer.capture.reader import Reader
+
+# The interpreter reads these without going through `__missing__`.
+_PRESET = ("__name__", "__package__", "__spec__", "__file__")
+
+
+class Globals(dict[str, Any]):
+    """A module's globals as its functions see them in a trace. What it really holds has been assigned by them."""
+
+    def __init__(self, reader: Reader, real: dict[str, Any]) -> None:
+        super().__init__({name: real[name] for name in _PRESET if name in real})
+        self.reader, self.real = reader, real
+        self.codes: list[CodeType] = []
+        self._seen: dict[str, Any] = {}
+        self["__builtins__"] = _Builtins(self)
+
+    def __missing__(self, name: str) -> Any:
+        return self.load(name, sys._getframe(1))
+
+    def load(self, name: str, frame: FrameType) -> Any:
+        reader = self.reader
+        if not reader.trace.root.open:  # A function that was made in the trace has outlived it.
+            return self.real[name] if name in self.real else vars(builtins)[name]
+        if name not in self._seen:
+            space = reader.script.pin(self.real)
+            if name in self.real:
+                source = reader.script.let(f"{space}[{name!r}]")
+                self._seen[name] = reader.read(self.real[name], source, f"the global `{name}`")
+            else:
+                found = vars(builtins)[name]
+                reader.script.require(f"{name!r} not in {space}", f"the global `{name}`")
+                self._seen[name] = our_builtins.FUNCTIONS.get(found, found) if callable(found) else found
+        found = self._seen[name]
+        if found is super and is_callee(frame):
+            return Super(reader)
+        return reader.callee(found) if isinstance(found, type) and is_callee(frame) else found
+
+    def check_unassigned(self) -> None:
+        for name in self.keys() - {*_PRESET, "__builtins__", "__warningregistry__"}:
+            raise UnsupportedError(
+                f"The traced function assigns to the global `{name}`, which a compiled call would not do again.",
+                next(_stores(self.codes, name), None),
+                "Return the value, or keep it in an attribute of an argument.",
+            )
+
+
+def _stores(codes: list[CodeType], name: str) -> Iterator[Location]:
+    for code in codes:
+        for step in dis.get_instructions(code):
+            if step.opname == "STORE_GLOBAL" and step.argval == name and step.positions and step.positions.lineno:
+                yield Location(code.co_filename, step.positions.lineno)
+        yield from _stores([inner for inner in code.co_consts if isinstance(inner, CodeType)], name)
+
+
+class _Builtins(dict[str, Any]):
+    """Holds the hook for imports. A class body looks its globals up without `__missing__`, and so ends up here."""
+
+    def __init__(self, owner: Globals) -> None:
+        super().__init__(__import__=self._import, __build_class__=builtins.__build_class__)
+        self.owner = owner
+
+    def __missing__(self, name: str) -> Any:
+        return self.owner.load(name, sys._getframe(1))
+
+    def _import(self, name: str, _: Any = None, local: Any = None, names: Any = (), level: int = 0) -> Any:
+        module = builtins.__import__(name, self.owner.real, local, names, level)
+        reader, caller = self.owner.reader, sys._getframe(1)
+        # Compiled code that the function calls imports through this hook too, and needs the real module.
+        if not reader.trace.root.open or dis.opname[caller.f_code.co_code[caller.f_lasti]] != "IMPORT_NAME":
+            return module
+        return reader.read(module, reader.script.pin(module), f"the module `{name}`")
+
+
+class UserModule(ModuleType):
+    """One of the user's own modules."""
+
+    def __init__(self, space: Globals) -> None:
+        super().__init__(space.real["__name__"])
+        vars(self)["_cinn_globals"] = space
+
+    def __getattr__(self, name: str) -> Any:
+        space = self._cinn_globals
+        if name in space.real:
+            return space.load(name, sys._getframe(1))
+        if "__getattr__" in space.real:
+            return space["__getattr__"](name)
+        space.reader.script.require(f"{name!r} not in {space.reader.script.pin(space.real)}", f"the global `{name}`")
+        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        problem = f"The traced function assigns to the global `{self.__name__}.{name}`."
+        raise UnsupportedError(problem, user_location(), "Return the value, or keep it in an attribute of an argument.")
+
+
+class FunctionCopier:
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.spaces: dict[int, Globals] = {}
+        self.copies: dict[FunctionType, FunctionType] = {}
+        self.cells: dict[int, tuple[CellType, CellType]] = {}  # by the real cell's id: that cell, and its copy
+        self.contents: dict[int, Any] = {}  # what each copy held at first
+
+    def globals(self, real: dict[str, Any]) -> Globals:
+        if id(real) not in self.spaces:
+            self.spaces[id(real)] = Globals(self.reader, real)
+        return self.spaces[id(real)]
+
+    def copy(self, function: FunctionType, own_globals: bool = True) -> FunctionType:
+        """Without `own_globals` only the closure is followed, which suits a library's wrapper of a user's function."""
+        if function in self.copies:
+            return self.copies[function]
+        reader, script, code = self.reader, self.reader.script, function.__code__
+        space = self.globals(function.__globals__) if own_globals else function.__globals__
+        cells, unfilled = [], []
+        for name, real in zip(code.co_freevars, function.__closure__ or ()):
+            held = _held(real)
+            if name == "__class__":
+                cells.append(real)
+                continue
+            called = isinstance(held, type) and is_only_callee(code, name)
+            if called or id(real) not in self.cells:
+                unfilled.append((name, real, CellType(), called))
+                if not called:
+                    self.cells[id(real)] = real, unfilled[-1][2]
+            cells.append(unfilled[-1][2] if called else self.cells[id(real)][1])
+        copy = self.copies[function] = FunctionType(code, space, function.__name__, None, tuple(cells))
+        copy.__qualname__, copy.__module__ = function.__qualname__, function.__module__
+        copy.__doc__, copy.__dict__ = function.__doc__, dict(function.__dict__)
+        if isinstance(space, Globals):
+            space.codes.append(code)
+        for name, real, cell, called in unfilled:
+            if (held := _held(real)) is not _EMPTY:
+                found = reader.read(held, script.let(f"{script.pin(real)}.cell_contents"), f"the variable `{name}`")
+                cell.cell_contents = reader.callee(found) if called else found
+            self.contents[id(cell)] = _held(cell)
+        about = f"a default argument of `{function.__name__}`"
+        for slot in ("__defaults__", "__kwdefaults__"):
+            if defaults := getattr(function, slot):
+                setattr(copy, slot, reader.read(defaults, script.let(f"{script.pin(function)}.{slot}"), about))
+        return copy
+
+    def assigned_cells(self) -> list[tuple[CellType, Any]]:
+        """The real cells that `nonlocal` assignments were meant for, with their new contents."""
+        changed = [
+            (real, _held(cell)) for real, cell in self.cells.values() if _held(cell) is not self.contents[id(cell)]
+        ]
+        return [(real, held) for real, held in changed if held is not _EMPTY]
+
+
+_EMPTY = object()
+
+
+def _held(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _EMPTY

@@ -1,0 +1,208 @@
+"""What stands for NumPy, CuPy, SciPy and `math` in a traced function. The modules themselves are never changed."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import random
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from cinn.prim import dtypes
+from cinn.prim.errors import UnsupportedError
+from cinn.tracer.capture.callees import is_callee
+from cinn.tracer.frames import current_frame
+from cinn.tracer.locations import user_location
+from cinn.tracer.methods import entry_for, in_python, is_number, weakened
+from cinn.tracer.operands import has_tracer, static
+from cinn.tracer.table import TABLE, untraceable
+from cinn.tracer.tracer import Tracer
+
+_PACKAGES = {"numpy", "cupy", "cupyx", "scipy", "math", "random"}
+_RANDOM_STATES = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+_INDEXED = ("r_", "c_", "mgrid", "ogrid")
+_MATH_NAMES = {
+    **{name: name for name in ("exp", "exp2", "expm1", "log2", "log10", "log1p", "sqrt", "cbrt", "sin", "cos", "tan")},
+    **{name: name for name in ("sinh", "cosh", "tanh", "fabs", "fmod", "copysign", "degrees", "radians", "nextafter")},
+    **{name: name for name in ("isnan", "isinf", "isfinite", "log", "hypot")},
+    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    **{"pow": "power", "erf": "scipy.special.erf", "erfc": "scipy.special.erfc", "gamma": "scipy.special.gamma"},
+    "lgamma": "scipy.special.gammaln",
+}
+
+
+def _as_numpy(path: str) -> str:
+    """The table's name for a path under one of the packages."""
+    package, _, rest = path.partition(".")
+    return rest if package in ("numpy", "cupy", "cupyx") else path
+
+
+class Library(ModuleType):
+    """One of those modules, or a submodule, as a traced function sees it."""
+
+    def __init__(self, module: ModuleType) -> None:
+        super().__init__(module.__name__)
+        self.__wrapped__ = module
+
+    def __getattr__(self, name: str) -> Any:
+        path = f"{self.__name__}.{name}"
+        found = getattr(self.__wrapped__, name)
+        if path.startswith("cupy") and (frame := current_frame.get()):
+            frame.trace.uses_cupy = True
+        if isinstance(found, type):
+            return class_stand_in(found) if _has_stand_in(found) and is_callee(sys._getframe(1)) else found
+        return stand_in(found, path)
+
+    def __eq__(self, other: object) -> bool:
+        return getattr(other, "__wrapped__", other) is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+
+_library = functools.cache(Library)
+
+
+def _package(thing: Any) -> str:
+    if isinstance(thing, ModuleType):
+        return thing.__name__.partition(".")[0]
+    if isinstance(thing, np.ufunc):
+        return "numpy"
+    return str(getattr(thing, "__module__", None) or type(thing).__module__).partition(".")[0]
+
+
+def stand_in(thing: Any, path: str | None = None) -> Any:
+    """Our version of one of those modules or of something in it; anything else as it is."""
+    owner = getattr(thing, "__self__", None) if callable(thing) and not isinstance(thing, type) else None
+    if isinstance(thing, _RANDOM_STATES) or isinstance(owner, _RANDOM_STATES):
+        return _Random(thing)
+    if isinstance(owner, np.ufunc):
+        return getattr(entry_for(owner), thing.__name__, thing)
+    package = _package(thing)
+    if package not in _PACKAGES or isinstance(thing, type):
+        return thing
+    if isinstance(thing, ModuleType):
+        return _library(thing)
+    for name in _INDEXED:
+        if thing is getattr(np, name) or path == f"cupy.{name}":
+            return _Indexed(name)
+    name = getattr(thing, "__name__", None) or getattr(thing, "name", "").removeprefix("cupy_")
+    if not callable(thing) or not name:
+        return thing
+    if package == "math":
+        return _math_function(name)
+    if isinstance(thing, np.ufunc):
+        return entry_for(thing)
+    module = str(getattr(thing, "__module__", None) or package)
+    if "random" in module.split("."):
+        return _Random(thing)
+    public = ".".join(part for part in module.split(".")[:3] if part in _PACKAGES or part in _SUBMODULES)
+    name = _as_numpy(path or f"{public}.{name}")
+    if package.startswith("cupy") and name not in TABLE:
+        return _cupy_function(name, thing)
+    return TABLE.get(name) or (entry_for(thing) if package == "numpy" else untraceable(name, thing))
+
+
+_SUBMODULES = {"linalg", "fft", "special", "scipy", "signal", "ndimage", "lib", "stride_tricks", "integrate"}
+
+
+def _cupy_function(name: str, theirs: Any) -> Any:
+    if name == "asnumpy":
+        return TABLE["array"]
+    if name == "get_array_module":
+        return lambda *_: _library(np)
+    twin = functools.reduce(lambda found, part: getattr(found, part, None), name.split("."), np)
+    return stand_in(twin) if twin else theirs
+
+
+def _refuse_random() -> None:
+    raise UnsupportedError(
+        "Random numbers from `np.random` or `random` would be drawn once, while tracing, and repeat on every call.",
+        user_location(),
+        "Draw them outside and pass them in, or use cinn.random with a key.",
+    )
+
+
+class _Random:
+    """A generator or a function with hidden random state, which only a trace that is used once may draw from."""
+
+    def __init__(self, thing: Any) -> None:
+        self.__wrapped__ = thing
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.__wrapped__, name)
+        return _Random(found) if callable(found) else found
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        frame = current_frame.get()
+        while frame and frame.trace.once and frame.kind in ("grad", "jvp", "vjp"):
+            frame = frame.parent
+        if frame and not (frame.trace.once and frame is frame.trace.root):
+            _refuse_random()
+        return stand_in(untraceable("random", self.__wrapped__)(*args, **kwargs))
+
+
+class _Indexed:
+    """`np.r_` and its like. The table's entry of that name, if there is one, takes the key."""
+
+    def __init__(self, name: str) -> None:
+        self.__wrapped__ = getattr(np, name)
+        self._get = TABLE.get(name) or untraceable(name, self.__wrapped__.__getitem__)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._get(key)
+
+
+@functools.cache
+def _math_function(name: str) -> Callable[..., Any]:
+    theirs = getattr(math, name)
+
+    @functools.wraps(theirs)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not has_tracer(args) or name in ("floor", "ceil", "trunc", "prod"):
+            return theirs(*args, **kwargs)
+        if not kwargs and (result := in_python(theirs, *args)) is not NotImplemented:
+            return result
+        if name == "fsum" or name not in _MATH_NAMES or kwargs:
+            return theirs(*static(args, f"`math.{name}`"), **kwargs)
+        numbers = [TABLE["asarray"](x, dtypes.float64).reshape(()) for x in args]
+        entry = TABLE.get(_MATH_NAMES[name]) or untraceable(f"math.{name}", theirs)
+        if name == "log":
+            return weakened(functools.reduce(operator.truediv, map(entry, numbers)))
+        return weakened(functools.reduce(entry, numbers, 0.0) if name == "hypot" else entry(*numbers))
+
+    return call
+
+
+def _has_stand_in(cls: type) -> bool:
+    return issubclass(cls, (np.number, np.bool_, dtypes.bfloat16.type, np.matrix, np.ma.MaskedArray, *_RANDOM_STATES))
+
+
+class _ScalarType:
+    """`np.float32` where it is called."""
+
+    def __init__(self, cls: type) -> None:
+        self.__wrapped__ = cls
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __call__(self, *args: Any) -> Any:
+        if not has_tracer(args) and (not args or is_number(args[0]) or np.isscalar(args[0]) or not current_frame.get()):
+            return self.__wrapped__(*args)
+        array: Tracer = TABLE["array"](*args, self.__wrapped__)
+        return array if array.ndim else array[()]
+
+
+def class_stand_in(cls: type) -> Any:
+    """What to call in place of one of those packages' classes."""
+    if not _has_stand_in(cls):
+        return cls
+    if issubclass(cls, _RANDOM_STATES):
+        return _Random(cls)
+    return _ScalarType(cls) if issubclass(cls, np.generic) else untraceable(cls.__name__, cls)

@@ -1,0 +1,360 @@
+"""Proxies for instances of the user's classes: attributes pass through the reader, and methods are traced copies."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import enum
+import functools
+import keyword
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from cinn.tracer.capture.ownership import is_users
+from cinn.tracer.pytrees import CUSTOM_NODES
+
+if TYPE_CHECKING:
+    from cinn.tracer.capture.reader import Reader
+
+ABSENT: Any = object()
+_NOT_FORWARDED = {
+    *("__init__", "__new__", "__del__", "__getattribute__", "__getattr__", "__setattr__", "__delattr__"),
+    *("__init_subclass__", "__class_getitem__", "__set_name__", "__get__", "__set__", "__post_init__"),
+}
+_HEAP_TYPE = 1 << 9
+
+
+def can_proxy(cls: type) -> bool:
+    """Whether all the state of an instance is in attributes, and its class is one that is followed."""
+    if cls in (types.SimpleNamespace, argparse.Namespace):
+        return True
+    if issubclass(cls, enum.Enum | BaseException | type) or cls.__module__.partition(".")[0] == "cinn":
+        return False
+    in_python = all(base.__flags__ & _HEAP_TYPE or base is types.SimpleNamespace for base in cls.__mro__[:-1])
+    return in_python and cls is not object and (is_users(cls.__module__) or dataclasses.is_dataclass(cls))
+
+
+def _find(classes: Iterable[type], name: str) -> tuple[type | None, Any]:
+    return next(((cls, vars(cls)[name]) for cls in classes if name in vars(cls)), (None, ABSENT))
+
+
+def attribute_names(instance: Any) -> list[str]:
+    slots = (
+        name
+        for cls in type(instance).__mro__
+        for name, found in vars(cls).items()
+        if isinstance(found, types.MemberDescriptorType) and not name.endswith("__") and hasattr(instance, name)
+    )
+    return [*getattr(instance, "__dict__", ()), *slots]
+
+
+def attribute_of(source: str, name: str) -> str:
+    plain = name.isidentifier() and name.isascii() and not keyword.iskeyword(name)
+    return f"{source}.{name}" if plain else f"getattr({source}, {name!r})"
+
+
+class State:
+    """What lies behind a proxy. An object made in the trace has nothing behind it but its class."""
+
+    source: str | None = None  # the script's name for the real object
+
+    def __init__(self, reader: Reader, cls: type) -> None:
+        self.reader, self.cls = reader, cls
+        self.fetched: dict[str, Any] = {}
+
+    def names(self) -> list[str]:
+        return []
+
+    def fetch(self, name: str) -> Any:
+        return ABSENT
+
+    def identity(self) -> Any:
+        return self
+
+
+class Outside(State):
+    def __init__(self, reader: Reader, real: Any, source: str, about: str, traced: bool) -> None:
+        super().__init__(reader, type(real))
+        self.real, self.source, self.about, self.traced = real, source, about, traced
+
+    def names(self) -> list[str]:
+        script, names = self.reader.script, attribute_names(self.real)
+        script.require(f"{script.pin(attribute_names)}({self.source}) == {script.pin(names)}", self.about)
+        return names
+
+    def fetch(self, name: str) -> Any:
+        assert self.source is not None
+        script, about = self.reader.script, f"the attribute `{name}` of {self.about}"
+        found = getattr(self.real, name, ABSENT)
+        if found is ABSENT:
+            script.require(f"not hasattr({self.source}, {name!r})", about)
+            return ABSENT
+        return self.reader.read(found, script.let(attribute_of(self.source, name)), about, self.traced)
+
+    def identity(self) -> Any:
+        self.reader.script.require(f"{self.source} is {self.reader.script.pin(self.real)}", self.about)
+        return self.real
+
+
+class Private(State):
+    """A copy of another proxy, whose attributes are copied as they are read."""
+
+    def __init__(self, reader: Reader, parent: Proxy) -> None:
+        super().__init__(reader, parent.__class__)
+        self.parent = parent
+
+    def names(self) -> list[str]:
+        return list(vars(self.parent))
+
+    def fetch(self, name: str) -> Any:
+        found = getattr(self.parent, name, ABSENT)
+        return found if found is ABSENT else self.reader.private(found)
+
+
+_own = object.__getattribute__
+
+
+class Proxy:
+    """Its own `__dict__` holds the attributes that have been read or assigned."""
+
+    __slots__ = ("__dict__", "__weakref__", "_cinn_state")
+    stands_for_node = False
+
+    def __getattribute__(self, name: str) -> Any:
+        state, held = state_of(self), _own(self, "__dict__")
+        if name == "__class__":
+            return state.cls
+        if name == "__dict__":
+            ordered = {key: _stored(self, key) for key in [*state.names(), *held]}
+            held.clear()
+            held.update({key: item for key, item in ordered.items() if item is not ABSENT})
+            return held
+        owner, found = _find(state.cls.__mro__, name)
+        if name in held and not isinstance(found, property):
+            return held[name]
+        if name in _OWN_METHODS and (owner is None or owner is object):
+            return _own(self, name)
+        if owner is not None and _is_behaviour(found) and not _shadowed(state, name, found):
+            return bound(state.reader, owner, name, self, state.cls)
+        if type(state) is not State or owner is None or isinstance(found, types.MemberDescriptorType):
+            owner, fallback = _find(state.cls.__mro__, "__getattr__")
+            if owner and found is ABSENT and name not in state.names():
+                return bound(state.reader, owner, "__getattr__", self, state.cls)(name)
+            if (stored := _stored(self, name)) is ABSENT:
+                raise AttributeError(f"{state.cls.__name__!r} object has no attribute {name!r}")
+            return stored
+        return bound(state.reader, owner, name, self, state.cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        state = state_of(self)
+        owner, setter = _find(state.cls.__mro__, "__setattr__")
+        if isinstance(setter, types.FunctionType):
+            assert owner is not None
+            bound(state.reader, owner, "__setattr__", self, state.cls)(name, value)
+        else:
+            assign(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if _stored(self, name) is ABSENT:
+            raise AttributeError(name)
+        del _own(self, "__dict__")[name]
+
+    def __eq__(self, other: object) -> bool:
+        theirs = state_of(other).identity() if issubclass(type(other), Proxy) else other
+        return self is other or state_of(self).identity() is theirs
+
+    def __hash__(self) -> int:
+        return object.__hash__(state_of(self).identity())
+
+    def __repr__(self) -> str:
+        return f"<{state_of(self).cls.__qualname__} object in a trace>"
+
+    def __copy__(self) -> Any:
+        return local_proxy(state_of(self).reader, self.__class__, vars(self))
+
+    def __deepcopy__(self, _: Any) -> Any:
+        return make_proxy(Private(state_of(self).reader, Proxy.__copy__(self)), eager=True)
+
+    def snapshot(self) -> Any:
+        """A real instance with the attributes that this one has now."""
+        return instance_of(self.__class__, vars(self))
+
+
+_OWN_METHODS = {"__copy__", "__deepcopy__", "__eq__", "__hash__", "__repr__", "__setattr__", "__delattr__"}
+
+
+def state_of(proxy: Any) -> State:
+    return _own(proxy, "_cinn_state")  # type: ignore[no-any-return]
+
+
+def _stored(proxy: Proxy, name: str) -> Any:
+    state, held = state_of(proxy), _own(proxy, "__dict__")
+    if name not in held and name not in state.fetched:
+        state.fetched[name] = state.fetch(name)
+        if state.fetched[name] is not ABSENT:
+            held[name] = state.fetched[name]
+    return held.get(name, ABSENT)
+
+
+def assign(proxy: Proxy, name: str, value: Any) -> None:
+    state = state_of(proxy)
+    owner, found = _find(state.cls.__mro__, name)
+    if not isinstance(found, property):
+        _own(proxy, "__dict__")[name] = value
+    elif found.fset is None:
+        raise AttributeError(f"property {name!r} of {state.cls.__name__!r} object has no setter")
+    else:
+        state.reader.callable(found.fset)(proxy, value)
+
+
+def changes(proxy: Proxy) -> dict[str, Any]:
+    """The attributes that were assigned, with ABSENT for those that were deleted."""
+    fetched, held = state_of(proxy).fetched, _own(proxy, "__dict__")
+    now = dict.fromkeys(fetched, ABSENT) | held
+    return {name: item for name, item in now.items() if item is not fetched.get(name, ABSENT)}
+
+
+def _is_behaviour(found: Any) -> bool:
+    stores = isinstance(found, types.MemberDescriptorType | types.GetSetDescriptorType)
+    return hasattr(type(found), "__get__") and not stores
+
+
+def _shadowed(state: State, name: str, found: Any) -> bool:
+    """Whether the instance has an attribute of its own that hides the class's."""
+    while isinstance(state, Private):
+        if name in _own(state.parent, "__dict__"):
+            return True
+        state = state_of(state.parent)
+    return (
+        isinstance(state, Outside) and not isinstance(found, property) and name in getattr(state.real, "__dict__", ())
+    )
+
+
+def bound(reader: Reader, owner: type, name: str, instance: Any, cls: type) -> Any:
+    """What the attribute `name` of the class `owner` gives for `instance`, which is a proxy or None."""
+    found, script = vars(owner)[name], reader.script
+    source, about = script.let(f"{script.pin(vars(owner))}[{name!r}]"), f"`{owner.__name__}.{name}`"
+    if not _is_behaviour(found):
+        return found if name.endswith("__") else reader.read(found, source, about)
+    script.require(f"{source} is {script.pin(found)}", about)
+    if isinstance(found, staticmethod):
+        return reader.callable(found.__func__)
+    if isinstance(found, classmethod):
+        return types.MethodType(reader.callable(found.__func__), reader.callee(cls))
+    if instance is None:
+        return reader.callable(found) if isinstance(found, types.FunctionType) else found
+    if isinstance(found, property) and found.fget:
+        return reader.callable(found.fget)(instance)
+    if isinstance(found, functools.cached_property):
+        script.require(f"{name!r} not in vars({state_of(instance).source or script.pin(Proxy)})", about)
+        return _own(instance, "__dict__").setdefault(name, reader.callable(found.func)(instance))
+    if isinstance(found, types.FunctionType):
+        return types.MethodType(reader.callable(found), instance)
+    if isinstance(found, functools.partialmethod):
+        return functools.partial(reader.callable(found.func), instance, *found.args, **found.keywords)
+    if name == "__setattr__":
+        return functools.partial(assign, instance)
+    return found.__get__(instance if owner is not types.SimpleNamespace else Proxy.snapshot(instance), cls)
+
+
+@functools.lru_cache(256)
+def _proxy_class(cls: type, is_node: bool) -> type:
+    """Python looks special methods up on the type, so each of the user's classes has a proxy class of its own."""
+
+    def forwarded(name: str) -> Callable[..., Any]:
+        return lambda self, *args, **kwargs: getattr(self, name)(*args, **kwargs)
+
+    members: dict[str, Any] = {"__slots__": (), "stands_for_node": is_node, "__hash__": Proxy.__hash__}
+    for base in reversed(cls.__mro__[:-1]):
+        for name, found in vars(base).items():
+            if not name.startswith("__") or not name.endswith("__") or name in _NOT_FORWARDED:
+                continue
+            if name in ("__dataclass_fields__", "__match_args__", "__array_priority__") or found is None:
+                members[name] = found
+            elif _is_behaviour(found) and not isinstance(found, property):
+                members[name] = forwarded(name)
+    return type(cls.__name__, (Proxy,), members)
+
+
+def make_proxy(state: State, eager: bool = False) -> Any:
+    is_node = state.cls in CUSTOM_NODES or dataclasses.is_dataclass(state.cls)
+    proxy: Any = object.__new__(_proxy_class(state.cls, is_node))
+    object.__setattr__(proxy, "_cinn_state", state)
+    if eager:
+        vars(proxy)
+    return proxy
+
+
+def local_proxy(reader: Reader, cls: type, attributes: dict[str, Any]) -> Any:
+    proxy = make_proxy(State(reader, cls))
+    _own(proxy, "__dict__").update(attributes)
+    return proxy
+
+
+def instance_of(cls: type, attributes: dict[str, Any]) -> Any:
+    instance: Any = cls() if cls is types.SimpleNamespace else object.__new__(cls)
+    for name, item in attributes.items():
+        object.__setattr__(instance, name, item)
+    return instance
+
+
+class UserClass:
+    """One of the user's classes, where it is called or has an attribute read."""
+
+    def __init__(self, reader: Reader, cls: type) -> None:
+        object.__setattr__(self, "_cinn_state", State(reader, cls))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        state = state_of(self)
+        cls = state.cls
+        if not can_proxy(cls) or cls.__new__ is not object.__new__ or type(cls).__call__ is not type.__call__:
+            state.reader.watch_methods(cls)
+            return cls(*args, **kwargs)
+        object.__new__(cls)  # An abstract class raises here.
+        proxy = local_proxy(state.reader, cls, {})
+        proxy.__init__(*args, **kwargs)
+        return proxy
+
+    def __getattribute__(self, name: str) -> Any:
+        state = state_of(self)
+        owner, _ = _find(state.cls.__mro__[:-1], name)
+        if owner is None or name in ("__dict__", "__class__", "__new__") or issubclass(state.cls, enum.Enum):
+            return getattr(state.cls, name)
+        return bound(state.reader, owner, name, None, state.cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        state_of(self).reader.refuse_global(f"{state_of(self).cls.__name__}.{name}")
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, state_of(self).cls)
+
+
+class Super:
+    """Stands for `super`, so that the methods that it finds are followed too."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+
+    def __call__(self, *args: Any) -> Any:
+        if not args:
+            frame = sys._getframe(1)
+            args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+        start, instance = args
+        if type(instance) is not UserClass and not issubclass(type(instance), Proxy):
+            return super(start, instance)
+        return _Parents(start, instance)
+
+
+class _Parents:
+    def __init__(self, start: type, instance: Any) -> None:
+        self.arguments = start, instance
+
+    def __getattribute__(self, name: str) -> Any:
+        start, instance = _own(self, "arguments")
+        state = state_of(instance)
+        owner, _ = _find(state.cls.__mro__[state.cls.__mro__.index(start) + 1 :], name)
+        if owner is None:
+            raise AttributeError(f"'super' object has no attribute {name!r}")
+        return bound(state.reader, owner, name, None if type(instance) is UserClass else instance, state.cls)

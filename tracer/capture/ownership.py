@@ -1,0 +1,45 @@
+"""Tells the user's code, which is followed, from libraries, which are called as they are."""
+
+from __future__ import annotations
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+
+from cinn.tracer.locations import is_ours
+
+_LIBRARY_FOLDERS = tuple(
+    os.path.join(folder, "")
+    for folder in {
+        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    }
+)
+_NEVER_FOLLOWED = {"numpy", "scipy", "cupy", "cupyx", "jax", "torch", "optree", "cinn", *sys.stdlib_module_names}
+
+# Installed packages that have had a function of theirs compiled: from then on their helpers are followed too.
+_claimed: set[str] = set()
+
+
+def claim(module: str | None) -> None:
+    package = (module or "").partition(".")[0]
+    if package not in _NEVER_FOLLOWED and package not in _claimed:
+        _claimed.add(package)
+
+
+@functools.lru_cache(4096)
+def _in_library(file: str) -> bool:
+    return file.startswith((*_LIBRARY_FOLDERS, "<frozen ")) or is_ours(file)
+
+
+def is_users(module: str | None, file: str | None = None) -> bool:
+    """Whether code of this module is the user's. Without `file`, the module's own is used."""
+    name = module or ""
+    if file is None:
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if file is None:  # A built-in module, a notebook, or a module that was never put into `sys.modules`.
+            return name.partition(".")[0] not in _NEVER_FOLLOWED
+    return not _in_library(file) or name.partition(".")[0] in _claimed

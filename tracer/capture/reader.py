@@ -1,0 +1,362 @@
+"""Brings an object from outside into the trace: arrays become inputs, code is copied, and the rest is guarded."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cinn.prim.errors import DTypeError, UnsupportedError
+from cinn.prim.ir import ArrayType, Value
+from cinn.tracer import pytrees
+from cinn.tracer.capture import builtins, libraries, objects
+from cinn.tracer.capture.functions import FunctionCopier, Globals, UserModule
+from cinn.tracer.capture.objects import Proxy, UserClass
+from cinn.tracer.capture.ownership import is_users
+from cinn.tracer.frames import Trace, current_frame
+from cinn.tracer.locations import user_location
+from cinn.tracer.masks import Selection
+from cinn.tracer.operands import host_array, is_array, plain_array, static, wrap
+from cinn.tracer.promotion import as_dtype
+from cinn.tracer.scalars import DEFAULT_DTYPES, PythonScalar, equality, identical
+from cinn.tracer.tracer import Tracer
+
+_ATOMS = {type(None), str, bytes, range, slice, frozenset, type(Ellipsis), *DEFAULT_DTYPES}
+_LRU_CACHE = type(functools.lru_cache(len))
+
+
+class ArrayRead(NamedTuple):
+    array: Any
+    source: str
+    about: str
+    tracer: Tracer
+    value: Value
+
+
+class ContainerRead(NamedTuple):
+    real: Any
+    source: str
+    copy: Any
+    items: list[Any]  # what the copy held at first
+
+
+def contents(container: Any) -> list[Any]:
+    return [part for pair in container.items() for part in pair] if isinstance(container, dict) else list(container)
+
+
+class Reader:
+    """With `shared`, an array or container that is reached by two routes is one thing in the trace too.
+
+    That is needed only if it is changed, and costs a guard that would otherwise make needless retraces.
+    """
+
+    def __init__(self, trace: Trace, shared: bool = False) -> None:
+        self.trace, self.script, self.shared = trace, trace.script, shared
+        self.functions = FunctionCopier(self)
+        self.arrays: list[ArrayRead] = []
+        self.containers: list[ContainerRead] = []
+        self.proxies: list[Proxy] = []
+        self.sources: dict[int, str] = {}  # for the id of each thing that was handed out, the original's name
+        self._by_source: dict[str, Any] = {}
+        self._by_id: dict[int, tuple[str, Any]] = {}
+        self._watched: set[Any] = set()
+
+    def read(self, thing: Any, source: str, about: str, traced: bool = False) -> Any:
+        """What the trace sees of `thing`, which the script calls `source`. If `traced`, numbers in it are inputs."""
+        kind = type(thing)
+        if kind in DEFAULT_DTYPES and traced:
+            return Tracer.of_weak(PythonScalar(self.trace, source, thing, about))
+        if kind in _ATOMS or isinstance(thing, np.dtype) or (isinstance(thing, np.generic) and not traced):
+            self.script.require(equality(source, thing, self.script.pin), about)
+            return thing
+        if source not in self._by_source:
+            if id(thing) in self._by_id:
+                first, seen = self._by_id[id(thing)]
+                self.script.require(f"{source} is {first}", about)
+                return seen
+            seen = self._by_source[source] = self._read(thing, source, about, traced)
+            self.sources.setdefault(id(seen), source)
+        return self._by_source[source]
+
+    def _read(self, thing: Any, source: str, about: str, traced: bool) -> Any:
+        kind, script = type(thing), self.script
+        if kind is np.ndarray:
+            return self._array(thing, source, about, traced)
+        if kind in (Tracer, Selection, UserClass, libraries.Library, UserModule) or issubclass(kind, Proxy):
+            return thing
+        if isinstance(thing, tuple | list | dict | collections.deque):
+            return self._container(thing, source, about, traced)
+        if is_array(thing):
+            return self._array(thing, source, about, traced)
+        if kind is types.MethodType and is_users(getattr(thing.__func__, "__module__", "builtins")):
+            function = self.read(thing.__func__, script.let(f"{source}.__func__"), about)
+            owner = self.read(thing.__self__, script.let(f"{source}.__self__"), f"the `self` of {about}", True)
+            return types.MethodType(function, self.callee(owner) if type(thing.__self__) is type else owner)
+        if kind is functools.partial:
+            script.require(f"type({source}) is {script.pin(kind)}", about)
+            function, args, keywords = (
+                self.read(getattr(thing, name), script.let(f"{source}.{name}"), about)
+                for name in ("func", "args", "keywords")
+            )
+            return functools.partial(
+                self.callee(function) if isinstance(function, type) else function, *args, **keywords
+            )
+        if objects.can_proxy(kind):
+            script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
+            proxy = objects.make_proxy(objects.Outside(self, thing, source, about, traced))
+            self.proxies.append(proxy)
+            self._by_id[id(thing)] = source, proxy
+            return proxy
+        if kind in pytrees.CUSTOM_NODES:
+            return self._node(thing, source, about, traced)
+        if isinstance(thing, set | bytearray):
+            script.require(equality(source, copy.copy(thing), script.pin), about)
+            return self._tracked(thing, source, copy.copy(thing))
+        if isinstance(thing, types.MethodType | types.BuiltinMethodType) and not _is_module(thing.__self__):
+            return self._library_method(thing, source, about)
+        script.require(f"{source} is {script.pin(thing)}", about)
+        return self._code(thing, source, about)
+
+    def _library_method(self, method: Any, source: str, about: str) -> Any:
+        """Such as `table.get` or `weights.dot`, which is made anew each time that it is looked up."""
+        if (replacement := libraries.stand_in(method)) is not method and not is_array(method.__self__):
+            self.script.require(f"{source} == {self.script.pin(method)}", about)
+            return replacement
+        self.script.require(f"{source}.__name__ == {method.__name__!r}", about)
+        owner = self.read(method.__self__, self.script.let(f"{source}.__self__"), about)
+        return method if owner is method.__self__ else getattr(owner, method.__name__)
+
+    def _code(self, thing: Any, source: str, about: str) -> Any:
+        if type(thing) is types.FunctionType:
+            if isinstance(thing.__globals__, Globals):
+                return thing
+            if is_users(thing.__module__, thing.__code__.co_filename):
+                return self.functions.copy(thing, is_users(thing.__globals__.get("__name__")) or not _wraps(thing))
+            if _wraps(thing) and thing.__globals__.get("__name__", "").partition(".")[0] != "cinn":
+                return self.functions.copy(thing, own_globals=False)
+        if isinstance(thing, types.ModuleType):
+            users = is_users(thing.__name__, getattr(thing, "__file__", None))
+            return UserModule(self.functions.globals(vars(thing))) if users else libraries.stand_in(thing)
+        if type(thing) is _LRU_CACHE and _wraps(thing):
+            return self._memoised(thing)
+        if callable(thing) and type(thing) is types.BuiltinFunctionType and thing in builtins.FUNCTIONS:
+            return builtins.FUNCTIONS[thing]
+        if (replacement := libraries.stand_in(thing)) is not thing:
+            return replacement
+        self._watch_state(thing, source, about)
+        return thing
+
+    def _array(self, thing: Any, source: str, about: str, traced: bool) -> Any:
+        script, array = self.script, plain_array(thing)
+        try:
+            dtype = as_dtype(array.dtype)
+        except DTypeError as error:
+            if traced and not isinstance(array, np.str_):
+                raise DTypeError(f"{about[0].upper()}{about[1:]}: {error.problem}") from None
+            script.require(equality(source, array.copy(), script.pin), about)
+            return array
+        scalar = isinstance(array, np.generic)
+        name = source if array is thing else script.let(f"{script.pin(plain_array)}({source})")
+        if not array.ndim or array is not thing:
+            script.require(f"type({source}) is {script.pin(type(thing))}", f"the type of {about}")
+
+        def reveal() -> np.ndarray:
+            snapshot = np.array(host_array(array), dtype, copy=None if self.trace.once else True)
+            if not self.trace.once:
+                script.require(
+                    f"{script.pin(_same_content)}({name}, {script.pin(snapshot)})", f"the content of {about}"
+                )
+            return snapshot
+
+        knowable = self.trace.once or not traced or isinstance(array, np.integer | np.bool_)
+        expression = f"{script.pin(np.asarray)}({name})" if scalar else name
+        value = self.trace.add_input(ArrayType(array.shape, dtype), about, expression, reveal if knowable else None)
+        tracer = Tracer(value, scalar, self.trace.root)
+        if not array.flags.c_contiguous:
+            tracer.storage.strides = tuple(stride // array.itemsize for stride in array.strides)
+            tracer.permuted = array.ndim > 1
+        tracer.readonly = not getattr(array.flags, "writeable", True)
+        self.arrays.append(ArrayRead(array, name, about, tracer, value))
+        if self.shared:
+            self._by_id[id(thing)] = source, tracer
+        return tracer
+
+    def _container(self, thing: Any, source: str, about: str, traced: bool) -> Any:
+        script, kind = self.script, type(thing)
+        script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
+        if kind not in (tuple, list, dict):
+            self.watch_methods(kind)
+        is_dict = isinstance(thing, dict)
+        items = list(thing.values() if is_dict else thing)
+        if is_dict:
+            keys = script.pin(list(thing))
+            plain = all(type(key) is str for key in thing)
+            script.require(
+                f"[*{source}] == {keys}" if plain else f"{script.pin(identical)}([*{source}], {keys})", about
+            )
+        result = None if isinstance(thing, tuple) else copy.copy(thing)
+        if result is not None:  # It may hold itself.
+            self._by_id[id(thing)] = source, result
+        listed = f"{source}.values()" if is_dict else source
+        if not traced and len(items) > 4 and all(type(item) in _ATOMS for item in items):
+            script.require(f"{script.pin(_same_items)}({listed}, {script.pin(items)})", about)
+        else:
+            labels = thing if is_dict else range(len(items))
+            items = [
+                self.read(item, name, _item_name(about, label), traced)
+                for item, name, label in zip(items, script.unpack(listed, len(items)), labels)
+            ]
+        if result is None:
+            return tuple.__new__(kind, items) if any(a is not b for a, b in zip(items, thing)) else thing
+        if not self.shared:
+            del self._by_id[id(thing)]
+        for key, item in zip(list(thing) if is_dict else range(len(items)), items):
+            result[key] = item
+        return self._tracked(thing, source, result)
+
+    def _tracked(self, thing: Any, source: str, result: Any) -> Any:
+        self.containers.append(ContainerRead(thing, source, result, contents(result)))
+        return result
+
+    def _node(self, thing: Any, source: str, about: str, traced: bool) -> Any:
+        script = self.script
+        flatten, unflatten = pytrees.CUSTOM_NODES[type(thing)]
+        children, aux = flatten(thing)[:2]
+        script.require(f"type({source}) is {script.pin(type(thing))}", f"the type of {about}")
+        parts = script.let(f"{script.pin(flatten)}({source})")
+        script.require(equality(f"{parts}[1]", aux, script.pin), about)
+        return unflatten(aux, self.read(list(children), script.let(f"[*{parts}[0]]"), about, traced))
+
+    def _memoised(self, function: Any) -> Callable[..., Any]:
+        """A cached function runs outside the trace, so that no tracer is left in its cache."""
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if any(issubclass(type(x), Proxy) for x in (*args, *kwargs.values())):
+                return self.callable(function.__wrapped__)(*args, **kwargs)
+            args, kwargs = static(args), {name: static(x) for name, x in kwargs.items()}
+            token = current_frame.set(None)
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                current_frame.reset(token)
+            source = self.script.let(f"{self.script.pin(functools.partial(function, *args, **kwargs))}()")
+            return self.read(result, source, f"the result of `{function.__name__}`")
+
+        return call
+
+    def _watch_state(self, thing: Any, source: str, about: str) -> None:
+        """Guards the arrays and numbers that a library's object holds, such as those of a sparse matrix."""
+        package = type(thing).__module__.partition(".")[0]
+        if package in ("numpy", "scipy", "sklearn") and not isinstance(thing, type):
+            for name, item in list(getattr(thing, "__dict__", {}).items()):
+                if not name.startswith("__") and (isinstance(item, np.ndarray) or type(item) in (int, float)):
+                    kept = copy.copy(item)
+                    self.script.require(equality(objects.attribute_of(source, name), kept, self.script.pin), about)
+
+    def watch_methods(self, cls: type) -> None:
+        """For a class whose methods run as they are: guards, by content, the globals that they name."""
+        for base in cls.__mro__:
+            if is_users(base.__module__):
+                for member in list(vars(base).values()):
+                    self._watch(getattr(member, "fget", None) or getattr(member, "__func__", member))
+
+    def _watch(self, function: Any) -> None:
+        if type(function) is not types.FunctionType or function in self._watched:
+            return
+        self._watched.add(function)
+        space, codes = function.__globals__, [function.__code__]
+        if isinstance(space, Globals) or not is_users(function.__module__, codes[0].co_filename):
+            return
+        for code in codes:
+            codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+            for name in filter(space.__contains__, code.co_names):
+                item = space[name]
+                kept = copy.copy(item) if isinstance(item, np.ndarray | list | dict) else item
+                self.script.require(equality(f"{self.script.pin(space)}[{name!r}]", kept, self.script.pin), f"`{name}`")
+                self._watch(item)
+
+    def callable(self, function: Any) -> Any:
+        """The version of `function` to call in the trace. It may be from outside the trace or from inside."""
+        inner = function
+        while type(inner) in (functools.partial, types.MethodType):
+            inner = inner.func if type(inner) is functools.partial else inner.__func__
+        if isinstance(getattr(inner, "__globals__", None), Globals):
+            return function
+        if not callable(function):
+            raise DTypeError(f"A function is needed here, not {type(function).__name__}.", user_location())
+        name = getattr(inner, "__name__", type(inner).__name__)
+        found = self.read(function, self.script.pin(function), f"`{name}`", traced=True)
+        return self.callee(found) if isinstance(found, type) else found
+
+    def callee(self, cls: type) -> Any:
+        """What to call, or to read attributes from, in place of a class."""
+        if cls in builtins.CLASSES:
+            return builtins.CLASSES[cls]
+        if is_users(cls.__module__) and not issubclass(cls, BaseException):
+            return UserClass(self, cls)
+        return libraries.class_stand_in(cls)
+
+    def adopt(self, tree: Any) -> Any:
+        """A tree that has just been built, with proxies for the instances of the user's classes in it."""
+        kind = type(tree)
+        if kind in (tuple, list):
+            return kind(map(self.adopt, tree))
+        if kind is dict:
+            return {key: self.adopt(item) for key, item in tree.items()}
+        if issubclass(kind, Proxy) or not pytrees.is_node_class(kind) or not objects.can_proxy(kind):
+            return tree
+        attributes = {name: self.adopt(getattr(tree, name)) for name in objects.attribute_names(tree)}
+        return objects.local_proxy(self, kind, attributes)
+
+    def private(self, thing: Any, copies: dict[int, Any] | None = None) -> Any:
+        """A deep copy of the arrays, containers and objects in `thing`, so that writes to it stay in the copy."""
+        copies = {} if copies is None else copies
+        if id(thing) in copies:
+            return copies[id(thing)]
+        kind = type(thing)
+        if kind is Tracer:
+            result = thing.private_copy()
+        elif issubclass(kind, Proxy):
+            result = objects.make_proxy(objects.Private(self, thing))
+        elif isinstance(thing, tuple):
+            result = tuple.__new__(kind, [self.private(item, copies) for item in thing])
+        elif isinstance(thing, list | dict):
+            result = copies[id(thing)] = copy.copy(thing)
+            for key in list(thing) if isinstance(thing, dict) else range(len(thing)):
+                result[key] = self.private(thing[key], copies)
+        else:
+            result = wrap(thing) if kind is np.ndarray else thing
+        copies[id(thing)] = result
+        return result
+
+    def refuse_global(self, name: str) -> None:
+        problem = f"The traced function assigns to `{name}`, which a compiled call would not do again."
+        raise UnsupportedError(problem, user_location(), "Return the value, or keep it in an attribute of an argument.")
+
+
+def _is_module(owner: Any) -> bool:
+    return owner is None or isinstance(owner, types.ModuleType)
+
+
+def _wraps(function: Any) -> bool:
+    """Whether a function is a decorator's wrapper around one of the user's."""
+    inner = getattr(function, "__wrapped__", None)
+    return type(inner) is types.FunctionType and is_users(inner.__module__, inner.__code__.co_filename)
+
+
+def _item_name(about: str, key: Any) -> str:
+    return f"{about[:-1]}[{key!r}]`" if about.endswith("`") else about
+
+
+def _same_items(items: Sequence[Any], expected: list[Any]) -> bool:
+    return len(items) == len(expected) and all(map(identical, items, expected))
+
+
+def _same_content(array: Any, expected: np.ndarray) -> bool:
+    return identical(host_array(array).astype(expected.dtype, copy=False), expected)

@@ -1,0 +1,160 @@
+"""The state of a trace: its stack of frames, its inputs, and the values that are known while it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from cinn.prim import dtypes
+from cinn.prim.elementwise import stop_gradient
+from cinn.prim.errors import CinnError, ConcretizationError
+from cinn.prim.evaluator import evaluate_value, unknown_inputs
+from cinn.prim.graph import Scope
+from cinn.prim.ir import ArrayType, Value
+from cinn.tracer.locations import user_location
+from cinn.tracer.script import Script
+
+if TYPE_CHECKING:
+    from cinn.tracer.capture.reader import Reader
+    from cinn.tracer.tracer import Storage
+
+current_frame: ContextVar[Frame | None] = ContextVar("frame", default=None)
+
+_WAY_OUT = (
+    "Use np.where, cinn.lax.cond or cinn.lax.while_loop, mark the argument as static, "
+    "or apply cinn.jit to a smaller part of the program."
+)
+
+
+class Input(NamedTuple):
+    """An input of the outermost graph."""
+
+    expression: str  # of the script
+    reveal: Callable[[], Any] | None  # guards its value and gives it; None if the trace may not depend on it
+
+
+class Trace:
+    """What all the frames of one outermost call share. A trace that is used `once` knows all its inputs."""
+
+    reader: Reader
+
+    def __init__(self, once: bool, check_bounds: bool = True) -> None:
+        self.once, self.check_bounds = once, check_bounds
+        self.script = Script()
+        self.inputs: dict[Value, Input] = {}
+        self.names: dict[Value, str] = {}  # of inputs, for messages
+        self.aliases: dict[Value, Value] = {}  # an inner frame's input, and the outer value that it always equals
+        self.known: dict[Value, Any] = {}
+        self.differentiated: set[Value] = set()
+        self.derivatives = 0  # how many have been begun
+        self.layout_matters = self.uses_cupy = False
+        self.root = Frame("jit", self)
+
+    @contextmanager
+    def checking_bounds(self, wanted: bool) -> Iterator[None]:
+        """For an inner `jit`, which can turn the checks off but not on again."""
+        before, self.check_bounds = self.check_bounds, self.check_bounds and wanted
+        try:
+            yield
+        finally:
+            self.check_bounds = before
+
+    def add_input(self, type_: ArrayType, name: str, expression: str, reveal: Callable[[], Any] | None) -> Value:
+        value = Value(type_)
+        self.inputs[value], self.names[value] = Input(expression, reveal), name
+        return value
+
+
+class Frame:
+    """The tracing of one function: `with Frame(...) as frame`. `kind` names the transform in messages."""
+
+    def __init__(self, kind: str, trace: Trace, writes_outside: bool = False) -> None:
+        self.kind, self.trace, self.writes_outside = kind, trace, writes_outside
+        self.scope = Scope()
+        self.overwritten: dict[Storage, Value] = {}  # outer arrays that it wrote to, and what they held before
+        self.open = False
+
+    def __enter__(self) -> Frame:
+        self.parent = current_frame.get()
+        self.scope.__enter__()
+        self._token, self.open = current_frame.set(self), True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.open = False
+        current_frame.reset(self._token)
+        self.scope.__exit__()
+
+
+def escaped(kind: str = "jit") -> CinnError:
+    return CinnError(
+        f"A traced value has escaped from the `{kind}` that made it, or from its thread.",
+        user_location(),
+        "Return it from the traced function instead of storing it elsewhere.",
+    )
+
+
+def active_frame() -> Frame:
+    frame = current_frame.get()
+    if frame is None:
+        raise escaped()
+    return frame
+
+
+def _obstacle(value: Value, trace: Trace, guard: bool = True) -> Value | None:
+    """An input that `value` needs and whose array cannot be had."""
+    for source in unknown_inputs(value, trace.known):
+        if source in trace.aliases:
+            if (found := _obstacle(trace.aliases[source], trace, guard)) is not None:
+                return found
+        elif source not in trace.inputs or trace.inputs[source].reveal is None or not (guard or trace.once):
+            return source
+    return None
+
+
+def is_known(value: Value, guard: bool = True) -> bool:
+    """Whether `concrete` can give the array; without `guard`, whether it can do so with no new cause for retracing."""
+    return _obstacle(value, active_frame().trace, guard) is None
+
+
+def concrete(value: Value, need: str, advice: str = _WAY_OUT) -> np.ndarray:
+    """The read-only array of `value`. `need` names what needs it, as the subject of a sentence."""
+    trace = active_frame().trace
+    if (source := _obstacle(value, trace)) is not None:
+        cause = trace.names.get(source, "a value known only at run time")
+        problem = f"{need} needs the value of {value.type}, which depends on {cause}."
+        raise ConcretizationError(problem, user_location(), advice)
+    array = np.asarray(_evaluated(value, trace)).view()
+    array.flags.writeable = False
+    return array
+
+
+def _evaluated(value: Value, trace: Trace) -> Any:
+    for source in unknown_inputs(value, trace.known):
+        if source in trace.aliases:
+            trace.known[source] = _evaluated(trace.aliases[source], trace)
+        elif source not in trace.known and (reveal := trace.inputs[source].reveal):
+            trace.known[source] = reveal()
+    return evaluate_value(value, trace.known)
+
+
+def carries_derivative(value: Value) -> bool:
+    """Whether treating `value` as a constant would lose a part of a derivative that is being taken."""
+    trace = active_frame().trace
+    stack, seen = [value] if trace.differentiated else [], set()
+    while stack:
+        value = stack.pop()
+        if value in seen or value.dtype not in dtypes.INEXACT or value.made_by(stop_gradient):
+            continue
+        if value in trace.differentiated:
+            return True
+        seen.add(value)
+        if value in trace.aliases:
+            stack.append(trace.aliases[value])
+        elif value.node:
+            stack.extend(sorted(value.node.inputs, key=lambda x: -x.serial))
+    return False

@@ -1,0 +1,155 @@
+"""`x[mask]` for a mask that is not known. The selection keeps the full shape, so its length is never needed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from cinn.prim import dtypes, layout
+from cinn.prim.constants import constant
+from cinn.prim.elementwise import select
+from cinn.prim.errors import IndexingError
+from cinn.prim.indexing import gather
+from cinn.prim.ir import Shape, Value
+from cinn.tracer.frames import active_frame, concrete
+from cinn.tracer.locations import located
+from cinn.tracer.operands import as_operand, wrap
+from cinn.tracer.promotion import convert
+from cinn.tracer.table import TABLE, Function, Ufunc
+from cinn.tracer.tracer import Tracer
+
+WAY_OUT = (
+    "A selection by a traced mask can be used elementwise, assigned through the same mask, and reduced by sum, prod, "
+    "mean, var, std, min, max, any or all. For anything else keep the full shape, with np.where or `where=`."
+)
+_REDUCTIONS = {"sum", "prod", "mean", "var", "std", "any", "all", "min", "max", "amin", "amax"}
+_ELEMENTWISE = {"where", "clip", "astype", "round", "around", "copy", "real", "imag", "ndarray.astype", "ndarray.copy"}
+
+
+def check_fits(mask: Value, x: Value, axis: int) -> None:
+    if x.shape[axis : axis + mask.ndim] != mask.shape:
+        raise IndexingError(f"A boolean index of shape {mask.shape} does not fit {x.type} from axis {axis}.")
+
+
+def _same(a: Value, b: Value) -> bool:
+    """Whether two masks are computed in the same way from the same values, as those of `y[x > 0] = x[x > 0]` are."""
+    pending, seen = [(a, b)], set()
+    while pending:
+        pair = a, b = pending.pop()
+        if a is b or pair in seen:
+            continue
+        if not a.node or not b.node or a.node.primitive is not b.node.primitive or a.node.params != b.node.params:
+            return False
+        if len(a.node.inputs) != len(b.node.inputs) or a.node.outputs.index(a) != b.node.outputs.index(b):
+            return False
+        seen.add(pair)
+        pending += zip(a.node.inputs, b.node.inputs)
+    return True
+
+
+class Selection:
+    """The elements of `full` where `mask`, which covers the axes from `axis` on, is true."""
+
+    __array_priority__ = 2000
+
+    def __init__(self, full: Value, mask: Value, axis: int) -> None:
+        self.full, self.mask, self.axis = full, mask, axis
+        self.frame = active_frame()
+        self._tracer: Tracer | None = None  # From when it has had to be made real, the tracer is the truth.
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return self.full.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.full.ndim - self.mask.ndim + 1
+
+    @property
+    def shape(self) -> Shape:
+        return self.as_tracer().shape
+
+    def __repr__(self) -> str:
+        return f"Traced<a selection from {self.full.type}>"
+
+    def spread_mask(self) -> Value:
+        return layout.broadcast(self.mask, self.full.shape, range(self.axis, self.axis + self.mask.ndim))
+
+    def guarded(self) -> Value:
+        """`full`, through which no derivative passes outside the mask, where it could be NaN."""
+        return select(self.spread_mask(), self.full, 1) if self.dtype in dtypes.INEXACT else self.full
+
+    def matches(self, mask: Value, axis: int, shape: Shape) -> bool:
+        return self._tracer is None and (axis, shape) == (self.axis, self.full.shape) and _same(mask, self.mask)
+
+    @located
+    def as_tracer(self) -> Tracer:
+        """The selection as a real array, which needs the mask's value."""
+        if self._tracer is None:
+            mask = concrete(self.mask, "The shape of a boolean selection", WAY_OUT)
+            axes = range(self.axis, self.axis + mask.ndim)
+            picked = gather(self.full, [constant(index, dtypes.int64) for index in mask.nonzero()], axes)
+            self._tracer = Tracer(layout.move_axis(picked, 0, self.axis), frame=self.frame)
+        return self._tracer
+
+    def intercept(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Does what can be done at the full shape; gives NotImplemented for the rest."""
+        if self._tracer is not None:
+            return NotImplemented
+        if function.name in _REDUCTIONS and args[0] is self:
+            return self._reduced(function, args[1:], kwargs)
+        elementwise = isinstance(function, Ufunc) or function.name in _ELEMENTWISE
+        if not elementwise or {"out", "where"} & set(kwargs) or (function.name == "where" and len(args) == 1):
+            return NotImplemented
+        spread = []
+        for x in args:
+            if isinstance(x, Selection):
+                if not x.matches(self.mask, self.axis, self.full.shape):
+                    return NotImplemented
+                x = wrap(x.guarded())
+            elif isinstance(x, list | tuple) or (hasattr(x, "ndim") and not isinstance(x, type)):
+                if not _clear_of_mask(convert(as_operand(x)), self.full, self.mask, self.axis):
+                    return NotImplemented
+            spread.append(x)
+        result = function(*spread, **kwargs)
+        if isinstance(result, tuple):
+            return tuple(Selection(part.read(), self.mask, self.axis) for part in result)
+        if result.shape != self.full.shape:
+            return NotImplemented
+        return Selection(result.read(), self.mask, self.axis)
+
+    def _reduced(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        options = dict(kwargs)
+        axis = args[0] if args else options.pop("axis", None)
+        if len(args) > 1 or set(options) - {"dtype", "ddof", "initial"}:
+            return NotImplemented
+        if axis is not None:
+            if type(axis) is not int or axis not in (self.axis, self.axis - self.ndim):
+                return NotImplemented
+            axis = tuple(range(self.axis, self.axis + self.mask.ndim))
+        mask = self.spread_mask()
+        if function.name.removeprefix("a") in ("min", "max") and "initial" not in options:
+            options["initial"] = wrap(convert(dtypes.limits(self.dtype)[function.name.endswith("min")], self.dtype))
+            if "debug.require" in TABLE:
+                problem = f"The `{function.name}` of an empty selection is not defined."
+                TABLE["debug.require"](wrap(self.mask).any(), problem)
+        return function(wrap(self.full), axis, where=wrap(mask), **options)
+
+
+def _clear_of_mask(x: Value, full: Value, mask: Value, axis: int) -> bool:
+    """Whether `x` broadcasts against the selection without reaching its axis of unknown length."""
+    trailing = full.ndim - axis - mask.ndim
+    return x.ndim <= trailing or (x.ndim == trailing + 1 and x.shape[0] == 1)
+
+
+def assigned(x: Value, mask: Value, axis: int, update: Value | Selection) -> Value | None:
+    """`x` after `x[mask] = update`, or None if that needs the mask's value."""
+    if isinstance(update, Selection):
+        if not update.matches(mask, axis, x.shape):
+            return None
+        update = convert(update.full, x.dtype)
+    elif not _clear_of_mask(update, x, mask, axis):
+        return None
+    return select(
+        layout.broadcast(mask, x.shape, range(axis, axis + mask.ndim)), layout.broadcast_to(update, x.shape), x
+    )

@@ -1,0 +1,185 @@
+"""Sums, extremes, means and variances."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from cinn.prim import dtypes, layout
+from cinn.prim import elementwise as e
+from cinn.prim.composites import statistics
+from cinn.prim.composites.arithmetic import widen
+from cinn.prim.constants import full
+from cinn.prim.dtypes import DType
+from cinn.prim.elementwise import cast, select
+from cinn.prim.errors import ShapeError, UnsupportedError
+from cinn.prim.ir import ELEMENTWISE, Value
+from cinn.prim.reductions import arg_reduce, identity, reduce
+from cinn.tracer.axes import as_axes, as_axis
+from cinn.tracer.promotion import Operand, convert, inexact
+from cinn.tracer.table import function
+
+_ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
+
+
+def reduced_axes(a: Value, axis: Any) -> tuple[int, ...]:
+    if not a.ndim and axis in (0, -1):
+        return ()
+    return tuple(sorted(as_axes(axis, a.ndim)))
+
+
+def with_kept_axes(result: Value, a: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
+    return layout.reshape(result, [1 if n in axes else size for n, size in enumerate(a.shape)]) if keepdims else result
+
+
+def _mask(where: Value, a: Value) -> Value:
+    return layout.broadcast_to(cast(where, dtypes.bool_), a.shape)
+
+
+def reduction(
+    op: str, a: Value, axis: Any, keepdims: bool = False, initial: Operand | None = None, where: Value | None = None
+) -> Value:
+    """Reduces with the elementwise primitive `op`, in the dtype of `a`."""
+    axes = reduced_axes(a, axis)
+    empty = any(a.shape[n] == 0 for n in axes)
+    if op in ("maximum", "minimum"):
+        if a.dtype in dtypes.COMPLEX:
+            raise UnsupportedError(f"The {op} of complex numbers is not supported.")
+        if initial is None and (empty or where is not None):
+            raise ShapeError(
+                f"The {op} of {a.type} needs `initial` {'over an axis of size 0' if empty else 'with `where`'}."
+            )
+    op = _ON_BOOLS.get(op, op) if a.dtype == dtypes.bool_ else op
+    neutral = identity(op, a.dtype)
+    if empty:
+        result = full(tuple(size for n, size in enumerate(a.shape) if n not in axes), neutral, a.dtype)
+    else:
+        result = reduce(op, a if where is None else select(_mask(where, a), a, full((), neutral, a.dtype)), axes)
+    if initial is not None:
+        result = ELEMENTWISE[op](convert(initial, a.dtype), result)
+    return with_kept_axes(result, a, axes, keepdims)
+
+
+def accumulator_dtype(dtype: DType) -> DType:
+    """Sums and products of small integers are taken in 64 bits."""
+    return dtypes.uint64 if dtype in dtypes.UNSIGNED else dtypes.int64 if dtype in dtypes.BITS else dtype
+
+
+def _accumulating(op: str, *names: str) -> Callable[..., Value]:
+    @function(*names)
+    def total(
+        a: Value,
+        axis: Any = None,
+        dtype: DType | None = None,
+        out: None = None,
+        keepdims: bool = False,
+        initial: Operand | None = None,
+        where: Value | None = None,
+    ) -> Value:
+        a = cast(a, accumulator_dtype(a.dtype) if dtype is None else dtype)
+        return reduction(op, a, axis, keepdims, initial, where)
+
+    return total
+
+
+def _extreme(op: str, *names: str) -> Callable[..., Value]:
+    @function(*names)
+    def extreme(
+        a: Value,
+        axis: Any = None,
+        out: None = None,
+        keepdims: bool = False,
+        initial: Operand | None = None,
+        where: Value | None = None,
+    ) -> Value:
+        return reduction(op, a, axis, keepdims, initial, where)
+
+    return extreme
+
+
+def _logical(op: str, name: str) -> Callable[..., Value]:
+    @function(name)
+    def test(
+        a: Value, axis: Any = None, out: None = None, keepdims: bool = False, *, where: Value | None = None
+    ) -> Value:
+        return reduction(op, cast(a, dtypes.bool_), axis, keepdims, None, where)
+
+    return test
+
+
+def _position(op: str, name: str) -> Callable[..., Value]:
+    @function(name)
+    def position(a: Value, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> Value:
+        if a.dtype in dtypes.COMPLEX:
+            raise UnsupportedError(f"`{name}` of complex numbers is not supported.")
+        x = cast(a, dtypes.uint8) if a.dtype == dtypes.bool_ else a
+        if axis is None or not a.ndim:
+            result = arg_reduce(op, layout.reshape(x, (a.size,)), 0)
+        else:
+            result = arg_reduce(op, x, as_axis(axis, a.ndim))
+        return with_kept_axes(result, a, reduced_axes(a, axis), keepdims)
+
+    return position
+
+
+sum_, prod = _accumulating("add", "sum"), _accumulating("mul", "prod")
+max_, min_ = _extreme("maximum", "max", "amax"), _extreme("minimum", "min", "amin")
+any_, all_ = _logical("or", "any"), _logical("and", "all")
+argmax, argmin = _position("maximum", "argmax"), _position("minimum", "argmin")
+
+
+def _count(where: Value, a: Value, axes: tuple[int, ...], dtype: DType) -> Value:
+    return cast(reduce("add", cast(_mask(where, a), dtypes.int64), axes), dtype)
+
+
+@function("mean")
+def mean(
+    a: Value,
+    axis: Any = None,
+    dtype: DType | None = None,
+    out: None = None,
+    keepdims: bool = False,
+    *,
+    where: Value | None = None,
+) -> Value:
+    axes = reduced_axes(a, axis)
+    x = inexact(a if dtype is None else cast(a, dtype))
+    if where is None:
+        result = statistics.mean(x, axes=axes)
+    else:
+        total = reduction("add", widen(x), axes, where=where)
+        result = total / _count(where, a, axes, total.dtype)
+    return with_kept_axes(cast(result, x.dtype if dtype is None else dtype), a, axes, keepdims)
+
+
+def _spread_measure(name: str, finish: Callable[[Value], Value]) -> Callable[..., Value]:
+    @function(name)
+    def measure(
+        a: Value,
+        axis: Any = None,
+        dtype: DType | None = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        *,
+        where: Value | None = None,
+        correction: float | None = None,
+    ) -> Value:
+        if correction is not None and ddof:
+            raise ShapeError("`ddof` and `correction` cannot both be given.")
+        ddof = float(ddof if correction is None else correction)
+        axes = reduced_axes(a, axis)
+        x = inexact(a if dtype is None or a.dtype in dtypes.COMPLEX else cast(a, dtype))
+        if where is None:
+            result = statistics.var(widen(x), axes=axes, ddof=ddof)
+        else:
+            centred = select(_mask(where, a), widen(x) - mean(widen(x), axes, keepdims=True, where=where), 0)
+            total = reduce("add", statistics.squared_modulus(centred), axes)
+            result = total / e.maximum(_count(where, a, axes, total.dtype) - ddof, 0)
+        result = cast(finish(result), dtypes.real_part(x.dtype) if dtype is None else dtype)
+        return with_kept_axes(result, a, axes, keepdims)
+
+    return measure
+
+
+var, std = _spread_measure("var", lambda x: x), _spread_measure("std", e.sqrt)

@@ -1,0 +1,274 @@
+"""Changing shapes, and joining, splitting and padding arrays."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cinn.prim import layout
+from cinn.prim.algebra import Expr, Symbol, product, substitute
+from cinn.prim.composites import statistics
+from cinn.prim.dtypes import DType
+from cinn.prim.errors import DTypeError, ShapeError, UnsupportedError
+from cinn.prim.ir import Dim, Shape, Value
+from cinn.tracer.axes import as_axes, as_axis, as_integer, as_shape
+from cinn.tracer.operands import as_operand
+from cinn.tracer.promotion import Operand, can_cast, convert, promote
+from cinn.tracer.subscripts import slice_window
+from cinn.tracer.table import Raw, function
+
+
+def _completed(x: Value, shape: Shape) -> Shape:
+    """`shape` with its one negative size worked out."""
+    open_ = [axis for axis, size in enumerate(shape) if isinstance(size, int) and size < 0]
+    if not open_:
+        return shape
+    rest: Dim = product(size for axis, size in enumerate(shape) if axis not in open_)
+    total = x.size
+    if isinstance(rest, Expr):  # The symbols that both have cancel; the reshape itself checks the outcome.
+        ones: dict[Symbol, Any] = dict.fromkeys(rest.symbols, 1)
+        total, rest = substitute(total, ones), substitute(rest, ones)
+    if len(open_) > 1 or rest == 0 or total % rest != 0:
+        raise ShapeError(f"Cannot reshape {x.type} to shape {shape}.")
+    return layout.with_size(shape, open_[0], total // rest)
+
+
+@function("reshape", view=True)
+def reshape(a: Value, shape: Any, order: str = "C") -> Value:
+    sizes = _completed(a, as_shape(shape, unknown=True))
+    if order == "F":
+        return transpose(layout.reshape(transpose(a), sizes[::-1]))
+    if order != "C" and a.ndim > 1:
+        raise UnsupportedError(f"Reshaping in order {order!r}, which depends on the memory layout, is not supported.")
+    return layout.reshape(a, sizes)
+
+
+@function("ndarray.reshape", view=True)
+def _reshape_method(a: Value, *shape: Any, order: str = "C") -> Value:
+    return reshape(a, shape[0] if len(shape) == 1 else shape, order)
+
+
+@function("ravel", view="contiguous")
+def ravel(a: Value, order: str = "C") -> Value:
+    return reshape(a, (a.size,), order)
+
+
+@function("ndarray.flatten", new=True)
+def _flatten(a: Value, order: str = "C") -> Value:
+    return ravel(a, order)
+
+
+@function("transpose", "permute_dims", "ndarray.T", view=True)
+def transpose(a: Value, axes: Any = None) -> Value:
+    return layout.transpose(a, range(a.ndim)[::-1] if axes is None else as_axes(axes, a.ndim))
+
+
+@function("ndarray.transpose", view=True)
+def _transpose_method(a: Value, *axes: Any) -> Value:
+    return transpose(a, axes[0] if len(axes) == 1 else axes or None)
+
+
+@function("swapaxes", view=True)
+def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
+    first, second = as_axis(axis1, a.ndim), as_axis(axis2, a.ndim)
+    return layout.transpose(a, [{first: second, second: first}.get(axis, axis) for axis in range(a.ndim)])
+
+
+@function("matrix_transpose", "ndarray.mT", view=True)
+def matrix_transpose(x: Value) -> Value:
+    return swapaxes(x, -1, -2)
+
+
+@function("moveaxis", view=True)
+def moveaxis(a: Value, source: Any, destination: Any) -> Value:
+    sources, destinations = as_axes(source, a.ndim), as_axes(destination, a.ndim)
+    if len(sources) != len(destinations):
+        raise ShapeError("`moveaxis` needs as many destinations as sources.")
+    moved, others = dict(zip(destinations, sources)), (axis for axis in range(a.ndim) if axis not in sources)
+    return layout.transpose(a, [moved[axis] if axis in moved else next(others) for axis in range(a.ndim)])
+
+
+@function("squeeze", view=True)
+def squeeze(a: Value, axis: Any = None) -> Value:
+    axes = [n for n, size in enumerate(a.shape) if size == 1] if axis is None else as_axes(axis, a.ndim)
+    if any(a.shape[n] != 1 for n in axes):
+        raise ShapeError(f"Cannot squeeze axis {axis} out of {a.type}: its size is not 1.")
+    return layout.reshape(a, [size for n, size in enumerate(a.shape) if n not in axes])
+
+
+@function("expand_dims", view=True)
+def expand_dims(a: Value, axis: Any = 0) -> Value:
+    rank = a.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
+    axes, sizes = as_axes(axis, rank), iter(a.shape)
+    return layout.reshape(a, [1 if n in axes else next(sizes) for n in range(rank)])
+
+
+@function("broadcast_to", view=True)
+def broadcast_to(array: Value, shape: Any) -> Value:
+    return layout.broadcast_to(array, as_shape(shape))
+
+
+@function("broadcast_arrays", view=True)
+def broadcast_arrays(*args: Value) -> tuple[Value, ...]:
+    shape = layout.broadcast_shapes(*(x.shape for x in args))
+    return tuple(layout.broadcast_to(x, shape) for x in args)
+
+
+def at_least(rank: int, x: Value) -> Value:
+    if x.ndim >= rank:
+        return x
+    return layout.reshape(x, (1,) * (min(rank, 2) - x.ndim) + x.shape + (1,) * (rank == 3))
+
+
+def _register_at_least(rank: int) -> None:
+    @function(f"atleast_{rank}d", view=True)
+    def atleast(*arys: Value) -> Any:
+        return at_least(rank, arys[0]) if len(arys) == 1 else tuple(at_least(rank, x) for x in arys)
+
+
+for _rank in (1, 2, 3):
+    _register_at_least(_rank)
+
+
+@function("flip", view=True)
+def flip(m: Value, axis: Any = None) -> Value:
+    axes = as_axes(axis, m.ndim)
+    starts = [size - 1 if n in axes and size != 0 else 0 for n, size in enumerate(m.shape)]
+    return layout.slice_(m, starts, m.shape, [-1 if n in axes else 1 for n in range(m.ndim)])
+
+
+def _joinable(arrays: Sequence[Operand], dtype: DType | None, casting: str) -> list[Value]:
+    if not arrays:
+        raise ShapeError("At least one array is needed to join.")
+    if dtype is None:
+        return promote(*arrays)
+    for x in arrays:
+        if not can_cast(x.dtype, dtype, casting):
+            raise DTypeError(f"Cannot cast from {x.dtype} to {dtype} by rule {casting!r}.")
+    return [convert(x, dtype) for x in arrays]
+
+
+@function("concatenate", "concat")
+def concatenate(
+    arrays: Sequence[Value],
+    axis: int | None = 0,
+    out: None = None,
+    *,
+    dtype: DType | None = None,
+    casting: str = "same_kind",
+) -> Value:
+    parts = _joinable(arrays, dtype, casting)
+    if axis is None:
+        parts, axis = list(map(ravel, parts)), 0
+    if len({part.ndim for part in parts}) > 1 or not parts[0].ndim:
+        listed = ", ".join(dict.fromkeys(str(part.type) for part in parts))
+        raise ShapeError(f"Cannot concatenate {listed}: all must have the same number of axes, at least one.")
+    return layout.concatenate(parts, as_axis(axis, parts[0].ndim))
+
+
+@function("stack")
+def stack(
+    arrays: Sequence[Value], axis: int = 0, out: None = None, *, dtype: DType | None = None, casting: str = "same_kind"
+) -> Value:
+    parts = _joinable(arrays, dtype, casting)
+    if len({part.shape for part in parts}) > 1:
+        raise ShapeError(f"Cannot stack {', '.join(dict.fromkeys(str(x.type) for x in parts))}: the shapes differ.")
+    return statistics.stack(*parts, axis=as_axis(axis, parts[0].ndim + 1))
+
+
+@function("hstack")
+def hstack(tup: Sequence[Value], *, dtype: DType | None = None, casting: str = "same_kind") -> Value:
+    parts = [at_least(1, x) for x in tup]
+    return concatenate(parts, int(bool(parts) and parts[0].ndim > 1), dtype=dtype, casting=casting)
+
+
+@function("vstack")
+def vstack(tup: Sequence[Value], *, dtype: DType | None = None, casting: str = "same_kind") -> Value:
+    return concatenate([at_least(2, x) for x in tup], 0, dtype=dtype, casting=casting)
+
+
+@function("array_split", view=True)
+def array_split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+    axis = as_axis(axis, ary.ndim)
+    size, cuts = ary.shape[axis], indices_or_sections
+    if not np.ndim(cuts):
+        count = as_integer(cuts, "The number of sections")
+        if count <= 0:
+            raise ShapeError("The number of sections must be greater than 0.")
+        cuts = list(itertools.accumulate(size // count + (n < size % count) for n in range(count - 1)))
+    bounds = itertools.pairwise([None, *cuts, None])
+    return [layout.slice_axis(ary, axis, *slice_window(slice(*pair), size)) for pair in bounds]
+
+
+@function("split", view=True)
+def split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+    parts = array_split(ary, indices_or_sections, axis)
+    if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
+        raise ShapeError(f"Axis {axis} of {ary.type} cannot be split into {indices_or_sections} equal parts.")
+    return parts
+
+
+@function("unstack", view=True)
+def unstack(x: Value, *, axis: int = 0) -> tuple[Value, ...]:
+    axis = as_axis(axis, x.ndim)
+    return tuple(squeeze(layout.slice_axis(x, axis, n, 1), axis) for n in range(x.shape[axis]))
+
+
+def _pairs(given: Any, rank: int, what: str) -> list[Any]:
+    """A (before, after) pair for each axis, from what NumPy allows: a number, a pair, or pairs."""
+
+    def nested(x: Any) -> Any:
+        return [nested(item) for item in x] if isinstance(x, list | tuple) or getattr(x, "ndim", 0) else [x]
+
+    def is_number(x: Any) -> bool:
+        return not isinstance(x[0], list)
+
+    rows = nested(given)
+    rows = [[rows]] if is_number(rows) else [rows] if is_number(rows[0]) else rows
+    if len(rows) not in (1, rank) or any(len(row) not in (1, 2) or not all(map(is_number, row)) for row in rows):
+        raise ShapeError(f"The {what} of `pad` do not fit an array with {rank} axes.")
+    return [(row[0][0], row[-1][0]) for row in (rows * rank if len(rows) == 1 else rows)]
+
+
+def _border(x: Value, axis: int, width: int, after: bool, mode: str) -> list[Value]:
+    """The pieces that continue `x` beyond one end of `axis`, in order."""
+    size = x.shape[axis]
+    if mode == "edge" or size == 1:
+        edge = layout.slice_axis(x, axis, size - 1 if after else 0, 1)
+        return [layout.broadcast_to(edge, layout.with_size(x.shape, axis, width))]
+    pieces, length = [], size - (mode == "reflect")
+    for turn, done in enumerate(range(0, width, length)):
+        count, skip = min(length, width - done), size - length
+        mirrored = mode != "wrap" and turn % 2 == 0
+        start = skip if after else length - count
+        pieces.append(layout.slice_axis(flip(x, axis) if mirrored else x, axis, start, count))
+    return pieces if after else pieces[::-1]
+
+
+@function("pad")
+def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values: Raw = 0) -> Value:
+    if isinstance(pad_width, dict):
+        chosen = {as_axis(axis, array.ndim): width for axis, width in pad_width.items()}
+        pad_width = [_pairs(chosen.get(axis, 0), 1, "widths")[0] for axis in range(array.ndim)]
+    widths = [as_shape(pair) for pair in _pairs(pad_width, array.ndim, "widths")]
+    if mode in ("constant", "empty"):
+        fills = _pairs(constant_values, array.ndim, "constant values")
+        if len({id(fill) for pair in fills for fill in pair}) == 1:
+            return layout.pad(array, widths, convert(as_operand(fills[0][0]), array.dtype))  # type: ignore[arg-type]
+        for axis, ((before, after), pair) in enumerate(zip(widths, fills)):
+            for width, fill in zip(((before, 0), (0, after)), pair):
+                one_side = layout.with_size(((0, 0),) * array.ndim, axis, width)
+                array = layout.pad(array, one_side, convert(as_operand(fill), array.dtype))
+        return array
+    if mode not in ("edge", "reflect", "symmetric", "wrap"):
+        raise UnsupportedError(f"The mode {mode!r} of `pad` is not supported.")
+    for axis, (before, after) in enumerate(widths):
+        if before or after:
+            if array.shape[axis] == 0:
+                raise ShapeError(f"The empty axis {axis} cannot be extended in the mode {mode!r}.")
+            pieces = [*_border(array, axis, before, False, mode), array, *_border(array, axis, after, True, mode)]
+            array = layout.concatenate(pieces, axis)
+    return array

@@ -1,0 +1,137 @@
+"""Conversions between what the user's code holds and what the table's functions take."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from cinn.prim import layout
+from cinn.prim.constants import constant
+from cinn.prim.dtypes import DType
+from cinn.prim.errors import ConcretizationError, DTypeError, ShapeError, UnsupportedError
+from cinn.prim.ir import Value
+from cinn.tracer.frames import carries_derivative, concrete, escaped
+from cinn.tracer.locations import user_location
+from cinn.tracer.promotion import Operand, as_dtype, common_dtype, convert
+from cinn.tracer.scalars import DEFAULT_DTYPES, PythonScalar, Weak
+from cinn.tracer.tracer import Tracer
+
+
+def is_cupy_array(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def is_array(x: Any) -> bool:
+    """Whether `x` is a real array or array scalar, of any library."""
+    return isinstance(x, np.ndarray | np.generic) or (hasattr(type(x), "__dlpack__") and type(x) is not Tracer)
+
+
+def plain_array(x: Any) -> Any:
+    """A real array as NumPy's or CuPy's, with no copy."""
+    if type(x) is np.ndarray or isinstance(x, np.generic) or is_cupy_array(x):
+        return x
+    if isinstance(x, np.ndarray):
+        if not isinstance(x, np.memmap):
+            name = (
+                "A masked array" if hasattr(x, "mask") else f"An `{type(x).__name__}`".replace("`matrix", "`np.matrix")
+            )
+            problem = f"{name} gives NumPy's operations other meanings, so it cannot be compiled."
+            raise UnsupportedError(problem, advice="Pass plain arrays, for example through np.asarray.")
+        return np.asarray(x)
+    if int(x.__dlpack_device__()[0]) in (2, 13):  # CUDA's memory, and its managed memory
+        import cupy
+
+        return cupy.from_dlpack(x)
+    try:
+        return np.from_dlpack(x)
+    except (BufferError, RuntimeError):  # NumPy's DLPack has no bfloat16.
+        return np.asarray(x)
+
+
+def host_array(x: Any) -> np.ndarray:
+    array = plain_array(x) if is_array(x) else x
+    return np.asarray(array.get() if is_cupy_array(array) else array)
+
+
+def has_tracer(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return any(type(item) not in DEFAULT_DTYPES and has_tracer(item) for item in x)
+    return type(x) is Tracer or hasattr(type(x), "as_tracer")
+
+
+def as_operand(x: Any) -> Operand:
+    """`x` as a Value, unless it is a Python number, traced or not."""
+    if type(x) is Tracer:
+        value = x.read()
+        return x.weak or value
+    return x if type(x) in DEFAULT_DTYPES or isinstance(x, Weak) else as_value(x)
+
+
+def as_value(x: Any, dtype: DType | None = None) -> Value:
+    """What `np.asarray(x, dtype)` would hold."""
+    if type(x) is Tracer or type(x) in DEFAULT_DTYPES or isinstance(x, Weak):
+        return convert(as_operand(x), dtype)
+    if isinstance(x, Value):
+        return convert(x, dtype)
+    if hasattr(type(x), "as_tracer"):
+        return as_value(x.as_tracer(), dtype)
+    if has_tracer(x):
+        items = [as_value(item, dtype) for item in x]
+        if len({item.shape for item in items}) > 1:
+            raise ShapeError("The items of a sequence must have one shape to make an array.")
+        dtype = common_dtype(*{item.dtype for item in items})
+        return layout.concatenate([layout.reshape(convert(item, dtype), (1, *item.shape)) for item in items], 0)
+    if x is None or isinstance(x, dict | set) or callable(x):
+        raise DTypeError(f"An array is needed here, not {type(x).__name__}.")
+    array = np.asarray(host_array(x) if is_array(x) else x, dtype)
+    return constant(array, as_dtype(array.dtype))
+
+
+def as_values(items: Any) -> list[Value]:
+    return [as_value(item) for item in items]
+
+
+def known_array(x: Tracer, need: str) -> np.ndarray:
+    """The array of `x`, for a use through which no derivative can pass."""
+    array = concrete(x.read(), need)
+    if carries_derivative(x.read()):
+        raise ConcretizationError(
+            f"{need} takes {x!r} out of the trace, which would lose its derivative.",
+            user_location(),
+            "Use NumPy's functions on it, or cinn.lax.stop_gradient if it is meant as a constant.",
+        )
+    return array
+
+
+def static(x: Any, need: str = "This argument") -> Any:
+    """`x` with every tracer in it replaced by its known value."""
+    if type(x) is Tracer:
+        if isinstance(x.weak, PythonScalar):
+            if not x.storage.frame.open:
+                raise escaped()
+            return x.weak.reveal()
+        array = known_array(x, need)
+        return array.item() if x.weak else array if x.ndim else array[()]
+    if type(x) in (tuple, list):
+        return type(x)([static(item, need) for item in x])
+    if type(x) is slice:
+        return slice(*static((x.start, x.stop, x.step), need))
+    return static(x.as_tracer(), need) if hasattr(type(x), "as_tracer") else x
+
+
+def wrap(result: Any, scalars: bool = True, permuted: bool = False) -> Any:
+    """`result` with a tracer for each Value and each array of numbers in it. With `scalars`, rank 0 is immutable."""
+    if isinstance(result, Value):
+        tracer = Tracer(result, scalars and not result.shape)
+        tracer.permuted = permuted and len(result.shape) > 1
+        return tracer
+    if isinstance(result, Weak):
+        return Tracer.of_weak(result)
+    if type(result) is np.ndarray and result.dtype.kind in "biufc":
+        return wrap(as_value(result), False, not result.flags.c_contiguous)
+    if isinstance(result, tuple | list):
+        items = [wrap(item, scalars, permuted) for item in result]
+        return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
+    return result

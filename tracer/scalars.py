@@ -1,0 +1,101 @@
+"""Traced values that behave as Python's numbers do: they take the dtype of the array that they meet."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cinn.prim import dtypes
+from cinn.prim.dtypes import DType
+from cinn.prim.elementwise import cast
+from cinn.prim.ir import ArrayType, Value
+from cinn.tracer.frames import Trace
+
+DEFAULT_DTYPES: dict[type, DType] = {
+    bool: dtypes.bool_,
+    int: dtypes.int64,
+    float: dtypes.float64,
+    complex: dtypes.complex128,
+}
+_PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "u": int, "f": float, "V": float, "c": complex}
+
+
+class Weak:
+    """A number that the graph computes."""
+
+    shape = ()
+    ndim = 0
+
+    def __init__(self, value: Value) -> None:
+        self.python_type = _PYTHON_TYPES[value.dtype.kind]
+        self.dtype = DEFAULT_DTYPES[self.python_type]
+        self.value = cast(value, self.dtype)
+
+    def to(self, dtype: DType) -> Value:
+        return cast(self.value, dtype)
+
+
+class PythonScalar(Weak):
+    """A number that the script computes on each call, as the variable `name`; this time it is `number`."""
+
+    def __init__(self, trace: Trace, name: str, number: Any, about: str) -> None:
+        self.trace, self.name, self.number, self.about = trace, name, number, about
+        self.python_type = type(number)
+        self.dtype = DEFAULT_DTYPES[self.python_type]
+        self._inputs: dict[DType, Value] = {}
+        self.value = self.to(self.dtype)
+        trace.script.require(f"type({name}) is {self.python_type.__name__}", f"the type of {about}")
+
+    def to(self, dtype: DType) -> Value:
+        """An input of its own for each dtype, so that NumPy does the converting, and raises where it would."""
+        if dtype not in self._inputs:
+            if dtype in dtypes.INTEGER and self._inputs:
+                np.asarray(self.number, dtype)
+            pin = self.trace.script.pin
+            expression = f"{pin(np.asarray)}({self.name}, {pin(dtype)})"
+            self._inputs[dtype] = self.trace.add_input(
+                ArrayType((), dtype), self.about, expression, lambda: np.asarray(self.reveal(), dtype)
+            )
+        return self._inputs[dtype]
+
+    def reveal(self) -> Any:
+        """The number. Another will be traced again."""
+        script = self.trace.script
+        script.require(equality(self.name, self.number, script.pin), f"the value of {self.about}")
+        return self.number
+
+
+def computed(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Applies a pure function to numbers, some of which are PythonScalars, now and on each call."""
+    first = next(x for x in operands if isinstance(x, PythonScalar))
+    result = function(*(x.number if isinstance(x, PythonScalar) else x for x in operands))
+    if type(result) not in DEFAULT_DTYPES:
+        return function(*(x.reveal() if isinstance(x, PythonScalar) else x for x in operands))
+    script = first.trace.script
+    arguments = ", ".join(x.name if isinstance(x, PythonScalar) else script.pin(x) for x in operands)
+    return PythonScalar(first.trace, script.let(f"{script.pin(function)}({arguments})"), result, first.about)
+
+
+def equality(name: str, thing: Any, pin: Callable[[Any], str]) -> str:
+    """The script's test that `name` has the type and the bits of `thing`."""
+    return f"{name} is {pin(thing)} or {pin(identical)}({name}, {pin(thing)})"
+
+
+def identical(a: Any, b: Any) -> bool:
+    """Equality that tells 1 from 1.0 and 0.0 from -0.0, and under which a NaN equals itself."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, np.ndarray | np.generic):
+        return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
+    if isinstance(a, float | complex):
+        return struct.pack("dd", a.real, a.imag) == struct.pack("dd", b.real, b.imag)
+    if isinstance(a, tuple | list):
+        return len(a) == len(b) and all(map(identical, a, b))
+    if isinstance(a, dict):
+        return identical(list(a.items()), list(b.items()))
+    return bool(a == b)

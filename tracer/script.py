@@ -1,0 +1,81 @@
+"""The Python code around a compiled graph: it finds the inputs, checks the guards and builds the result."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+MISS: Any = object()  # What a script returns when the call is not one that it was traced for.
+
+
+class Script:
+    """Straight-line code, written as tracing goes. Objects enter it by `pin`, so no text of the user's is ever run."""
+
+    def __init__(self) -> None:
+        self.namespace: dict[str, Any] = {"MISS": MISS}
+        self._prologue: list[tuple[str, str | None]] = []  # (statement, the fault if it is a guard)
+        self._pins: dict[int, str] = {}
+        self._names: dict[str, str] = {}
+        self._required: set[str] = set()
+
+    def pin(self, thing: Any) -> str:
+        """A name for this very object."""
+        name = self._pins.get(id(thing))
+        if name is None:
+            name = self._pins[id(thing)] = f"c{len(self._pins)}"
+            self.namespace[name] = thing
+        return name
+
+    def let(self, expression: str) -> str:
+        """A name for what `expression` gives at the start of each call."""
+        name = self._names.get(expression)
+        if name is None:
+            name = self._names[expression] = f"v{len(self._names)}"
+            self._prologue.append((f"{name} = {expression}", None))
+        return name
+
+    def unpack(self, expression: str, count: int) -> list[str]:
+        """Names for the items of a sequence, whose length is thereby guarded."""
+        names = [f"u{len(self._prologue)}_{number}" for number in range(count)]
+        self._prologue.append((f"[{', '.join(names)}] = {expression}", None))
+        return names
+
+    def require(self, condition: str, about: str) -> None:
+        """Guards the trace. `about` names the thing that has changed if `condition` is false."""
+        if condition not in self._required:
+            self._required.add(condition)
+            self._prologue.append((condition, about))
+
+    def function(self, parameters: Sequence[str], body: Sequence[str], guarded: bool = True) -> Callable[..., Any]:
+        """The prologue and then `body`. A prologue that raises is a miss: tracing again reports the user's line."""
+        lines = [
+            line if about is None else f"if not ({line}): return MISS"
+            for line, about in self._prologue
+            if guarded or about is None
+        ]
+        if guarded and lines:
+            lines = ["try:", *(f" {line}" for line in lines), "except Exception: return MISS"]
+        return self._define(parameters, [*lines, *body])
+
+    def explainer(self, parameters: Sequence[str]) -> Callable[..., str | None]:
+        """A function that names what made a call miss, or gives None if every guard holds."""
+        lines = [
+            f" {line}" if about is None else f" if not ({line}): return {self.pin(about)}"
+            for line, about in self._prologue
+        ]
+        return self._define(
+            parameters, ["try:", " pass", *lines, "except Exception: return 'the structure of an input'"]
+        )
+
+    def _define(self, parameters: Sequence[str], lines: Sequence[str]) -> Callable[..., Any]:
+        defined: dict[str, Any] = {}
+        exec(_compiled("\n ".join([f"def run({', '.join(parameters)}):", *lines])), self.namespace, defined)
+        run: Callable[..., Any] = defined["run"]
+        return run
+
+
+@functools.lru_cache(64)
+def _compiled(text: str) -> CodeType:
+    return compile(text, "<cinn call>", "exec")

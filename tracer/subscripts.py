@@ -1,0 +1,204 @@
+"""`x[key]` and `x[key] = v`. Keys that hold arrays go to the table's "getitem" and "setitem"."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cinn.prim import dtypes, layout
+from cinn.prim.algebra import Expr
+from cinn.prim.constants import constant
+from cinn.prim.errors import DTypeError, IndexingError, ShapeError, UnsupportedError
+from cinn.prim.graph import ancestors
+from cinn.prim.ir import Dim, Shape, Value
+from cinn.tracer import masks
+from cinn.tracer.frames import concrete, is_known
+from cinn.tracer.locations import located
+from cinn.tracer.operands import as_operand, as_value, static, wrap
+from cinn.tracer.promotion import convert, kind_of
+from cinn.tracer.table import TABLE
+from cinn.tracer.tracer import Tracer
+from cinn.tracer.views import IndexMap
+
+
+def parse_key(key: Any) -> list[Any]:
+    """The key's items, each an int, a slice with known bounds, None, Ellipsis, or a Value of integers or bools."""
+    return [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+
+
+def _item(item: Any) -> Any:
+    if type(item) is int or item is None or item is Ellipsis or isinstance(item, Expr):
+        return item
+    if type(item) is slice:
+        return static(item, "A slice")
+    if isinstance(item, np.integer):
+        return int(item)
+    if isinstance(item, str | float) or type(item) is dict:
+        raise IndexingError(f"Only integers, slices, None, ... and arrays can be indices, not {type(item).__name__}.")
+    value = as_value(item, dtypes.int64 if isinstance(item, list | range) and not item else None)
+    if value.dtype not in dtypes.BITS:
+        raise IndexingError(f"An index must hold integers or booleans, not {value.dtype}.")
+    if not value.shape and value.dtype != bool and is_known(value, guard=False):
+        return int(concrete(value, "An index"))
+    return value
+
+
+def expand_masks(x: Value, items: Sequence[Any]) -> list[Any]:
+    """`items`, with each boolean array of rank 1 or more replaced by the positions of its true elements."""
+    expanded: list[Any] = []
+    for item, axis in zip(items, first_axes(x.ndim, items)):
+        if isinstance(item, Value) and item.dtype == bool and item.shape:
+            masks.check_fits(item, x, axis)
+            mask = concrete(item, "The shape of a boolean selection", masks.WAY_OUT)
+            expanded += [constant(positions, dtypes.int64) for positions in np.nonzero(mask)]
+        else:
+            expanded.append(item)
+    return expanded
+
+
+def _width(item: Any) -> int:
+    if isinstance(item, Value) and item.dtype == bool:
+        return item.ndim
+    return 0 if item is None or item is Ellipsis else 1
+
+
+def first_axes(rank: int, items: Sequence[Any]) -> list[int]:
+    """For each item, the first axis that it applies to."""
+    spare = rank - sum(map(_width, items))
+    if spare < 0:
+        raise IndexingError(f"Too many indices: the array has {rank} axes, but {rank - spare} were indexed.")
+    if sum(item is Ellipsis for item in items) > 1:
+        raise IndexingError("An index can hold only one ellipsis.")
+    axes, axis = [], 0
+    for item in items:
+        axes.append(axis)
+        axis += spare if item is Ellipsis else _width(item)
+    return axes
+
+
+def slice_window(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
+    """The start, the length and the step of a slice along an axis."""
+    if item == slice(None):
+        return 0, size, 1
+    try:
+        picked = range(*item.indices(size))
+    except TypeError:
+        raise DTypeError(f"The bounds of a slice must be integers or None, not those of {item}.") from None
+    except ValueError:
+        raise ShapeError("The step of a slice cannot be zero.") from None
+    return (picked.start if picked else 0), len(picked), picked.step
+
+
+def _window(shape: Shape, items: Sequence[Any]) -> tuple[list[Dim], list[Dim], list[int], list[Dim]]:
+    """The starts, sizes and steps of a key without arrays, and the shape of the result."""
+    starts, sizes, steps = [0] * len(shape), list(shape), [1] * len(shape)
+    result: list[Dim] = []
+    done = 0
+    for item, axis in zip(items, first_axes(len(shape), items)):
+        result += shape[done:axis]
+        done = axis + _width(item)
+        if item is None:
+            result.append(1)
+        elif type(item) is slice:
+            starts[axis], sizes[axis], steps[axis] = slice_window(item, shape[axis])
+            result.append(sizes[axis])
+        elif item is not Ellipsis:
+            if not -shape[axis] <= item < shape[axis]:
+                raise IndexingError(f"Index {item} is out of bounds for axis {axis} with size {shape[axis]}.")
+            starts[axis], sizes[axis] = operator.index(item) % shape[axis], 1
+    return starts, sizes, steps, [*result, *shape[done:]]
+
+
+def basic_get(x: Value, items: Sequence[Any]) -> Value:
+    starts, sizes, steps, shape = _window(x.shape, items)
+    return layout.reshape(layout.slice_(x, starts, sizes, steps), shape)
+
+
+def basic_set(x: Value, items: Sequence[Any], update: Value) -> Value:
+    starts, sizes, steps, shape = _window(x.shape, items)
+    return layout.update_slice(x, layout.reshape(fitted(update, tuple(shape)), sizes), starts, steps)
+
+
+def fitted(update: Value, shape: Shape) -> Value:
+    """Broadcasts as assignment does, which also drops leading axes of size 1."""
+    extra = update.ndim - len(shape)
+    if extra > 0 and set(update.shape[:extra]) == {1}:
+        update = layout.reshape(update, update.shape[extra:])
+    return layout.broadcast_to(update, shape)
+
+
+def _advanced(name: str) -> Any:
+    if name not in TABLE:
+        raise UnsupportedError("Indexing with arrays is not supported.")
+    return TABLE[name].implementation
+
+
+def _lone_mask(x: Value, items: Sequence[Any]) -> tuple[Value, int] | None:
+    """The boolean array and its first axis, if all the other items take whole axes."""
+    pairs = zip(items, first_axes(x.ndim, items))
+    rest = [(item, axis) for item, axis in pairs if item is not Ellipsis and item != slice(None)]
+    if len(rest) == 1 and isinstance(rest[0][0], Value) and rest[0][0].dtype == bool and rest[0][0].shape:
+        masks.check_fits(rest[0][0], x, rest[0][1])
+        return rest[0]
+    return None
+
+
+@located
+def getitem(x: Tracer, key: Any) -> Any:
+    value = x.read()
+    items = parse_key(key)
+    if any(isinstance(item, Value) for item in items):
+        if (found := _lone_mask(value, items)) and not is_known(found[0], guard=False):
+            return masks.Selection(value, *found)
+        result = wrap(_advanced("getitem")(value, expand_masks(value, items)), True, x.permuted or len(items) > 1)
+        if result.shape and not any(isinstance(item, Value) and (item.shape or item.dtype == bool) for item in items):
+            return x.viewed_at(result.read(), _RunTimeMap(items))
+        return result
+    if len(items) == x.ndim and all(type(item) is int for item in items):
+        return Tracer(basic_get(value, items), scalar=True)
+    source = Value(value.type)
+    result = basic_get(source, items)
+    return x.viewed(IndexMap(source, ancestors([result])[0], result))
+
+
+class _RunTimeMap:
+    """The view `x[i]`, where `i` is a traced integer. It has the interface of an IndexMap."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self.items = items
+
+    def read(self, parent: Value) -> Value:
+        return _advanced("getitem")(parent, self.items)  # type: ignore[no-any-return]
+
+    def write(self, parent: Value, update: Value) -> Value:
+        return _advanced("setitem")(parent, self.items, update)  # type: ignore[no-any-return]
+
+    def strides(self, strides: Any) -> None:
+        return None
+
+
+@located
+def setitem(x: Tracer, key: Any, update: Any) -> None:
+    value = x.read()
+    items = parse_key(key)
+    if not any(isinstance(item, Value) for item in items):
+        x.write(basic_set(value, items, _assigned(update, x)))
+        return
+    if found := _lone_mask(value, items):
+        given = update if isinstance(update, masks.Selection) else _assigned(update, x)
+        if (result := masks.assigned(value, *found, given)) is not None:
+            x.write(result)
+            return
+    x.write(_advanced("setitem")(value, expand_masks(value, items), _assigned(update, x)))
+
+
+def _assigned(update: Any, x: Tracer) -> Value:
+    if isinstance(update, list | tuple):
+        return as_value(update, x.dtype)
+    operand = as_operand(update)
+    if kind_of(operand) is complex and x.dtype not in dtypes.COMPLEX:
+        raise DTypeError(f"A complex number cannot be assigned to an array of {x.dtype}.")
+    return convert(operand, x.dtype)

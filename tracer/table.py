@@ -1,0 +1,390 @@
+"""The one table of array functions, and the way from a call on tracers to a function on Values.
+
+A function's annotations say how its arguments arrive:
+
+    Value                 as an array                    Sequence[Value]     as a list of arrays
+    Operand               the same, but a Python number stays weak; so too Sequence[Operand]
+    DType                 as a dtype                     Raw                 untouched, tracers included
+    anything else         with tracers replaced by their known values (an axis, a shape, a mode)
+
+None stays None where the annotation allows it. A parameter named `out` is dealt with here and always arrives as None.
+The decorators give back a function on Values, for other entries to call.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from cinn.prim import layout
+from cinn.prim.dtypes import DType
+from cinn.prim.elementwise import select
+from cinn.prim.errors import ConcretizationError, DTypeError, UnsupportedError
+from cinn.prim.graph import ancestors
+from cinn.prim.ir import Value
+from cinn.tracer.frames import carries_derivative, concrete, current_frame, escaped, is_known
+from cinn.tracer.locations import located
+from cinn.tracer.operands import as_operand, as_value, as_values, has_tracer, static, wrap
+from cinn.tracer.promotion import Operand, as_dtype, can_cast, convert, kind_of, loop_dtypes
+from cinn.tracer.tracer import Tracer
+from cinn.tracer.views import IndexMap
+
+F = TypeVar("F", bound=Callable[..., Any])
+Raw: TypeAlias = Any
+
+# NumPy's functions go by their path under `numpy`: "sum", "linalg.norm". Others have a prefix: "scipy.special.erf",
+# "nn.relu", "lax.rsqrt". "cinn.linalg.eigh" is what `cinn.numpy` offers where it differs from NumPy, and
+# "ndarray.sort" is a method that differs from the function of that name.
+TABLE: dict[str, Function] = {}
+
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {
+    "Value": as_value,
+    "Operand": as_operand,
+    "Sequence[Value]": as_values,
+    "Sequence[Operand]": lambda items: [as_operand(item) for item in items],
+    "DType": as_dtype,
+    "Raw": lambda x: x,
+}
+
+
+class MissingError(UnsupportedError, AttributeError):
+    """A name that is not in the table; `hasattr` still works."""
+
+
+def original(name: str) -> Any:
+    """NumPy's or SciPy's own object of this name, or None."""
+    path = name.split(".")
+    if path[0] == "ndarray":
+        return None
+    found = importlib.import_module(".".join(path[:2])) if path[0] == "scipy" else np
+    for part in path[2:] if path[0] == "scipy" else path:
+        found = getattr(found, part, None)  # type: ignore[assignment]
+    return found
+
+
+class Function:
+    """An entry of the table, as the user calls it."""
+
+    def __init__(self, name: str, implementation: Callable[..., Any], view: bool | str = False, new: bool = False):
+        self.name, self.implementation, self.view, self.new = name, implementation, view, new
+        self.__name__ = self.__qualname__ = name.rpartition(".")[2]
+        self.__doc__ = implementation.__doc__
+
+    def __repr__(self) -> str:
+        return f"<cinn function {self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return lookup, (self.name,)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if current_frame.get() is None:
+            return self._outside(args, kwargs)
+        return self._traced(args, kwargs)
+
+    def _outside(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        from cinn.tracer.calls import evaluate_call  # It traces, and so needs this module.
+
+        if has_tracer([*args, *kwargs.values()]):
+            raise escaped()
+        theirs = None if self.name.startswith(("scipy.", "random.")) else original(self.name)
+        return theirs(*args, **kwargs) if theirs else evaluate_call(self, args, kwargs)
+
+    @located
+    def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for x in args:
+            if hasattr(type(x), "intercept") and (result := x.intercept(self, args, kwargs)) is not NotImplemented:
+                return result
+        try:
+            return self.apply(args, kwargs)
+        except (UnsupportedError, ConcretizationError):
+            theirs = None if self.name.startswith("random.") else original(self.name)
+            if theirs is None or (result := on_known_values(theirs, args, kwargs)) is NotImplemented:
+                raise
+            return result
+
+    @functools.cached_property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.implementation)
+
+    @functools.cached_property
+    def _plan(self) -> tuple[list[str], dict[str, Callable[[Any], Any]]]:
+        """The names of the positional parameters, and a converter for each parameter and for "*" and "**"."""
+        positional, converters = [], {}
+        for name, parameter in self.__signature__.parameters.items():
+            if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
+                positional.append(name)
+            key = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, name)  # type: ignore[call-overload]
+            converters[key] = _converter(str(parameter.annotation), f"The argument `{name}` of `{self.name}`")
+        return positional, converters
+
+    def apply(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        positional, converters = self._plan
+        args, kwargs, out = list(args), dict(kwargs), None
+        if "out" in kwargs:
+            out = kwargs.pop("out")
+        elif "out" in positional[: len(args)]:
+            out, args[positional.index("out")] = args[positional.index("out")], None
+        if len(args) > len(positional) and "*" not in converters:
+            raise DTypeError(f"`{self.name}` takes at most {len(positional)} positional arguments.")
+        for key in [key for key in kwargs if key not in converters and "**" not in converters]:
+            if key not in _IGNORED and kwargs[key] is not None:
+                raise UnsupportedError(f"The argument `{key}` of `{self.name}` is not supported.")
+            del kwargs[key]
+        parents: dict[Value, Tracer] = {}
+
+        def converted(key: str, x: Any) -> Any:
+            result = converters[key](x)
+            if self.view and type(x) is Tracer and isinstance(result, Value):
+                result = Value(result.type)
+                parents[result] = x
+            return result
+
+        result = self.implementation(
+            *[converted(positional[n] if n < len(positional) else "*", x) for n, x in enumerate(args)],
+            **{key: converted(key if key in converters else "**", x) for key, x in kwargs.items()},
+        )
+        if self.view:
+            return as_views(result, parents, self.view == "contiguous")
+        if out is not None:
+            return store_result(self.name, out, as_value(result), "unsafe" if "dtype" in converters else "same_kind")
+        return wrap(result, not self.new, not self.new and _any_permuted(args))
+
+
+_IGNORED = {"device", "like", "subok", "precision"}
+
+
+def _converter(annotation: str, need: str) -> Callable[[Any], Any]:
+    convert_ = _CONVERTERS.get(annotation.removesuffix(" | None")) or functools.partial(static, need=need)
+    return (lambda x: None if x is None else convert_(x)) if annotation.endswith(" | None") else convert_
+
+
+def _any_permuted(args: Sequence[Any]) -> bool:
+    return any(x.permuted if type(x) is Tracer else type(x) in (list, tuple) and _any_permuted(x) for x in args)
+
+
+def as_views(result: Any, parents: dict[Value, Tracer], if_contiguous: bool = False) -> Any:
+    """Views of `parents`, from Values that were made from their placeholders."""
+    if isinstance(result, list | tuple):
+        return type(result)([as_views(item, parents, if_contiguous) for item in result])
+    if not isinstance(result, Value) or not parents:
+        return wrap(result, False)
+    nodes, sources = ancestors([result])
+    if not sources:
+        return wrap(result, False)
+    if len(sources) > 1 or sources[0] not in parents:
+        raise AssertionError("a view must be made from one array")
+    return parents[sources[0]].viewed(IndexMap(sources[0], nodes, result), if_contiguous)
+
+
+def writable(out: Any) -> Tracer:
+    if type(out) is Tracer:
+        return out
+    if not isinstance(out, np.ndarray):
+        raise DTypeError(f"Only an array can be written to, not {type(out).__name__}.")
+    raise UnsupportedError(
+        "A traced result cannot be written to this array, which was made by code that cinn does not follow.",
+        advice="Wrap the array in np.array(...) where the traced function receives it.",
+    )
+
+
+def store_result(name: str, out: Any, result: Value, casting: str, where: Value | None = None) -> Tracer:
+    out = writable(out[0] if isinstance(out, tuple) and len(out) == 1 else out)
+    if not can_cast(result.dtype, out.dtype, casting):
+        raise DTypeError(f"Cannot cast the result of `{name}` from {result.dtype} to {out.dtype} by rule {casting!r}.")
+    result = layout.broadcast_to(convert(result, out.dtype), out.shape)
+    out.write(result if where is None else select(layout.broadcast_to(where, out.shape), result, out.read()))
+    return out  # type: ignore[no-any-return]
+
+
+class Ufunc(Function):
+    """An elementwise function that takes its dtypes from NumPy's or SciPy's ufunc of the same name."""
+
+    def __init__(self, name: str, implementation: Callable[..., Any], prepare: Callable[..., Any] | None) -> None:
+        super().__init__(name, implementation)
+        self.prepare = prepare
+
+    @functools.cached_property
+    def ufunc(self) -> np.ufunc:
+        return original(self.name)  # type: ignore[no-any-return]
+
+    def on_values(self, *operands: Operand, dtype: DType | None = None, casting: str = "same_kind") -> Any:
+        if self.prepare:
+            operands = self.prepare(*operands)
+        loop = loop_dtypes(self.ufunc, dtype, casting, *map(kind_of, operands))
+        values = list(map(convert, operands, loop))
+        if len(values) > 1 and any(x.shape != values[0].shape for x in values):
+            shape = layout.broadcast_shapes(*(x.shape for x in values))
+            values = [layout.broadcast_to(x, shape) for x in values]
+        result = self.implementation(*values)
+        if isinstance(result, tuple):
+            return tuple(map(convert, result, loop[len(values) :]))
+        return convert(result, loop[-1])
+
+    def apply(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        count = self.ufunc.nin
+        if len(args) == count and not kwargs:
+            return wrap(self.on_values(*map(as_operand, args)), True, _any_permuted(args))
+        if not count <= len(args) <= self.ufunc.nargs:
+            raise DTypeError(f"`{self.name}` takes {count} inputs, not {len(args)}.")
+        if unknown := set(kwargs) - {"out", "where", "dtype", "casting", "order", "subok"}:
+            raise UnsupportedError(f"The argument `{unknown.pop()}` of `{self.name}` is not supported.")
+        out = kwargs.get("out", tuple(args[count:]))
+        outs = [*(out if isinstance(out, tuple) else [out]), *[None] * self.ufunc.nout]
+        dtype, casting, where = kwargs.get("dtype"), kwargs.get("casting", "same_kind"), kwargs.get("where", True)
+        mask = None if where is True else as_value(where)
+        if mask is not None and mask.dtype != bool:
+            raise DTypeError(f"`where` must be boolean, not {mask.dtype}.")
+        operands = map(as_operand, args[:count])
+        result = self.on_values(*operands, dtype=None if dtype is None else as_dtype(dtype), casting=casting)
+        permuted = _any_permuted(args) or kwargs.get("order") == "F"
+        stored = [
+            wrap(value if mask is None else select(mask, value, 0), True, permuted)
+            if out is None
+            else store_result(self.name, out, value, casting, mask)
+            for value, out in zip(result if isinstance(result, tuple) else [result], outs)
+        ]
+        return tuple(stored) if isinstance(result, tuple) else stored[0]
+
+    def __getattr__(self, name: str) -> Any:
+        """`reduce`, `at` and the other methods are the entries "ufunc.reduce" and so on, given this entry first."""
+        if name.startswith("_") or name == "ufunc":
+            raise AttributeError(name)
+        theirs = getattr(self.ufunc, name)
+        if name not in ("reduce", "accumulate", "reduceat", "outer", "at"):
+            return theirs
+        if current_frame.get() is None:
+            return theirs
+        entry = TABLE.get(f"ufunc.{name}")
+        return functools.partial(entry, self) if entry else untraceable(f"{self.name}.{name}", theirs)
+
+
+def _register(names: Sequence[str], make: Callable[[str], Function]) -> None:
+    for name in names:
+        if name in TABLE:
+            raise ValueError(f"`{name}` is in the table already.")
+        TABLE[name] = make(name)
+
+
+def function(*names: str, view: bool | str = False, new: bool = False) -> Callable[[F], F]:
+    """Puts a function on Values into the table.
+
+    With `view`, its results share memory with the argument that they come from; with "contiguous", only if that is.
+    With `new`, they are arrays in C order, even at rank 0, where other functions give immutable scalars.
+    """
+
+    def register(implementation: F) -> F:
+        _register(names, lambda name: Function(name, implementation, view, new))
+        return implementation
+
+    return register
+
+
+def ufunc(*names: str, prepare: Callable[..., Any] | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Puts an elementwise function into the table. It gets Values of one shape, in the dtypes of NumPy's own loop.
+
+    What this gives back takes Operands, and promotes and broadcasts them, after `prepare(*operands)` if there is one.
+    """
+
+    def register(implementation: Callable[..., Any]) -> Callable[..., Any]:
+        _register(names, lambda name: Ufunc(name, implementation, prepare))
+        return TABLE[names[0]].on_values  # type: ignore[attr-defined, no-any-return]
+
+    return register
+
+
+def lookup(name: str) -> Function:
+    if name not in TABLE:
+        raise MissingError(f"`{name}` is not supported.")
+    return TABLE[name]
+
+
+def on_known_values(theirs: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Lets NumPy itself compute a constant. Gives NotImplemented if an argument is not known, or is differentiated."""
+    found: list[Tracer] = []
+    _substituted([args, kwargs], found.append)
+    if not all(is_known(x.read()) for x in found):
+        return NotImplemented
+    copies: dict[int, tuple[Tracer, Any, np.ndarray]] = {}
+
+    def known(x: Tracer) -> Any:
+        array = concrete(x.read(), "")
+        if x.scalar:
+            return array.item() if x.weak else array[()]
+        return copies.setdefault(id(x), (x, array.copy(), array))[1]
+
+    known_args, known_kwargs = _substituted([args, kwargs], known)
+    token = current_frame.set(None)
+    try:
+        result = theirs(*known_args, **known_kwargs)
+    finally:
+        current_frame.reset(token)
+    changed = [(x, copy) for x, copy, array in copies.values() if copy.tobytes() != array.tobytes()]
+    if (changed or not _discrete(result)) and any(carries_derivative(x.read()) for x in found):
+        return NotImplemented
+    for x, copy in changed:
+        x.write(as_value(copy))
+    return _adopted(result, list(copies.values()))
+
+
+def _adopted(result: Any, copies: Sequence[tuple[Tracer, Any, np.ndarray]]) -> Any:
+    if isinstance(result, tuple | list):
+        items = [_adopted(item, copies) for item in result]
+        return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
+    adopted = wrap(result)
+    for x, copy, _ in copies if type(adopted) is Tracer else ():
+        if result is copy:
+            return x
+        if np.may_share_memory(result, copy):
+            adopted.storage.share_doubt(x.storage)
+    return adopted
+
+
+def _discrete(result: Any) -> bool:
+    if isinstance(result, tuple | list):
+        return all(map(_discrete, result))
+    return isinstance(result, int | str | np.dtype) or getattr(getattr(result, "dtype", None), "kind", "f") in "biu"
+
+
+def _substituted(x: Any, replace: Callable[[Tracer], Any]) -> Any:
+    if type(x) in (list, tuple):
+        return type(x)([_substituted(item, replace) for item in x])
+    if type(x) is dict:
+        return {key: _substituted(item, replace) for key, item in x.items()}
+    if type(x) is slice:
+        return slice(*_substituted((x.start, x.stop, x.step), replace))
+    x = x.as_tracer() if hasattr(type(x), "as_tracer") else x
+    return replace(x) if type(x) is Tracer else x
+
+
+def untraceable(name: str, theirs: Callable[..., Any]) -> Callable[..., Any]:
+    """Stands for a function that is not in the table, which can still run on values that are known."""
+
+    @located
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if current_frame.get() is None:
+            if has_tracer([*args, *kwargs.values()]):
+                raise escaped()
+            return theirs(*args, **kwargs)
+        result = on_known_values(theirs, args, kwargs)
+        if result is not NotImplemented:
+            return result
+        if name in _DATA_DEPENDENT:
+            raise ConcretizationError(
+                f"The shape of the result of `{name}` depends on traced data.",
+                advice="Keep the full shape and use a mask with np.where, or call it outside the compiled function.",
+            )
+        raise UnsupportedError(f"`{name}` is not supported on traced values.")
+
+    call.__name__ = call.__qualname__ = name.rpartition(".")[2]
+    return call
+
+
+_DATA_DEPENDENT = {
+    *("nonzero", "flatnonzero", "argwhere", "extract", "compress", "trim_zeros", "unique", "unique_all"),
+    *("unique_counts", "unique_inverse", "unique_values", "union1d", "intersect1d", "setdiff1d", "setxor1d"),
+}
