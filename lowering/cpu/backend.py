@@ -9,10 +9,10 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
-from cinn.lowering.cpu.codegen import BUDGET, generate
 
 from cinn.lowering.cpu import kernel_cache, native
 from cinn.lowering.cpu.chains import fuse_chains
+from cinn.lowering.cpu.codegen import BUDGET, generate
 from cinn.lowering.cpu.footprint import footprint
 from cinn.lowering.cpu.host import HOST, thread_count
 from cinn.lowering.cpu.kernel_cache import Compiled
@@ -97,12 +97,12 @@ def _steps(program: Program, compiled: Mapping[Kernel, Compiled], threads: int) 
             yield instruction
 
 
-def _footprint(kernel: Kernel, compiled: Compiled, argument: int) -> Footprint | None:
+def _footprint(kernel: Kernel, compiled: Compiled, argument: int, block: int) -> Footprint | None:
     rows_per_unit = compiled.code.rows_per_unit
     if rows_per_unit is None or compiled.edited:  # An edited kernel may touch anything.
         return None
-    bounds = footprint(kernel, rows_per_unit, kernel.params[argument])
-    return bounds if bounds and len(bounds[0]) == compiled.code.units else None
+    assert compiled.code.units == -(-kernel.row_count // rows_per_unit)
+    return footprint(kernel, rows_per_unit * block, kernel.params[argument])
 
 
 class CpuTarget:

@@ -22,12 +22,13 @@ from cinn.lowering.memory import plan_workspace
 from cinn.lowering.program import Buffer
 
 MAX_RECOMPUTED = 0.15  # of the chain's work
+_MAX_BLOCKS = 8192
 _STRIP_COST = 20_000  # cycles; a strip makes several calls, so it should not be much smaller
 _WINDOW_GAP = 1280  # Windows of equal size would otherwise start at the same place in a page, and share cache sets.
 
 
 class Reach:
-    """Where in one buffer each unit of a step may go, widened so that neither end ever moves backwards."""
+    """Where in one buffer each block of a step's units may go, widened so that neither end ever moves backwards."""
 
     def __init__(self, footprints: Sequence[Footprint], nbytes: int) -> None:
         low = np.minimum.reduce([low for low, _ in footprints]).clip(0, nbytes)
@@ -38,21 +39,23 @@ class Reach:
     def bytes_of(self, first: np.ndarray, last: np.ndarray) -> Footprint:
         return self.low[np.minimum(first, len(self.low) - 1)], self.high[np.maximum(last, 1) - 1]
 
-    def units_in(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def blocks_in(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.searchsorted(self.high, low, "right"), np.searchsorted(self.low, high, "left")
 
 
 class Member:
-    """A step as strips see it."""
+    """A step as strips see it: in blocks of units, few enough that each can be given its own bounds."""
 
     def __init__(self, original: Step) -> None:
         self.step = original.by_rows or original
+        self.block = 1 << ((self.step.units - 1) // _MAX_BLOCKS).bit_length()
+        self.blocks, self.share = -(-self.step.units // self.block), self.step.share * self.block
         self._reaches: dict[Buffer, Reach | None] = {}
 
     def reach(self, buffer: Buffer) -> Reach | None:
         if buffer not in self._reaches:
             places = [(n, pointer.offset) for n, pointer in enumerate(self.step.arguments) if pointer.buffer is buffer]
-            known = [(ends[0] + at, ends[1] + at) for n, at in places if (ends := self.step.footprint(n))]
+            known = [(ends[0] + at, ends[1] + at) for n, at in places if (ends := self.step.footprint(n, self.block))]
             self._reaches[buffer] = Reach(known, buffer.nbytes) if len(known) == len(places) else None
         return self._reaches[buffer]
 
@@ -119,11 +122,11 @@ def cut(members: Sequence[Member], private: Container[Buffer], threads: int) -> 
     wanted = 1 / Fraction(max(live_bytes / (HOST.l2_bytes / 5), min(16 * threads, total / _STRIP_COST), 2))
 
     # A step whose results outlast the strip must run each unit exactly once, so strips must end where its units do.
-    exact = [step for step in steps if not all(buffer in private for buffer in step.writes)]
+    exact = [member for member in members if not all(buffer in private for buffer in member.step.writes)]
     quanta = (
-        _common_multiple([step.share * step.grain for step in steps]),
-        _common_multiple([step.share for step in steps]),
-        _common_multiple([step.share for step in exact]),
+        _common_multiple([member.step.share * math.lcm(member.step.grain, member.block) for member in members]),
+        _common_multiple([member.share for member in members]),
+        _common_multiple([member.share for member in exact]),
     )
     quantum = next((quantum for quantum in quanta if quantum <= wanted * 3 / 2), quanta[-1])
     multiple = max(1, round(wanted / quantum))
@@ -138,7 +141,7 @@ def cut(members: Sequence[Member], private: Container[Buffer], threads: int) -> 
 
 
 def _lay_out(
-    members: Sequence[Member], exact: Container[Step], private: Container[Buffer], share: Fraction
+    members: Sequence[Member], exact: Container[Member], private: Container[Buffer], share: Fraction
 ) -> Strips | None:
     """Works backwards from the last step to find what each strip needs of the earlier ones."""
     count = math.ceil(1 / share)
@@ -147,15 +150,15 @@ def _lay_out(
     ranges = []
     for member in reversed(members):
         step = member.step
-        wanted = [member.known_reach(buffer).units_in(*needs[buffer]) for buffer in step.writes if buffer in needs]
-        if step in exact:
-            ends = np.minimum(np.arange(count + 1) * int(share / step.share), step.units)
-            first, last = ends[:-1], np.append(ends[1:-1], step.units)
+        wanted = [member.known_reach(buffer).blocks_in(*needs[buffer]) for buffer in step.writes if buffer in needs]
+        if member in exact:
+            ends = np.minimum(np.arange(count + 1) * int(share / member.share), member.blocks)
+            first, last = ends[:-1], np.append(ends[1:-1], member.blocks)
             if any((((low < first) | (high > last)) & (low < high)).any() for low, high in wanted):
                 return None
         else:
             first, last = np.minimum.reduce([low for low, _ in wanted]), np.maximum.reduce([end for _, end in wanted])
-        ranges.append((first, last))
+        ranges.append((first * member.block, np.minimum(last * member.block, step.units)))
         for buffer in (*step.reads, *step.writes):
             if buffer in written and (buffer in private or buffer in step.reads):
                 low, high = member.known_reach(buffer).bytes_of(first, last)

@@ -68,8 +68,8 @@ class Work(Protocol):
 class Step:
     """The work of one native function. `code` owns whatever `function` needs to stay loaded.
 
-    `footprint(n)` bounds the bytes that each unit touches through argument `n`: from where, and up to where, counted
-    from that pointer. It gives None if there is no telling.
+    `footprint(n, block)` bounds the bytes that each `block` units touch through argument `n`: from where, and up to
+    where, counted from that pointer. It gives None if there is no telling.
     """
 
     function: int
@@ -79,7 +79,7 @@ class Step:
     units: int
     unit_cost: float
     scratch_bytes: int
-    footprint: Callable[[int], Footprint | None]
+    footprint: Callable[[int, int], Footprint | None]
     share: Fraction  # of the whole, that each unit but perhaps the last one is
     overwrites: bool = False
     grain: int = 1  # a call on fewer units than this is inefficient

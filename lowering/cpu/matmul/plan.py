@@ -232,7 +232,7 @@ def _planned(p: Product, tiling: Tiling, groups: int, unit_rows: int) -> Step:
         units=units,
         unit_cost=cycles / units,
         scratch_bytes=b_bytes + tiling.block_rows * a_columns * item,
-        footprint=lambda argument: _footprint(p, unit_rows, argument - 1) if groups == 1 and argument else None,
+        footprint=lambda n, block: _footprint(p, unit_rows, n - 1, block) if groups == 1 and n else None,
         share=Fraction(p.k, (p.batch[0].size - 1) * p.k + p.last_k) if p.last_k else Fraction(1, units),
         grain=_ceil(
             min(p.m, 512) if repacks else tiling.block_rows if tiling.transpose_a else tiling.tile_rows, unit_rows
@@ -240,8 +240,8 @@ def _planned(p: Product, tiling: Tiling, groups: int, unit_rows: int) -> Step:
     )
 
 
-def _footprint(p: Product, unit_rows: int, operand: int) -> Footprint:
-    """The bytes of a, b or c that each unit touches, when all columns are one group."""
+def _footprint(p: Product, unit_rows: int, operand: int, block: int) -> Footprint:
+    """The bytes of a, b or c that each `block` units touch, when all columns are one group."""
     starts, depths = np.zeros(1, np.int64), np.full(p.matrices, p.k)
     for axis in p.batch:
         starts = (starts[:, None] + np.arange(axis.size) * axis[1 + operand]).ravel()
@@ -252,7 +252,8 @@ def _footprint(p: Product, unit_rows: int, operand: int) -> Footprint:
     row, depth, column = ((p.a_row, p.a_depth, 0), (0, p.b_depth, p.b_column), (p.c_row, 0, p.c_column))[operand]
     low = starts[:, None] + first * row
     high = (starts + (depths - 1) * depth)[:, None] + last * row + (p.n - 1) * column + 1
-    return low.ravel() * p.dtype.itemsize, high.ravel() * p.dtype.itemsize
+    blocks, item = np.arange(0, low.size, block), p.dtype.itemsize
+    return np.minimum.reduceat(low.ravel(), blocks) * item, np.maximum.reduceat(high.ravel(), blocks) * item
 
 
 def _ceil(size: int, step: int) -> int:
