@@ -28,7 +28,7 @@ class ByColumns:
         self.kernel, self.scratch = kernel, Scratch()
         self.accumulators = [store for store in kernel.stores if isinstance(store, Accumulate)]
         self.units = kernel.parts if self.accumulators else kernel.row_count
-        self.rows_per_unit = None if self.accumulators else 1
+        self.rows_per_unit = None if kernel.row_count % self.units else kernel.row_count // self.units
         self.lanes = [lanes_for(kernel, stage.columns[-1].extent) if stage.columns else 1 for stage in kernel.stages]
         self.saved: list[dict[Scalar, Callable[[Frame], Reg]]] = [{} for _ in kernel.stages]
         self.kept: list[dict[Scalar, Callable[[Frame], Reg]]] = [{} for _ in kernel.stages]
