@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,15 +17,8 @@ def folder() -> Path:
     return Path(os.environ.get("CINN_CACHE_DIR") or platformdirs.user_cache_dir("cinn"))
 
 
-def cached(key: str, make: Callable[[], bytes]) -> bytes:
-    """The bytes stored under `key`, or else `make()`, which are then stored. The key must hold all they depend on."""
-    content = load(key)
-    if content is None:
-        store(key, content := make())
-    return content
-
-
 def load(key: str) -> bytes | None:
+    """What was stored under `key`, if it is there and intact. A key must hold all that its content depends on."""
     name = _name(key)
     with suppress(OSError), open(folder() / name, "rb") as file:
         # The content will be run, so it must not be something that another user could have written.

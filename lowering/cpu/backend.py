@@ -68,7 +68,7 @@ def _conform(value: Any, buffer: Buffer, number: int) -> np.ndarray:
     if array.dtype != buffer.dtype and array.dtype.newbyteorder("=") != buffer.dtype:
         raise DTypeError(f"Input {number} has dtype {array.dtype}, but the program was compiled for {buffer.dtype}.")
     dtype = canonical(buffer.dtype)
-    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative and array.size:
         return array.view(dtype)
     return np.array(array, dtype, order="C").view(dtype)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cinn.lowering.cpu.work import Footprint
+from cinn.lowering.cpu.work import Footprint, hull
 from cinn.lowering.kernel import Accumulate, Kernel, Load, Param, Scatter
 from cinn.prim.algebra import Expr, Index, Quotient, Symbol, substitute, unflatten
 
@@ -28,12 +28,13 @@ def footprint(kernel: Kernel, rows_per_unit: int, param: Param) -> Footprint | N
     for index in (*(load.index for load in loads), *(store.index for store in stores)):
         constant = index.constant if isinstance(index, Expr) else index
         constants.setdefault(index - constant, []).append(constant)
-    lows, highs = [], []
+    ranges = []
     for index, shifts in constants.items():
         low, high = _bounds(substitute(index, rows), row, first, last)
-        lows.append(np.broadcast_to(low + min(shifts), first.shape))
-        highs.append(np.broadcast_to(high + max(shifts), first.shape))
-    return np.minimum.reduce(lows) * param.dtype.itemsize, (np.maximum.reduce(highs) + 1) * param.dtype.itemsize
+        ranges.append((low + min(shifts), high + (max(shifts) + 1)))
+    items = np.full(first.shape, param.dtype.itemsize)
+    low, high = hull(ranges)
+    return low * items, high * items
 
 
 def _bounds(index: Index, row: Symbol, first: np.ndarray, last: np.ndarray) -> tuple[Any, Any]:

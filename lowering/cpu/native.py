@@ -83,10 +83,15 @@ def object_codes(sources: Sequence[str]) -> list[bytes]:
     return [binary or object_code(source) for binary, source in zip(binaries, sources)]
 
 
-def cached_object_code(source: str) -> bytes:
-    """As `object_code`, through the disk cache."""
-    key = f"{llvmlite.__version__} {llvm.llvm_version_info} {HOST.triple} {HOST.cpu} {HOST.llvm_features}\n{source}"
-    return disk_cache.cached(key, lambda: object_code(source))
+def cached_object_codes(sources: Sequence[str]) -> list[bytes]:
+    """As `object_codes`, through the disk cache."""
+    compiler = f"{llvmlite.__version__} {llvm.llvm_version_info} {HOST.triple} {HOST.cpu} {HOST.llvm_features}\n"
+    found = {source: binary for source in sources if (binary := disk_cache.load(compiler + source))}
+    if missing := [source for source in sources if source not in found]:
+        for source, binary in zip(missing, object_codes(missing)):
+            disk_cache.store(compiler + source, binary)
+            found[source] = binary
+    return [found[source] for source in sources]
 
 
 def assembly(source: str) -> str:

@@ -39,7 +39,8 @@ class Runtime:
     def __init__(self) -> None:
         if sysconfig.get_config_var("Py_GIL_DISABLED") or sys.maxsize < 2**32 or os.name != "posix":
             raise TargetError("The cpu target needs a 64-bit CPython with the GIL, on Linux or macOS.")
-        library = self._library = native.Library(native.cached_object_code(source()), _EXPORTS, _numpy_api())
+        (binary,) = native.cached_object_codes([source()])
+        library = self._library = native.Library(binary, _EXPORTS, _numpy_api())
         _python_api("Py_IncRef", None, ctypes.py_object)(library)
 
         reset_pool = ctypes.PYFUNCTYPE(None, ctypes.c_int32, ctypes.c_int64)(library["pool_reset"])

@@ -17,12 +17,12 @@ from typing import NamedTuple
 import numpy as np
 
 from cinn.lowering.cpu.host import HOST
-from cinn.lowering.cpu.work import Call, Chunk, Footprint, Private, Step, aligned, cost
+from cinn.lowering.cpu.work import Call, Chunk, Footprint, Private, Step, aligned, cost, hull
 from cinn.lowering.memory import plan_workspace
 from cinn.lowering.program import Buffer
 
 MAX_RECOMPUTED = 0.15  # of the chain's work
-_MAX_BLOCKS = 8192
+_MAX_BLOCKS = 4096
 _STRIP_COST = 20_000  # cycles; a strip makes several calls, so it should not be much smaller
 _WINDOW_GAP = 1280  # Windows of equal size would otherwise start at the same place in a page, and share cache sets.
 
@@ -31,8 +31,7 @@ class Reach:
     """Where in one buffer each block of a step's units may go, widened so that neither end ever moves backwards."""
 
     def __init__(self, footprints: Sequence[Footprint], nbytes: int) -> None:
-        low = np.minimum.reduce([low for low, _ in footprints]).clip(0, nbytes)
-        high = np.maximum.reduce([high for _, high in footprints]).clip(0, nbytes)
+        low, high = (np.minimum(np.maximum(ends, 0), nbytes) for ends in hull(footprints))
         self.low, self.high = np.minimum.accumulate(low[::-1])[::-1], np.maximum.accumulate(high)
         self.is_narrow = int((self.high - self.low).max()) * 3 <= nbytes
 
@@ -157,13 +156,12 @@ def _lay_out(
             if any((((low < first) | (high > last)) & (low < high)).any() for low, high in wanted):
                 return None
         else:
-            first, last = np.minimum.reduce([low for low, _ in wanted]), np.maximum.reduce([end for _, end in wanted])
+            first, last = hull(wanted)
         ranges.append((first * member.block, np.minimum(last * member.block, step.units)))
         for buffer in (*step.reads, *step.writes):
             if buffer in written and (buffer in private or buffer in step.reads):
-                low, high = member.known_reach(buffer).bytes_of(first, last)
-                earlier = needs.get(buffer, (low, high))
-                needs[buffer] = np.minimum(low, earlier[0]), np.maximum(high, earlier[1])
+                touched = member.known_reach(buffer).bytes_of(first, last)
+                needs[buffer] = hull([needs[buffer], touched]) if buffer in needs else touched
     ranges.reverse()
 
     steps = [member.step for member in members]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import reduce
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -126,6 +127,12 @@ def deal(wave: Sequence[Work], threads: int) -> list[list[Chunk]]:
             shares[thread] += work.chunks(first, last, least)
             loads[thread] += (last - first) * work.unit_cost
     return shares
+
+
+def hull(ranges: Sequence[Footprint]) -> Footprint:
+    """Element by element, the least range that holds all of the given ones."""
+    lows, highs = zip(*ranges)
+    return reduce(np.minimum, lows), reduce(np.maximum, highs)
 
 
 def aligned(size: int) -> int:

@@ -7,7 +7,6 @@ an edge needs no code of its own.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +23,10 @@ _MULTIPLY = (_A, _B, _C, _ROWS, _COLUMNS, _DEPTH, _ADD, _STRIDES)
 _PACK = (_B, _C, _COLUMNS, _DEPTH, _PANEL_COLUMNS, _PANEL_BYTES, _DEPTH_STRIDE, _COLUMN_STRIDE)
 
 
+Routine = tuple[Callable[..., str], tuple[int, ...]]  # one of the generators below, and its arguments
+_libraries: dict[object, dict[Routine, native.Library]] = {}
+
+
 class Strides(NamedTuple):
     a_row: Reg
     a_depth: Reg
@@ -33,7 +36,7 @@ class Strides(NamedTuple):
     c_column: Reg
 
 
-class _Routine(Function):
+class _Writer(Function):
     """A function on vectors of floats of `item` bytes."""
 
     def __init__(self, arguments: Sequence[Reg], item: int) -> None:
@@ -105,7 +108,7 @@ def driver() -> str:
 
 def outer(item: int, rows: int, vectors: int, ragged_b: bool, ragged_c: bool) -> str:
     """Multiplies by a panel of b whose rows are `vectors` vectors; a ragged operand's last one may be cut short."""
-    f = _Routine(_MULTIPLY, item)
+    f = _Writer(_MULTIPLY, item)
     strides, step = f.strides(), HOST.vector_bytes
     mask = f.first_lanes(f.binary("sub", _COLUMNS, (vectors - 1) * f.lanes)) if ragged_c else None
     c_masks = [*[None] * (vectors - 1), mask]
@@ -130,7 +133,7 @@ def outer(item: int, rows: int, vectors: int, ragged_b: bool, ragged_c: bool) ->
 
 def inner(item: int, rows: int, columns: int) -> str:
     """Multiplies by dot products, for operands that are both contiguous along the depth, at least a vector deep."""
-    f = _Routine(_MULTIPLY, item)
+    f = _Writer(_MULTIPLY, item)
     strides = f.strides()
     whole = f.binary("and", _DEPTH, -f.lanes)
     mask = f.first_lanes(f.binary("sub", _DEPTH, whole))
@@ -163,7 +166,7 @@ def inner(item: int, rows: int, columns: int) -> str:
 
 def pack(item: int) -> str:
     """Copies a block of b, whose rows are contiguous, into panels at c. A short last vector is filled with zeros."""
-    f = _Routine(_PACK, item)
+    f = _Writer(_PACK, item)
     row_bytes = f.binary("mul", _PANEL_COLUMNS, item)
     with f.loop(0, _DEPTH) as down:
         (source,) = f.lines_of(_B, [down.index], _DEPTH_STRIDE)
@@ -182,7 +185,7 @@ def pack(item: int) -> str:
 
 def pack_transposed(item: int) -> str:
     """As `pack`, for a b whose columns are contiguous. It writes whole squares, so panels need depth to spare."""
-    f = _Routine(_PACK, item)
+    f = _Writer(_PACK, item)
     half, row_bytes = f.lanes // 2, f.binary("mul", _PANEL_COLUMNS, item)
     interleavings = [[n // 2 + start + n % 2 * f.lanes for n in range(f.lanes)] for start in (0, half)]
     with f.loop(0, _COLUMNS, f.lanes, [_C, i64(0)]) as across:
@@ -206,25 +209,24 @@ def pack_transposed(item: int) -> str:
     return f.module()
 
 
-def _load_up_to(f: _Routine, address: Reg, mask: Reg, count: Reg) -> Reg:
+def _load_up_to(f: _Writer, address: Reg, mask: Reg, count: Reg) -> Reg:
     """A vector of at most `count` elements. Only a short one pays for the mask."""
     short = f.compare("icmp slt", count, f.lanes)
     (value,) = f.when(short, lambda: [f.load(address, mask)], [f.zero])
     return f.when(f.binary("xor", short, 1), lambda: [f.load(address)], [value])[0]
 
 
-def _next_vector(f: _Routine, panel: Reg, column: Reg) -> list[Reg]:
+def _next_vector(f: _Writer, panel: Reg, column: Reg) -> list[Reg]:
     following = f.binary("add", column, f.lanes)
     wraps = f.compare("icmp eq", following, _PANEL_COLUMNS)
     return [f.select(wraps, f.at(panel, _PANEL_BYTES), panel), f.select(wraps, i64(0), following)]
 
 
-def address(generate: Callable[..., str], *options: int) -> int:
-    """Where a routine is loaded. There are only so many, so each stays for good."""
+def addresses(*routines: Routine | None) -> list[int]:
+    """Where the routines are loaded, with 0 for None. There are only so many, so each stays for good."""
     with native.LOCK:
-        return _library(generate, options, HOST.key)["matmul"]
-
-
-@cache
-def _library(generate: Callable[..., str], options: tuple[int, ...], host: object) -> native.Library:
-    return native.Library(native.cached_object_code(generate(*options)), ["matmul"])
+        loaded = _libraries.setdefault(HOST.key, {})
+        if missing := [routine for routine in dict.fromkeys(routines) if routine and routine not in loaded]:
+            binaries = native.cached_object_codes([generate(*options) for generate, options in missing])
+            loaded.update((routine, native.Library(binary, ["matmul"])) for routine, binary in zip(missing, binaries))
+        return [loaded[routine]["matmul"] if routine else 0 for routine in routines]

@@ -14,8 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cinn.lowering.cpu.host import HOST
-from cinn.lowering.cpu.matmul import microkernels
-from cinn.lowering.cpu.matmul.microkernels import address
+from cinn.lowering.cpu.matmul.microkernels import Routine, addresses, driver, inner, outer, pack, pack_transposed
 from cinn.lowering.cpu.work import Footprint, Step
 from cinn.lowering.program import Buffer, LibraryCall, Pointer
 from cinn.prim import dtypes
@@ -24,6 +23,7 @@ from cinn.prim.dtypes import DType
 
 _PART_DEPTH = 256
 _MAX_PARTS = 64
+_MAX_TRACED_UNITS = 1 << 22  # A footprint is worked out unit by unit, which takes memory.
 
 
 class Axis(NamedTuple):
@@ -70,18 +70,18 @@ class Product:
 
 
 class Tiling(NamedTuple):
-    """Addresses of microkernels, and the sizes that they are run on."""
+    """Microkernels, and the sizes that they are run on."""
 
-    whole: int
-    narrow: int
-    pack: int
+    whole: Routine
+    narrow: Routine
+    pack_b: Routine | None
     tile_rows: int
     panel_columns: int
     block_rows: int
     block_depth: int
     max_columns: int  # of a group
     min_columns: int
-    transpose_a: int = 0
+    transpose_a: Routine | None = None
 
 
 def steps(call: LibraryCall, threads: int) -> list[Step]:
@@ -144,12 +144,12 @@ def _tiling(p: Product) -> Tiling:
     deepest = max(p.k, p.last_k or 0)
     if _by_inner_products(p):
         rows = _even(p.m, 4 if wide else 2)
-        kernel = address(microkernels.inner, item, rows, min(p.n, 4))
+        kernel = inner, (item, rows, min(p.n, 4))
         # The last block must be a vector deep too.
         depth = 8192 // item
         while any(0 < k % depth < lanes for k in (p.k, p.last_k or p.k)):
             depth += lanes
-        return Tiling(kernel, kernel, 0, p.m, 4 * min(16, _ceil(p.n, 4)), p.m, depth, p.n, 4)
+        return Tiling(kernel, kernel, None, p.m, 4 * min(16, _ceil(p.n, 4)), p.m, depth, p.n, 4)
 
     all_vectors, most = _ceil(p.n, lanes), 4 if wide else 2
     vectors = _even(all_vectors, most) if all_vectors <= 3 * most else most
@@ -160,26 +160,26 @@ def _tiling(p: Product) -> Tiling:
     aligned = p.pointers[1].buffer.role == "internal" and p.b_depth % lanes == 0
     in_place = p.b_column == 1 and (p.m <= 2 * rows or (compact and aligned))
 
-    def kernel_for(columns: int) -> int:
+    def kernel_for(columns: int) -> Routine:
         ragged = columns % lanes != 0
-        return address(microkernels.outer, item, rows, _ceil(columns, lanes), ragged and in_place, ragged)
+        return outer, (item, rows, _ceil(columns, lanes), ragged and in_place, ragged)
 
     narrow = kernel_for(p.n % panel or panel)
     whole = kernel_for(panel) if p.n >= panel else narrow
     if p.b_column == 1 and p.m <= 2 * rows and not compact and p.k * p.n * item > HOST.l1_bytes:
         # b is read once, so memory sets the pace: follow a few rows a long way, as the prefetcher likes.
-        return Tiling(whole, narrow, 0, p.m, panel, p.m, 16, HOST.l1_bytes // 2 // (p.m * item), 1024 // item)
+        return Tiling(whole, narrow, None, p.m, panel, p.m, 16, HOST.l1_bytes // 2 // (p.m * item), 1024 // item)
 
     room = HOST.l2_bytes // 2
     fits = deepest <= 1024 and deepest * min(all_vectors * lanes, 2 * panel) * item <= room
     depth = deepest if fits else _even(deepest, 2048 // item)
     # Either a panel of b stays in L1 while many rows pass by, or a tile's rows of a do while the panels pass by.
     block_rows = 8 * rows if depth * panel * item <= HOST.l1_bytes // 2 or p.n <= panel else rows
-    pack = 0 if in_place else address(microkernels.pack if p.b_column == 1 else microkernels.pack_transposed, item)
-    tiling = Tiling(whole, narrow, pack, rows, panel, block_rows, depth, room // (depth * item), panel)
+    pack_b = None if in_place else (pack if p.b_column == 1 else pack_transposed, (item,))
+    tiling = Tiling(whole, narrow, pack_b, rows, panel, block_rows, depth, room // (depth * item), panel)
     if p.a_depth * item > 256 and p.m > 2 * rows and p.n >= most * lanes:
         # Read in place, each step of a tile would touch a new cache line, and often the same few cache sets.
-        return tiling._replace(block_rows=48, transpose_a=address(microkernels.pack_transposed, item))
+        return tiling._replace(block_rows=48, transpose_a=(pack_transposed, (item,)))
     return tiling
 
 
@@ -203,36 +203,37 @@ def _planned(p: Product, tiling: Tiling, groups: int, unit_rows: int) -> Step:
     groups, segment_units = _ceil(p.n, group_columns), _ceil(p.m, unit_rows)
     strides = [item * stride for stride in (p.a_row, p.a_depth, p.b_depth, p.b_column, p.c_row, p.c_column)]
     seen, panel_bytes = list(strides), panel * p.b_column * item
-    if tiling.pack:
+    if tiling.pack_b:
         seen[2:4] = panel * item, item
         panel_bytes = (
             _ceil(tiling.block_depth, p.lanes) * p.lanes * panel * item + 64
         )  # Panels start in different sets.
-    b_bytes = 64 + (group_columns // panel * panel_bytes if tiling.pack else 0)
+    b_bytes = 64 + (group_columns // panel * panel_bytes if tiling.pack_b else 0)
     a_columns = (_ceil(tiling.block_depth, p.lanes) | 1) * p.lanes if tiling.transpose_a else 0
     if tiling.transpose_a:
         seen[0:2] = a_columns * item, item
     uneven = (p.matrices - p.matrices // p.batch[0].size, p.last_k) if p.last_k else (p.matrices, p.k)
+    function, *routines = addresses((driver, ()), tiling.whole, tiling.narrow, tiling.pack_b, tiling.transpose_a)
     words = [
         *strides, *seen, p.m, p.n, p.k, *uneven, unit_rows, segment_units, group_columns, groups,
-        tiling.block_depth, tiling.block_rows, panel, panel_bytes, tiling.whole, tiling.narrow, tiling.pack,
-        tiling.transpose_a, b_bytes, a_columns,
+        tiling.block_depth, tiling.block_rows, panel, panel_bytes, *routines, b_bytes, a_columns,
         len(p.batch), *(word for size, *steps in reversed(p.batch) for word in (size, *(item * s for s in steps))),
     ]  # fmt: skip
     plan = Buffer("constant", (len(words),), dtypes.int64, np.array(words, np.int64))
     units = p.matrices * groups * segment_units
     vector_terms = p.m * p.k * (p.n / p.lanes if _by_inner_products(p) else _ceil(p.n, p.lanes))
     cycles = p.matrices * (100 + vector_terms / 2 + (p.m + p.n) * p.k * item / 16)
-    repacks = tiling.pack and tiling.block_depth < p.k
+    repacks = tiling.pack_b and tiling.block_depth < p.k
+    traceable = groups == 1 and units <= _MAX_TRACED_UNITS
     return Step(
-        function=address(microkernels.driver),
+        function=function,
         code=None,
         arguments=(Pointer(plan), *p.pointers),
         written=(False, False, False, True),
         units=units,
         unit_cost=cycles / units,
         scratch_bytes=b_bytes + tiling.block_rows * a_columns * item,
-        footprint=lambda n, block: _footprint(p, unit_rows, n - 1, block) if groups == 1 and n else None,
+        footprint=lambda n, block: _footprint(p, unit_rows, n - 1, block) if n and traceable else None,
         share=Fraction(p.k, (p.batch[0].size - 1) * p.k + p.last_k) if p.last_k else Fraction(1, units),
         grain=_ceil(
             min(p.m, 512) if repacks else tiling.block_rows if tiling.transpose_a else tiling.tile_rows, unit_rows

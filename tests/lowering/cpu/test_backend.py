@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import resource
+import subprocess
 import sys
 import threading
 import time
@@ -295,6 +296,18 @@ def test_a_child_forked_in_the_middle_of_a_call_runs_and_compiles(four_threads):
         finally:
             stop.set()
         busy.result()
+
+
+def test_the_process_ends_cleanly_while_a_daemon_thread_is_in_a_call():
+    script = """if True:
+        import threading, time, numpy as np, cinn
+        f, x = cinn.jit(lambda x: np.tanh(x @ x)), np.ones((300, 300), np.float32)
+        kept = f(x)
+        threading.Thread(target=lambda: [f(x).size for _ in iter(int, 1)], daemon=True).start()
+        time.sleep(0.05)
+    """
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stderr) == (0, "")
 
 
 @registry.register("test_backend_apply", ["cpu"], [dtypes.float32])

@@ -1,10 +1,11 @@
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from cinn.lowering.cpu import native, runtime
-from cinn.lowering.cpu.host import X86_LEVELS, Host, pretend
+from cinn.lowering.cpu.host import HOST, X86_LEVELS, Host, pretend
 from cinn.lowering.cpu.matmul import microkernels
 from cinn.prim.errors import CompileError
 
@@ -48,6 +49,16 @@ def test_modules_compiled_side_by_side_are_those_compiled_alone():
     assert native.object_codes(sources) == list(map(native.object_code, sources))
     with pytest.raises(CompileError, match="nonsense"):
         native.object_codes([sources[0], "nonsense"])
+
+
+def test_cached_code_is_not_compiled_again_unless_the_processor_differs(tmp_path, monkeypatch):
+    monkeypatch.setenv("CINN_CACHE_DIR", str(tmp_path))
+    sources = [remainder_by(5), remainder_by(6)]
+    binaries = native.cached_object_codes(sources)
+    monkeypatch.setattr(native, "object_codes", lambda sources: [b"compiled"] * len(sources))
+    assert native.cached_object_codes([*sources, remainder_by(7)]) == [*binaries, b"compiled"]
+    with pretend(replace(HOST, cpu="another")):
+        assert native.cached_object_codes(sources) == [b"compiled"] * 2
 
 
 def test_wide_vectors_use_wide_registers_and_a_tile_never_spills():
