@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Sequence
 
 from cinn.lowering.fusion.access import VIEWS
@@ -34,7 +35,8 @@ def _evaluations(use: Use, loops: Loops) -> int:
     depends = symbols(*use.index)
     nest = [symbol for symbol in loops.order(use.space) if symbol in depends or symbol.extent > SHORT]
     outer = max((depth + 1 for depth, symbol in enumerate(nest) if symbol in depends), default=0)
-    return min(points(nest), points(nest[:outer]) * _LANES)  # Outside the inner loop it fills one lane only.
+    # Outside the inner loop it fills one lane only, which matters unless that loop is long.
+    return min(points(nest), points(nest[:outer]) * (1 if points(nest[outer:]) >= 4 * _LANES else _LANES))
 
 
 def why_store(node: Node, uses: Sequence[Use], stored: Container[Value], loops: Loops, budget: Budget) -> str | None:
@@ -63,6 +65,14 @@ def why_store(node: Node, uses: Sequence[Use], stored: Container[Value], loops: 
     once = (1 + kernels) * value.size * value.dtype.itemsize * budget.byte_cost + budget.launch_cost
     once += repeats * _LOAD_COST
     return f"computing it again would cost {again / once:.1f} times as much" if again > once else None
+
+
+def follows_reduction(node: Node) -> bool:
+    """Whether a few steps of arithmetic lead to `node` from the result of a reduction."""
+    nodes = [node]
+    for current in itertools.islice(nodes, 16):
+        nodes += [x.node for x in current.inputs if x.node and x.size == node.outputs[0].size]
+    return any(map(_ends_recomputation, nodes))
 
 
 def _ends_recomputation(node: Node) -> bool:

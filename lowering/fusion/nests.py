@@ -12,7 +12,7 @@ from cinn.lowering.fusion.terms import Sink, Strided
 from cinn.lowering.kernel import points
 from cinn.lowering.target import Budget
 from cinn.prim.algebra import Index, Symbol
-from cinn.prim.ir import Node
+from cinn.prim.ir import Node, Value
 
 SMALL = 4096  # Points below which the order of memory accesses does not matter.
 _SEARCH_LIMIT = 256  # Steps that a search for a dependency may visit before it assumes one.
@@ -85,9 +85,13 @@ class Nest(Step):
     loose: list[Loose] = field(default_factory=list)
     sinks: list[Sink] = field(default_factory=list)
     operations: int = 0
-    pointers: int = 0  # An upper bound: every use that is not computed may need one.
+    needs: set[Value] = field(default_factory=set)  # What it loads, or may yet have to.
     sealed: bool = False  # It joins no other nest.
     overwrites: bool = False
+
+    @property
+    def pointers(self) -> int:
+        return len(self.needs) + len(self.sinks)
 
 
 class Joiner:
@@ -128,7 +132,8 @@ class Joiner:
         """Makes `b` a part of `a`. `pairs` maps loops of `b` to loops of `a`, in whose terms `rows` is."""
         if a.sealed or b.sealed:
             return "one of them writes in place"
-        if a.operations + b.operations > self.budget.max_scalars or a.pointers + b.pointers > self.budget.max_params:
+        pointers = a.pointers + b.pointers - len(a.needs & b.needs)
+        if a.operations + b.operations > self.budget.max_scalars or pointers > self.budget.max_params:
             return "the kernel would be too large"
         back = {new: old for old, new in pairs.items()}
         wanted = [] if rows is None else [rows]
@@ -156,7 +161,7 @@ class Joiner:
         a.sinks += b.sinks
         a.producers = list(dict.fromkeys(step.find() for step in (*a.producers, *b.producers)))
         a.operations += b.operations
-        a.pointers += b.pointers
+        a.needs |= b.needs
         return None
 
     def _misfit(

@@ -15,7 +15,7 @@ from typing import Any
 
 from cinn.lowering.fusion import access
 from cinn.lowering.fusion.access import CHOICES, VIEWS
-from cinn.lowering.fusion.costs import why_store
+from cinn.lowering.fusion.costs import follows_reduction, why_store
 from cinn.lowering.fusion.loops import Loops, nested
 from cinn.lowering.fusion.nests import SMALL, Call, Joiner, Loose, Nest, Step
 from cinn.lowering.fusion.prepare import COMBINE, is_across, is_unrolled
@@ -99,14 +99,16 @@ class Plan:
 
     def _need(self, value: Value, index: Sequence[Index], nest: Nest, space: Index) -> Use:
         use = Use(value, tuple([0 if size == 1 else item for item, size in zip(index, value.shape)]), nest, space)
-        self._uses[value].append(use)
-        nest.pointers += 1
+        if value.node and value.node.primitive in (FULL, IOTA):
+            use.term = Computed(())
+        else:
+            self._uses[value].append(use)
+            nest.needs.add(value)
         return use
 
     def _copy(self, value: Value, buffer: Buffer) -> Nest:
         nest, index = self._nest(value.shape)
         nest.sinks.append(Sink(buffer, nest.whole, self._need(value, index, nest, nest.whole)))
-        nest.pointers += 1
         return nest
 
     def _buffer(self, value: Value) -> Buffer:
@@ -127,7 +129,6 @@ class Plan:
             first = found.setdefault((use.value, use.nest, use.index), use)
             if first is not use:
                 use.term = Same(first)
-                use.nest.pointers -= 1
         return list(found.values())
 
     def _position_of(self, use: Use) -> Index:
@@ -192,7 +193,7 @@ class Plan:
     def _inline(self, node: Node, use: Use) -> None:
         """Lets the use's own kernel compute `node`."""
         primitive, index, nest = node.primitive, tuple(map(self.loops.resolve, use.index)), use.nest.find()
-        nest.pointers -= 1
+        nest.needs.discard(use.value)
 
         def need(value: Value, index: Sequence[Index]) -> Use:
             return self._need(value, index, nest, use.space)
@@ -207,8 +208,8 @@ class Plan:
             use.term = Chosen([(ranges, need(x, place)) for ranges, x, place in access.cases(node, index)])
         elif primitive is GATHER:
             source, *indices = node.inputs
-            nest.pointers += 1
             view = self._in_memory(access.strided(source, self._stored), nest)
+            nest.needs.add(view.root)
             use.term = Gathered(view, [need(x, index[: x.ndim]) for x in indices])
         elif primitive is COMBINE:
             axes, shape = node.params["axes"], node.inputs[0].shape
@@ -287,6 +288,12 @@ class Plan:
         for use in guests:
             if self.loops.is_nest(place := self._position_of(use)):
                 self.joiner.side_by_side(nest, use.nest, nest.whole, place)
+        # A reader that loaded a row's statistic could no longer share a kernel with the reduction behind it.
+        later = [use for use in uses if use.nest.find() is not nest and _is_broadcast(use, self.loops)]
+        if later and follows_reduction(node) and not self._why_not_inline(node, later):
+            for use in later:
+                self._inline(node, use)
+            uses = [use for use in uses if use.term is None]
         for own in self._host(node, uses, nest, index, nest.whole):
             self._inline(node, own)
 
@@ -309,12 +316,10 @@ class Plan:
         needed = {y: own[y] for y in node.outputs if y in self.buffers}
         for y, use in needed.items():
             nest.sinks.append(Sink(self.buffers[y], flatten(index, y.shape), use))
-            nest.pointers += 1
         for use in uses:
             if use.term is None:
                 use.term = Same(needed.setdefault(use.value, own[use.value]))
-                nest.pointers -= 1
-        nest.pointers += len(needed)
+        nest.needs.difference_update(node.outputs)
         return list(needed.values())
 
     def _reduce(self, node: Node, uses: list[Use]) -> None:
@@ -343,7 +348,6 @@ class Plan:
         # The sink of a partial result is placed within its part; the part itself is a matter of the schedule.
         for own in self._host(node, uses, nest, [0, *place] if parts else place, kept):
             own.term = term
-            nest.pointers -= 1
         nest.operations += 1
 
     def _nests_serially(self, node: Node, uses: Sequence[Use]) -> bool:
@@ -360,7 +364,7 @@ class Plan:
         over = flatten(steps, lengths)
         space = nested([*around, *self.loops.order(over)])
         use.term = Looped(over, [self._need(x, _merged(use.index, axes, steps), use.nest, space) for x in node.inputs])
-        use.nest.pointers -= 1
+        use.nest.needs.discard(use.value)
         return True
 
     def _store_pieces(self, node: Node, uses: Sequence[Use]) -> None:
@@ -433,6 +437,10 @@ class Plan:
             if high < first or last < low:
                 return False
         return True
+
+
+def _is_broadcast(use: Use, loops: Loops) -> bool:
+    return points(loops.order(use.space)) > use.value.size
 
 
 def _is_short(node: Node) -> bool:
