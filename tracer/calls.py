@@ -97,7 +97,7 @@ class TracedCall:
         self.on_device = any(is_cupy_array(read.array) for read in reader.arrays) or (trace.uses_cupy and not arrays)
         self._devices = [is_cupy_array(read.array) for read in reader.arrays] + [False] * len(scalars)
         self._inputs = ", ".join(trace.inputs[value].expression for value in (*arrays, *scalars))
-        self._epilogue = epilogue.lines
+        self._epilogue, self.array_count = epilogue.lines, len(arrays)
         self.input_names = [trace.names[value] for value in (*arrays, *scalars)]
 
     def runner(self, call: Callable[..., Any], try_call: Callable[..., Any] | None = None, guarded: bool = True) -> Run:
@@ -109,11 +109,15 @@ class TracedCall:
             lines = [f"out = {pin(try_call)}({self._inputs})", "if out is None:", *(f" {line}" for line in lines)]
         return self._script.function(_PARAMETERS, [*lines, *self._epilogue], guarded)
 
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The arrays that the graph would be given."""
+        return self._script.function(_PARAMETERS, [f"return [{self._inputs}]"], False)(args, kwargs)  # type: ignore[no-any-return]
+
     def difference(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """What keeps this trace from serving another call."""
         if about := self._script.explainer(_PARAMETERS)(args, kwargs):
             return about
-        inputs = self._script.function(_PARAMETERS, [f"return [{self._inputs}]"])(args, kwargs)
+        inputs = self.inputs(args, kwargs)
         for name, x, type_, device in zip(self.input_names, inputs, self.graph.input_types, self._devices):
             if not _fits(x, type_, device):
                 return f"the shape, dtype or kind of {name}"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cinn.prim import dtypes
+from cinn.prim import autodiff, dtypes
 from cinn.prim.elementwise import stop_gradient
 from cinn.prim.errors import CinnError, ConcretizationError
 from cinn.prim.evaluator import evaluate_value, unknown_inputs
@@ -50,6 +50,7 @@ class Trace:
         self.aliases: dict[Value, Value] = {}  # an inner frame's input, and the outer value that it always equals
         self.known: dict[Value, Any] = {}
         self.differentiated: set[Value] = set()
+        self.autodiff: Any = autodiff  # Checks against JAX put theirs in its place.
         self.derivatives = 0  # how many have been begun
         self.layout_matters = self.uses_cupy = False
         self.root = Frame("jit", self)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from cinn.prim import dtypes, layout
 from cinn.prim.constants import constant
 from cinn.prim.elementwise import select
@@ -107,9 +109,8 @@ class Selection:
                 if not x.matches(self.mask, self.axis, self.full.shape):
                     return NotImplemented
                 x = wrap(x.guarded())
-            elif isinstance(x, list | tuple) or (hasattr(x, "ndim") and not isinstance(x, type)):
-                if not _clear_of_mask(convert(as_operand(x)), self.full, self.mask, self.axis):
-                    return NotImplemented
+            elif _is_array_like(x) and not _clear_of_mask(convert(as_operand(x)), self.full, self.mask, self.axis):
+                return NotImplemented
             spread.append(x)
         result = function(*spread, **kwargs)
         if isinstance(result, tuple):
@@ -134,6 +135,10 @@ class Selection:
                 problem = f"The `{function.name}` of an empty selection is not defined."
                 TABLE["debug.require"](wrap(self.mask).any(), problem)
         return function(wrap(self.full), axis, where=wrap(mask), **options)
+
+
+def _is_array_like(x: Any) -> bool:
+    return isinstance(x, list | tuple | Tracer | np.ndarray)
 
 
 def _clear_of_mask(x: Value, full: Value, mask: Value, axis: int) -> bool:

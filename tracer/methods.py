@@ -81,7 +81,9 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[...,
         if (result := in_python(python, *operands)) is not NotImplemented:
             return result
         if counts:  # Python's bools are ints.
-            operands = tuple(item.astype(int) if getattr(item, "dtype", None) == bool else item for item in operands)
+            operands = tuple(
+                item.astype(int) if getattr(item, "dtype", None) is dtypes.bool_ else item for item in operands
+            )
         result = TABLE[name](*operands)
         return tuple(map(weakened, result)) if isinstance(result, tuple) else weakened(result)
 

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cinn.prim import autodiff, batching, dtypes, layout
+from cinn.prim import batching, dtypes, layout
 from cinn.prim.constants import full_like, instantiate
 from cinn.prim.errors import DTypeError, ShapeError
 from cinn.prim.graph import Graph, Scope
@@ -64,7 +64,9 @@ class _Differentiated:
 
     def pullback(self) -> tuple[list[Value], Callable[[Sequence[Value]], list[Value]]]:
         inputs = [*self.primals, *self.traced.captured]
-        outputs, pull = autodiff.vjp(self.graph, inputs, [n < len(self.primals) for n in range(len(inputs))])
+        outputs, pull = active_frame().trace.autodiff.vjp(
+            self.graph, inputs, [n < len(self.primals) for n in range(len(inputs))]
+        )
 
         def pull_back(cotangents: Sequence[Value]) -> list[Value]:
             found = pull([*cotangents, *[None] * (len(outputs) - self.count)])
@@ -132,7 +134,9 @@ def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence
     subject = _Differentiated("jvp", function, primals, {}, range(len(primals)), has_aux)
     seeds = matching(subject.tree, [x.type for x in subject.primals], tuple(tangents), "tangent")
     captured = subject.traced.captured
-    outputs, slopes = autodiff.jvp(subject.graph, [*subject.primals, *captured], [*seeds, *[None] * len(captured)])
+    outputs, slopes = active_frame().trace.autodiff.jvp(
+        subject.graph, [*subject.primals, *captured], [*seeds, *[None] * len(captured)]
+    )
     tangent = pytrees.unflatten(subject.result_tree, wrap(list(map(instantiate, slopes, outputs[: subject.count]))))
     value, aux = subject.traced.result(outputs)
     return (value, tangent, aux) if has_aux else (value, tangent)

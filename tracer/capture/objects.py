@@ -139,7 +139,7 @@ class Proxy:
         if owner is not None and _is_behaviour(found) and not _shadowed(state, name, found):
             return bound(state.reader, owner, name, self, state.cls)
         if type(state) is not State or owner is None or isinstance(found, types.MemberDescriptorType):
-            owner, fallback = _find(state.cls.__mro__, "__getattr__")
+            owner, _ = _find(state.cls.__mro__, "__getattr__")
             if owner and found is ABSENT and name not in state.names():
                 return bound(state.reader, owner, "__getattr__", self, state.cls)(name)
             if (stored := _stored(self, name)) is ABSENT:
@@ -200,7 +200,7 @@ def _stored(proxy: Proxy, name: str) -> Any:
 
 def assign(proxy: Proxy, name: str, value: Any) -> None:
     state = state_of(proxy)
-    owner, found = _find(state.cls.__mro__, name)
+    _, found = _find(state.cls.__mro__, name)
     if not isinstance(found, property):
         _own(proxy, "__dict__")[name] = value
     elif found.fset is None:
