@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from cinn.lowering.cuda import codegen, nvrtc, steps
 from cinn.lowering.cuda.executor import DeviceProgram
+from cinn.lowering.cuda.geometry import MULTIPROCESSORS
 from cinn.lowering.cuda.simulated import SimulatedProgram
 from cinn.lowering.program import Program
 from cinn.lowering.target import Budget, Executable
@@ -19,7 +20,7 @@ BUDGET = Budget(
     parallel_rows=256,
     split_points=4096,
     row_points=16384,
-    parts=1024,
+    parts=6 * MULTIPROCESSORS,  # All blocks of a persistent grid should be resident at once.
     max_params=256,
     max_scalars=2048,
 )

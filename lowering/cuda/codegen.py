@@ -58,7 +58,7 @@ def function(kernel: Kernel, in_place: bool = False, choice: Choice = _DEFAULT) 
     name = kernel.name + "_in_place" * in_place
     lines = [
         f"// {shape.schedule.capitalize()}: {shape.blocks} blocks of {shape.threads} threads.",
-        f'extern "C" __global__ void __launch_bounds__({shape.threads}) {name}(',
+        f'extern "C" __global__ void {_bounds(shape)} {name}(',
         _signature(kernel.params, in_place) + ") {",
         "  const unsigned block_number = blockIdx.x;",
         body,
@@ -110,6 +110,11 @@ def _body(kernel: Kernel, choice: Choice = _DEFAULT) -> tuple[str, Geometry]:
             raise UnsupportedError(f"The kernel {kernel.name} needs {shape.blocks} blocks, more than CUDA allows.")
         known[choice] = writer.text, shape
     return known[choice]
+
+
+def _bounds(shape: Geometry) -> str:
+    """Unless told that one block at a time will do, the assembler spills a row's registers to make room for more."""
+    return f"__launch_bounds__({shape.threads}{', 1' * shape.schedule.endswith('reduction')})"
 
 
 def _pointer_type(param: Param) -> str:

@@ -5,14 +5,22 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from cinn.lowering.cuda.geometry import LOADED_WORDS, MULTIPROCESSORS, THREADS, WARP, Choice, Geometry, ceil_div
+from cinn.lowering.cuda.geometry import (
+    LOADED_WORDS,
+    MULTIPROCESSORS,
+    THREADS,
+    UNROLLED_SCALARS,
+    WARP,
+    Choice,
+    Geometry,
+    ceil_div,
+)
 from cinn.lowering.cuda.operations import value_type
 from cinn.lowering.cuda.scope import Scope
 from cinn.lowering.cuda.sweep import Tiling, best_width, direct_loads, packed, streams, sweep, words
 from cinn.lowering.kernel import Kernel, Load, Placeholder, Range, Scalar, Scatter, Store, points
 from cinn.prim.algebra import Symbol, stride, unflatten
 
-_UNROLLED_SCALARS = 2048  # Beyond this much code, more steps only slow the compiler.
 _TILE = WARP
 _TILE_BYTES = 40 * 1024  # A block may declare 48 KB.
 _SHORTEST_TILED_AXIS = 8
@@ -32,7 +40,7 @@ def schedule(kernel: Kernel, scope: Scope, choice: Choice) -> Geometry:
     loaded = words((load for load in loads if streams(load, size)), width)
     steps = choice.steps or (4 if width > 1 else 8)
     while steps > 1 and not choice.steps:
-        fits = steps * loaded <= LOADED_WORDS and steps * width * len(kernel.scalars) <= _UNROLLED_SCALARS
+        fits = steps * loaded <= LOADED_WORDS and steps * width * len(kernel.scalars) <= UNROLLED_SCALARS
         if fits and packs >= steps * threads * 2 * MULTIPROCESSORS:
             break
         steps //= 2

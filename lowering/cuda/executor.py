@@ -21,7 +21,7 @@ from cinn.lowering.cuda.replay import Replay
 from cinn.lowering.cuda.steps import Grid
 from cinn.lowering.cuda.sweep import VECTOR_BYTES
 from cinn.lowering.program import Buffer, LibraryCall, Pointer, Program
-from cinn.prim.errors import TargetError
+from cinn.prim.errors import DTypeError, TargetError
 
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
 
@@ -220,6 +220,8 @@ def _on_device(cupy: Any, array: Any, buffer: Buffer) -> Any:
     if not isinstance(array, cupy.ndarray):
         # Flat, since for rank 0 CuPy would compile and launch a kernel.
         return cupy.asarray(np.asarray(array, buffer.dtype).ravel()).reshape(buffer.shape)
+    if array.dtype != buffer.dtype:
+        raise DTypeError(f"An array on the device must be in native byte order, not {array.dtype.str}.")
     if not array.flags.c_contiguous:
         return cupy.ascontiguousarray(array)
     if _is_ready(array):

@@ -12,6 +12,7 @@ THREADS = 256
 MULTIPROCESSORS = 132  # An H100 has this many.
 RESIDENT_THREADS = MULTIPROCESSORS * 1024  # enough to hide the latency of memory
 LOADED_WORDS = 32  # registers that a thread fills from memory before it waits for any of them
+UNROLLED_SCALARS = 4096  # Beyond this much code, unrolling only slows the compiler.
 
 
 class Geometry(NamedTuple):

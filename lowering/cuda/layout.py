@@ -12,6 +12,7 @@ from cinn.lowering.cuda.geometry import (
     MULTIPROCESSORS,
     RESIDENT_THREADS,
     THREADS,
+    UNROLLED_SCALARS,
     WARP,
     Choice,
     ceil_div,
@@ -161,8 +162,12 @@ def _held(
     def held_points(stage: Stage) -> int:
         return ceil_div(outline.packs(stage), team) * outline.widths[nest(stage)] * outline.row_width
 
-    peak = max(sum(held_points(stage) * words([scalar], 1) for stage, scalar in items) for items in live)
-    if peak > _HELD_WORDS.get(team, _USUAL_HELD_WORDS) or max(map(held_points, kernel.stages)) > _HELD_POINTS:
+    def weight(scalar: Scalar) -> int:  # 64-bit arithmetic also needs more registers to work in.
+        return 3 if scalar.dtype.itemsize == 8 else 1
+
+    peak = max(sum(held_points(stage) * weight(scalar) for stage, scalar in items) for items in live)
+    most_points = min(_HELD_POINTS, max(2 * UNROLLED_SCALARS // len(kernel.scalars), 8))
+    if peak > _HELD_WORDS.get(team, _USUAL_HELD_WORDS) or max(map(held_points, kernel.stages)) > most_points:
         return None
     steps = tuple(ceil_div(outline.packs(stage), team) for stage in kernel.stages)
     return replace(outline, team=team, steps=steps, keeps=tuple(map(frozenset, keeps)))
@@ -176,5 +181,6 @@ def _looped(kernel: Kernel, outline: Layout) -> Layout:
         loaded = words((load for load in _loads(kernel, stage) if streams(load, size)), width)
         loaded += words((store.value for store in stage.stores if isinstance(store, Accumulate)), width)
         room = LOADED_WORDS // (2 if outline.team > 512 else 1) // max(loaded, 2 * width)
+        room = min(room, UNROLLED_SCALARS // (width * len(kernel.scalars)))
         steps.append(max(1, min(room, _LOOPED_STEPS, ceil_div(outline.packs(stage), outline.team))))
     return replace(outline, steps=tuple(steps), keeps=(frozenset(),) * len(steps))

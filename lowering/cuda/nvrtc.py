@@ -8,8 +8,16 @@ from typing import Any, NamedTuple
 from cinn.prim.errors import CompileError, TargetError
 
 DEFAULT_ARCH = "sm_90"
-# Contraction into FMAs would change the user's arithmetic. Division and square roots are exact by default.
-_OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "--minimal")
+_OPTIONS = (
+    "--std=c++17",
+    "--minimal",
+    "--diag-suppress=177",  # Warnings of unused variables would bury the errors in an edited file.
+    # These four keep the user's arithmetic as it is written.
+    "--fmad=false",
+    "--ftz=false",
+    "--prec-div=true",
+    "--prec-sqrt=true",
+)
 
 
 class Cubin(NamedTuple):

@@ -148,7 +148,13 @@ template <class T, class Combine> __device__ inline void atomic_combine(T* addre
   }
 }
 
-// Reductions across threads.
+// Reductions.
+
+template <class T> INLINE void fill(T& x, T value) { x = value; }
+template <class Row, int N, class T> INLINE void fill(Row (&array)[N], T value) {
+#pragma unroll
+  for (Row& row : array) fill(row, value);
+}
 
 template <class T> __device__ inline T read_lane(T value, int lane) {
   u32 words[(sizeof(T) + 3) / 4] = {};

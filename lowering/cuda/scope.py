@@ -63,11 +63,12 @@ class Scope:
         self.writer, self.locations = writer, locations
         self.bindings: dict[Symbol, Index] = {}
         self.values: dict[Scalar, str] = {}
+        self._folds: dict[Combiner, Fold] = {}
         self._quoted: Location | None = None
 
     def child(self, bindings: Mapping[Symbol, Index]) -> Scope:
         scope = Scope(self.writer, self.locations)
-        scope.bindings = {**self.bindings, **bindings}
+        scope.bindings, scope._folds = {**self.bindings, **bindings}, dict(self._folds)
         scope.values = {scalar: name for scalar, name in self.values.items() if scalar.depends.isdisjoint(bindings)}
         return scope
 
@@ -108,17 +109,21 @@ class Scope:
             return
         address, dtype = "&" + self.element(store.param, store.index, store.offset), store.param.dtype
         element_type = operations.memory_type(dtype)
-        with self.writer.when(self.values[store.condition]):
-            if store.combiner is None:
-                self.writer.line(f"store_any<{element_type}>({address}, {value});")
-            elif store.combiner.name == "add" and dtype in _NATIVE_ADD:
-                self.writer.line(f"atomicAdd(({_NATIVE_ADD[dtype]}*){address}, {_NATIVE_ADD[dtype]}({value}));")
-            else:
-                function = self.fold(store.combiner).function
-                self.writer.line(f"atomic_combine<{element_type}>({address}, {value}, {function});")
+        if store.combiner is None:
+            call = f"store_any<{element_type}>({address}, {value})"
+        elif store.combiner.name == "add" and dtype in _NATIVE_ADD:
+            call = f"atomicAdd(({_NATIVE_ADD[dtype]}*){address}, {_NATIVE_ADD[dtype]}({value}))"
+        else:
+            call = f"atomic_combine<{element_type}>({address}, {value}, {self.fold(store.combiner).function})"
+        self.writer.line(f"if ({self.values[store.condition]}) {call};")
 
     def fold(self, combiner: Combiner) -> Fold:
-        """Declares the combiner's function."""
+        """Declares the combiner's function, unless it is in scope."""
+        if combiner not in self._folds:
+            self._folds[combiner] = self._declare(combiner)
+        return self._folds[combiner]
+
+    def _declare(self, combiner: Combiner) -> Fold:
         writer = self.writer
         types = [value_type(item.dtype) for item in combiner.left]
         fields = [f".item{item}" for item in range(len(types))] if len(types) > 1 else [""]

@@ -72,11 +72,9 @@ def declare(writer: Writer, c_type: str, prefix: str, over: Sequence[Symbol], va
         writer.line(f"{c_type} {name} = {value};")
         return name
     writer.line(f"{c_type} {name}{''.join(f'[{counter.extent}]' for counter in over)};")
-    name += "".join(f"[{counter}]" for counter in over)
     if value is not None:
-        with writer.loops(over):
-            writer.line(f"{name} = {value};")
-    return name
+        writer.line(f"fill({name}, {value});")
+    return name + "".join(f"[{counter}]" for counter in over)
 
 
 def packed(loops: Sequence[Symbol], pack: str, width: int) -> dict[Symbol, Index]:

@@ -46,10 +46,11 @@ def tuned(gpu: Device, grid: Grid, command: KernelCommand, stream: Any) -> Kerne
     def search() -> bytes:
         times = [_milliseconds(gpu, build(number), stream) for number in range(len(variants))]
         times[0] *= _WORTHWHILE
-        return bytes([times.index(min(times))])
+        disk_cache.store(key, winner := bytes([times.index(min(times))]))
+        return winner
 
     key = repr(("launch choice", gpu.name, [variant.key for variant in variants]))
-    return build(_winners.get_or_make(key, lambda: disk_cache.cached(key, search))[0])
+    return build(_winners.get_or_make(key, lambda: disk_cache.load(key) or search())[0])
 
 
 def _milliseconds(gpu: Device, command: KernelCommand, stream: Any) -> float:

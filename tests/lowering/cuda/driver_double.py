@@ -186,7 +186,7 @@ def cuModuleLoadData(module, image):
     (cubin,) = [known for known in sources if known.startswith(header) and known == ctypes.string_at(image, len(known))]
     source, arch = sources[cubin]
     assert arch == "sm_80", "the cubin is for another device"
-    kernels = dict(re.findall(r"__global__ void (?:__launch_bounds__\(\d+\) )?(\w+)\(([^)]*)\)", source))
+    kernels = dict(re.findall(r"__global__ void (?:__launch_bounds__\([\d, ]+\) )?(\w+)\(([^)]*)\)", source))
     create(module, (simulator.Module(source, kernels), kernels))
 
 

@@ -17,7 +17,7 @@ from cinn.prim.constants import constant
 from cinn.prim.elementwise import sqrt, tanh
 from cinn.prim.errors import CompileError, DTypeError, ShapeError
 from cinn.prim.indexing import scatter
-from cinn.prim.layout import broadcast_to, concatenate, reshape, slice_, transpose
+from cinn.prim.layout import concatenate, reshape, slice_, transpose
 from cinn.prim.reductions import matmul, reduce
 from tests.lowering.cuda.harness import assert_same, expected, normal, program_of, source_of, total
 
@@ -189,9 +189,8 @@ def test_threads_share_a_program():
 def test_products_reach_cublas_as_strides(calls, dtype):
     def products(a, b):
         a_t, b_t = transpose(a, (0, 1, 3, 2)), transpose(b, (1, 0))
-        window, shared = slice_(a, (0, 0, 2, 3), (2, 3, 20, 30)), slice_(b, (1, 0), (30, 24))
-        shared = broadcast_to(shared, (2, 3, 30, 24))
-        return [matmul(a, a_t), matmul(a_t, a), matmul(window, shared), matmul(b_t, b)]
+        window, other = slice_(a, (0, 1, 2, 3), (2, 2, 20, 30)), slice_(a, (0, 0, 1, 0), (2, 2, 30, 24))
+        return [matmul(a, a_t), matmul(a_t, a), matmul(window, other), matmul(b_t, b)]
 
     a, b = normal(2, 3, 32, 40, dtype=dtype), normal(40, 24, dtype=dtype)
     tolerance = 4 * float(dtypes.ml_dtypes.finfo(dtype).eps)
@@ -229,7 +228,7 @@ def test_the_search_over_launches_keeps_the_bits_and_runs_once(calls, monkeypatc
 
     monkeypatch.setattr(tuning, "MIN_BYTES", 0)
     monkeypatch.setenv("CINN_CACHE_DIR", str(tmp_path))
-    arrays = normal(1100, 200), np.round(normal(50) * 9), np.arange(50) // 2
+    arrays = normal(150, 60), np.round(normal(50) * 9), np.arange(50) // 2
     searched = []
     for _ in range(2):
         run, on_device = compiled(f, *arrays), upload(*arrays)

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from cinn.lowering.cuda import backend
+from cinn.lowering.cuda import backend, writer
 from cinn.prim import dtypes
 from cinn.prim.constants import iota
 from cinn.prim.elementwise import cast, exp, maximum, sqrt
@@ -204,6 +204,14 @@ def test_colliding_scatters_combine(cuda_target, dtype):
 
     program = check(cuda_target, f, np.ones(37, dtype), updates, ids)
     assert report(program, "sm_80").spilled_bytes == 0
+
+
+def test_64_bit_indices_give_the_same_values(cuda_target, monkeypatch):
+    def f(x):
+        return [softmax(x), total(x * 2, 0), transpose(x, (1, 0)), pad(reshape(x, (x.size,)), [(5, 2)]) + 1]
+
+    monkeypatch.setattr(writer, "_INT_LIMIT", 0)
+    assert "int Index" not in source_of(check(cuda_target, f, normal(45, 301), tolerance=SUMS))
 
 
 def test_indices_are_64_bits_only_where_they_must_be():
