@@ -116,9 +116,12 @@ def outer(item: int, rows: int, vectors: int, ragged_b: bool, ragged_c: bool) ->
     with f.loop(0, _ROWS, rows) as tile:
         numbers = f.clamped(tile.index, rows, _ROWS)
         a_rows = f.lines_of(_A, numbers, strides.a_row)
+        below = f.at(a_rows[-1], strides.a_row)
         with f.loop(0, _DEPTH, carried=[i64(0), _B, *[f.zero] * (rows * vectors)]) as loop:
             offset, b_row, *totals = loop.values
             right = [f.load(f.at(b_row, v * step), b_masks[v]) for v in range(vectors)]
+            if rows > 1:  # Where a is dense, this passes once over the next tile's rows.
+                f.prefetch(f.at(below, f.binary("mul", offset, rows)), level=2)
             for r, a_row in enumerate(a_rows):
                 left = f.splat(f.load_one(f.at(a_row, offset)), f.lanes)
                 for v in range(vectors):

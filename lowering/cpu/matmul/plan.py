@@ -170,17 +170,17 @@ def _tiling(p: Product) -> Tiling:
         # b is read once, so memory sets the pace: follow a few rows a long way, as the prefetcher likes.
         return Tiling(whole, narrow, None, p.m, panel, p.m, 16, HOST.l1_bytes // 2 // (p.m * item), 1024 // item)
 
-    room = HOST.l2_bytes // 2
-    fits = deepest <= 1024 and deepest * min(all_vectors * lanes, 2 * panel) * item <= room
-    depth = deepest if fits else _even(deepest, 2048 // item)
+    # Read in place, a column-major a would touch a new cache line at each step, often in the same few cache sets.
+    transposes = p.a_depth * item > 256 and p.m > 2 * rows and p.n >= most * lanes
+    # Each group of columns transposes a again, so then wide groups matter more than deep blocks.
+    room, width = HOST.l2_bytes // 2, all_vectors * lanes if transposes else min(all_vectors * lanes, 2 * panel)
+    fits = deepest <= 1024 and deepest * width * item <= room
+    depth = deepest if fits else _even(deepest, (1024 if transposes else 2048) // item)
     # Either a panel of b stays in L1 while many rows pass by, or a tile's rows of a do while the panels pass by.
     block_rows = 8 * rows if depth * panel * item <= HOST.l1_bytes // 2 or p.n <= panel else rows
     pack_b = None if in_place else (pack if p.b_column == 1 else pack_transposed, (item,))
     tiling = Tiling(whole, narrow, pack_b, rows, panel, block_rows, depth, room // (depth * item), panel)
-    if p.a_depth * item > 256 and p.m > 2 * rows and p.n >= most * lanes:
-        # Read in place, each step of a tile would touch a new cache line, and often the same few cache sets.
-        return tiling._replace(block_rows=48, transpose_a=(pack_transposed, (item,)))
-    return tiling
+    return tiling._replace(block_rows=48, transpose_a=(pack_transposed, (item,))) if transposes else tiling
 
 
 def _step(p: Product, threads: int) -> Step:
