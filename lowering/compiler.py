@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from cinn.lowering import printing, source_override
+from cinn.lowering.donation import Donating, donate
 from cinn.lowering.kernel import Kernel
 from cinn.lowering.pipeline import lower
 from cinn.lowering.program import Instruction
@@ -25,7 +26,7 @@ class Lowered:
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._target = graph, target
-        self._program = lower(graph, target.budget)
+        self._program, self._donations = donate(lower(graph, target.budget), graph.aliases)
         self._compiled: dict[Hashable, Executable] = {}
 
     @property
@@ -65,7 +66,8 @@ class Lowered:
     def compile(self) -> Executable:
         edits = source_override.fingerprint()
         if edits not in self._compiled:
-            self._compiled.setdefault(edits, self._target.compile(self._program))
+            executable: Any = self._target.compile(self._program)
+            self._compiled.setdefault(edits, Donating(executable, self._donations) if self._donations else executable)
         return self._compiled[edits]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 
@@ -54,7 +55,7 @@ def _expression(scalar: Scalar, operands: list[str]) -> str:
     if isinstance(scalar, Within):
         return _range(scalar.range)
     if isinstance(scalar, Const):
-        return _literal(scalar)
+        return f"const {_literal(scalar)}"
     assert isinstance(scalar, Position)
     return str(scalar.index)
 
@@ -87,6 +88,10 @@ def kernel_text(kernel: Kernel) -> str:
             lines.append(f"    {names[scalar]}: {type_names[scalar.dtype]} = {text}")
         lines += [f"    {_statement(store, names)}" for store in stage.stores]
     return "\n".join(lines)
+
+
+def without_literals(text: str) -> str:
+    return re.sub(r"const \S+", "const", text)
 
 
 def buffer_names(program: Program) -> dict[Buffer, str]:

@@ -18,8 +18,8 @@ from cinn.prim.errors import Location
 class Buffer:
     """A dense array in C order.
 
-    An input is the caller's and is only read. An output is fresh on every call. An internal buffer lives in the
-    program's workspace, and a constant holds `data`.
+    An input is the caller's, and is only read unless it is donated. An output is fresh on every call. An internal
+    buffer lives in the program's workspace, and a constant holds `data`.
     """
 
     role: Literal["input", "output", "internal", "constant"]
@@ -108,6 +108,7 @@ class Program:
     outputs: tuple[Buffer, ...]
     instructions: tuple[Instruction, ...]
     refusals: list[str] = field(default_factory=list)
+    donated: frozenset[Buffer] = frozenset()  # The inputs that it updates in place.
 
     @property
     def kernels(self) -> list[Kernel]:

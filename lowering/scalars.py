@@ -53,7 +53,7 @@ class Builder:
         return self._made[key]
 
     def const(self, value: Any, dtype: DType) -> Const:
-        number = np.asarray(value, dtype)[()]
+        number: Any = np.asarray(value, dtype)[()]
         return self._share((dtype, np.asarray(number).tobytes()), lambda: Const(dtype, (), frozenset(), number))
 
     def position(self, index: Index) -> Scalar:

@@ -74,7 +74,7 @@ class Elementwise(Primitive):
         if len(sources) == len(varying) and all(node.params == sources[0].params for node in sources):
             small = sources[0].inputs[0].shape
             operands = [node.inputs[0] if (node := x.made_by(BROADCAST)) else refilled(x, small) for x in inputs]
-            return BROADCAST.bind(self.bind(*operands, **params), **sources[0].params)  # type: ignore[arg-type]
+            return BROADCAST.bind(self.bind(*operands, **params), **sources[0].params)
         return None
 
     def tangent(self, tangents: Sequence[Tangent], result: Value, *inputs: Value) -> Tangent:

@@ -93,7 +93,10 @@ class TracedCall:
         if any(value not in trace.inputs for value in scalars):
             raise UnsupportedError("A result depends on a value that belongs to an inner function's trace.")
         reusable = [number for number in reusable if not reader.arrays[number].tracer.storage.written]
-        self.graph = Graph(graph.inputs, graph.nodes, graph.outputs, _aliases(graph, reusable, epilogue.result_count))
+        aliases = _aliases(graph, reusable, epilogue.result_count)
+        # An argument that is written back may as well be computed where it is.
+        aliases |= {n: arrays.index(read.value) for n, read in enumerate(epilogue.written, epilogue.result_count)}
+        self.graph = Graph(graph.inputs, graph.nodes, graph.outputs, aliases)
         self.on_device = any(is_cupy_array(read.array) for read in reader.arrays) or (trace.uses_cupy and not arrays)
         self._devices = [is_cupy_array(read.array) for read in reader.arrays] + [False] * len(scalars)
         self._inputs = ", ".join(trace.inputs[value].expression for value in (*arrays, *scalars))

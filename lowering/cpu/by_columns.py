@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from cinn.lowering.cpu import accesses
 from cinn.lowering.cpu.arithmetic import memory_type
-from cinn.lowering.cpu.emit import Reg, i64
+from cinn.lowering.cpu.emit import Reg
 from cinn.lowering.cpu.frame import Frame, State
 from cinn.lowering.cpu.host import HOST
-from cinn.lowering.cpu.sweep import Scratch, lanes_for, needs_whole_vectors, streamed_loads, sweep, work
+from cinn.lowering.cpu.sweep import LOOKAHEAD, Scratch, lanes_for, needs_whole_vectors, streamed_loads, sweep, work
 from cinn.lowering.kernel import Accumulate, Apply, Kernel, Load, Reduction, Scalar, Stage, points, walk
 from cinn.prim import dtypes
-from cinn.prim.algebra import Index, Symbol, flatten, stride
+from cinn.prim.algebra import Symbol, flatten, stride
 
 _RUN = 64  # The most vectors that one running sum takes in before it is added to a sum of such sums.
 _WORTH_KEEPING = 4  # Instructions that a value must cost before later stages read it back.
@@ -41,13 +40,14 @@ class ByColumns:
             if not stage.columns:
                 continue
             along, stack, seen = stage.columns[-1], list(stage.roots), set()
+            outside = self._outside(along)
             while stack:
                 scalar = stack.pop()
                 if scalar in seen or along not in scalar.depends:
                     continue
                 seen.add(scalar)
                 source = computed_by.get(scalar)
-                if source is not None and self._is_costly(scalar, along, number):
+                if source is not None and _is_costly(scalar, along, outside):
                     if scalar not in self.saved[source]:
                         self.saved[source][scalar] = self._place(scalar, stage, self.lanes[number])
                     self.kept[number][scalar] = partial(_read_back, scalar, self.saved[source][scalar])
@@ -56,13 +56,8 @@ class ByColumns:
                     if isinstance(scalar, Apply | Load):
                         computed_by.setdefault(scalar, number)
 
-    def _is_costly(self, scalar: Scalar, along: Symbol, stage: int) -> bool:
-        class Free:
-            def __contains__(_, other: Scalar) -> bool:
-                return along not in other.depends
-
-        scattered = isinstance(scalar, Load) and stride(scalar.index, along) not in (0, 1)
-        return scattered or work([scalar], Free()) > _WORTH_KEEPING  # type: ignore[arg-type]
+    def _outside(self, along: Symbol) -> set[Scalar]:
+        return {scalar for scalar in self.kernel.scalars if along not in scalar.depends}
 
     def _place(self, scalar: Scalar, stage: Stage, lanes: int) -> Callable[[Frame], Reg]:
         shape = [symbol.extent for symbol in stage.columns]
@@ -126,37 +121,24 @@ class ByColumns:
 
     def prefetches(self, number: int) -> list[tuple[Load, int, int]]:
         """What a stage asks for ahead of time: a load, how many elements beyond it, and for which cache."""
-        kernel, stage = self.kernel, self.kernel.stages[number]
-        along = stage.columns[-1]
-        alike = [n for n, other in enumerate(kernel.stages) if other.columns == stage.columns]
-        roots = [root for n in alike for root in kernel.stages[n].roots]
-        loads = streamed_loads(roots, along)
-        row_bytes = points(stage.columns) * sum(load.dtype.itemsize for load in loads)
-        if len(alike) == 1 or not kernel.rows or 4 * row_bytes > HOST.l2_bytes * int(os.environ.get("X_ROW", 1)):
-            first = {load: next(n for n in alike if load in set(walk(kernel.stages[n].roots))) for load in loads}
-            return [
-                (load, int(os.environ.get("X_D", 1024)) // load.dtype.itemsize, int(os.environ.get("X_L", 1)))
-                for load in loads
-                if first[load] == number and os.environ.get("X_D") != "0"
-            ]
+        kernel, columns = self.kernel, self.kernel.stages[number].columns
+        alike = {n: stage.roots for n, stage in enumerate(kernel.stages) if stage.columns == columns}
+        loads = streamed_loads([root for roots in alike.values() for root in roots], columns[-1])
+        row_bytes = points(columns) * sum(load.dtype.itemsize for load in loads)
+        if len(alike) == 1 or not kernel.rows or 4 * row_bytes > HOST.l2_bytes:
+            earlier = set(walk(root for n, roots in alike.items() if n < number for root in roots))
+            new = set(walk(alike[number], earlier))
+            return [(load, LOOKAHEAD // load.dtype.itemsize, 1) for load in loads if load in new]
         # While a row is worked on in cache, memory would be idle. So the next row is fetched meanwhile, each array
         # by the stage that has most time to spare.
-        spare = {n: work(kernel.stages[n].roots, _Kept(self.kept[n], along)) + 1.0 for n in alike}
+        spare = {n: work(roots, {*self.kept[n], *self._outside(columns[-1])}) + 1.0 for n, roots in alike.items()}
         chosen = []
         for load in loads:
             taker = max(spare, key=spare.__getitem__)
             spare[taker] /= 2
             if taker == number and (step := stride(load.index, kernel.rows[-1])):
-                chosen.append((load, step, int(os.environ.get("X_RL", 2))))
-        return chosen if os.environ.get("X_RL") != "0" else []
-
-
-class _Kept:
-    def __init__(self, kept: object, along: Symbol) -> None:
-        self.kept, self.along = kept, along
-
-    def __contains__(self, scalar: Scalar) -> bool:
-        return self.along not in scalar.depends or scalar in self.kept  # type: ignore[operator]
+                chosen.append((load, step, 2))
+        return chosen
 
 
 class _Columns:
@@ -170,7 +152,7 @@ class _Columns:
     def run(self, frame: Frame, depth: int, stop: Reg | int, state: State) -> State:
         columns = self.stage.columns
         step = self.lanes if depth == len(columns) - 1 else 1
-        steps, runs = -(-columns[depth].extent // step), []
+        steps, runs = -(-columns[depth].extent // step), list[int]()
         while self.rounds and steps > _RUN * _RUN ** len(runs):
             runs.insert(0, step * _RUN * _RUN ** len(runs))
         return self._runs(frame, depth, (0, stop), runs, state)
@@ -213,6 +195,11 @@ class _Columns:
         accesses.stores(frame, self.stage.stores)
         combined = self._combined(frame, state, values)
         return [f.select(frame.active, new, old) for new, old in zip(combined, state)] if frame.active else combined
+
+
+def _is_costly(scalar: Scalar, along: Symbol, outside: set[Scalar]) -> bool:
+    scattered = isinstance(scalar, Load) and stride(scalar.index, along) not in (0, 1)
+    return scattered or work([scalar], outside) > _WORTH_KEEPING
 
 
 def _read_back(scalar: Scalar, place: Callable[[Frame], Reg], frame: Frame) -> Reg:

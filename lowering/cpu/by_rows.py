@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from cinn.lowering.cpu import accesses
-from cinn.lowering.cpu.emit import Reg, i64, vector
 from cinn.lowering.cpu.arithmetic import memory_type
+from cinn.lowering.cpu.emit import Reg, i64, vector
 from cinn.lowering.cpu.frame import Frame, State
 from cinn.lowering.cpu.host import HOST
-from cinn.lowering.cpu.sweep import Scratch, lanes_for, needs_whole_vectors, streamed_loads, sweep
+from cinn.lowering.cpu.sweep import LOOKAHEAD, Scratch, lanes_for, needs_whole_vectors, streamed_loads, sweep
 from cinn.lowering.kernel import Kernel, Load, Reduced, Reduction, Scalar, Stage, points, walk
 from cinn.prim import dtypes
 from cinn.prim.algebra import Symbol, stride
@@ -206,12 +205,12 @@ class ByRows:
             with frame.f.loop(*((0, column.extent) if depth else first)) as loop:
                 self._columns(frame.inside({column: loop.index}), span, stage, first, totals, depth + 1)
             return
-        loads = [] if self.crosswise or os.environ.get("X_D") == "0" else streamed_loads(stage.roots, self.along)
+        loads = [] if self.crosswise else streamed_loads(stage.roots, self.along)
 
         def point(inner: Frame) -> None:
             for load in loads:
                 ahead = load.index + self._lookahead(load, stage)
-                accesses.prefetch(frame.f, accesses.address_of(inner, load.param, ahead), int(os.environ.get("X_L", 1)))
+                accesses.prefetch(frame.f, accesses.address_of(inner, load.param, ahead), 1)
             for reduction, arrays in zip(stage.reductions, totals):
                 self._add(inner, reduction, arrays, [inner.wide(operand) for operand in reduction.operands])
             accesses.stores(inner, stage.stores)
@@ -220,7 +219,7 @@ class ByRows:
 
     def _lookahead(self, load: Load, stage: Stage) -> int:
         """How many elements beyond a load lies the one that it will reach a little later."""
-        ahead = int(os.environ.get("X_D", 1024)) // load.dtype.itemsize
+        ahead = LOOKAHEAD // load.dtype.itemsize
         step = stride(load.index, stage.columns[-1]) if stage.columns and self.tiles > 1 else None
         return step * -(-ahead // self.tile) if step else ahead
 
@@ -230,7 +229,7 @@ class ByRows:
         self.origin, stop = span[0], frame.least(f.binary("add", block, lanes), crosswise.extent)
         left = f.splat(f.convert("trunc", f.binary("sub", i64(stop), block), "i32"), lanes)
         active = f.compare("icmp slt", accesses.ramp("i32", lanes), left) if crosswise.extent % lanes else None
-        kept = {}
+        kept: dict[Scalar, Callable[[Frame], Reg]] = {}
         for load in self.transposed:
             squares = self.scratch.array(load.dtype, lanes * self.tile)
             with f.loop(*span) as loop:

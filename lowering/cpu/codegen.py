@@ -14,9 +14,8 @@ from cinn.lowering.cpu.by_columns import ByColumns
 from cinn.lowering.cpu.by_rows import ByRows
 from cinn.lowering.cpu.emit import Function, Reg
 from cinn.lowering.cpu.frame import Frame
-from cinn.lowering.cpu.host import HOST
 from cinn.lowering.cpu.sweep import lanes_for, work
-from cinn.lowering.kernel import Kernel, Scatter, points
+from cinn.lowering.kernel import Kernel, Scalar, Scatter, points
 from cinn.lowering.target import Budget
 
 # These depend on the machine and not on CINN_NUM_THREADS, so that the number of threads never changes a result.
@@ -63,14 +62,12 @@ def generate(kernel: Kernel) -> KernelCode:
 
 
 def _cycles(kernel: Kernel) -> float:
-    total = 0.0
+    total, done = 0.0, set[Scalar]()
     for stage in kernel.stages:
         loops = kernel.rows if kernel.along_rows else stage.columns
         lanes = lanes_for(kernel, loops[-1].extent) if loops else 1
-        accesses_ = len(kernel.params) if stage is kernel.stages[0] else 0
-        per_vector = work(stage.roots, set(kernel.stages[0].reductions)) / 2 + 2 * accesses_ + 1
-        total += kernel.row_count * (
-            points(stage.columns) * per_vector / lanes
-            + 20 * len(stage.reductions) / (lanes if kernel.along_rows else 1)
-        )
-    return total
+        per_vector = 1 + work(stage.roots, done) / 2 + 2 * len(stage.stores)
+        per_row = points(stage.columns) * per_vector / lanes + (0 if kernel.along_rows else 20 * len(stage.reductions))
+        total += kernel.row_count * per_row
+        done.update(stage.reductions)
+    return total + 2 * len(kernel.params) * kernel.row_count / lanes_for(kernel, kernel.row_count)

@@ -10,12 +10,14 @@ from cinn.lowering.cpu.emit import Reg, i64
 from cinn.lowering.cpu.frame import Frame, State
 from cinn.lowering.cpu.host import HOST
 from cinn.lowering.fusion.costs import operation_cost
-from cinn.lowering.kernel import Apply, Kernel, Load, Reduction, Scalar, Stage, points, walk
+from cinn.lowering.kernel import Apply, Kernel, Load, Reduction, Scalar, Stage, walk
 from cinn.prim import dtypes
 from cinn.prim.algebra import Symbol, stride
 from cinn.prim.dtypes import DType
 
 Body = Callable[[Frame, State], State]
+
+LOOKAHEAD = 2048  # Bytes by which prefetches run ahead; the processor's own stop at the end of each page.
 
 
 def lanes_for(kernel: Kernel, extent: int) -> int:

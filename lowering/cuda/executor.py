@@ -60,6 +60,9 @@ class DeviceProgram:
         with cupy.cuda.Device(*numbers):
             ready = [_on_device(cupy, array, buffer) for array, buffer in zip(given, self.program.inputs)]
             results = self._run(device.current(), ready)
+            for array, copy, buffer in zip(given, ready, self.program.inputs):
+                if buffer in self.program.donated and isinstance(array, np.ndarray):
+                    array[...] = copy.get()
             return results if numbers else tuple(x.get() if x.ndim else x.get()[()] for x in results)
 
     def _run(self, gpu: Device, arrays: Sequence[Any]) -> tuple[Any, ...]:

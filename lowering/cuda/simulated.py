@@ -50,6 +50,9 @@ class SimulatedProgram:
             for buffer in {*step.reads, *step.writes}:
                 if buffer.role == "internal" and self._last_use[buffer] is step:
                     del memory[buffer]
+        for buffer, array in zip(self._program.inputs, given):
+            if buffer in self._program.donated:
+                array[...] = memory[buffer].view(buffer.dtype).reshape(buffer.shape)
         results = (memory[buffer].view(buffer.dtype).reshape(buffer.shape) for buffer in self._program.outputs)
         return tuple(result if result.ndim else result[()] for result in results)
 

@@ -75,8 +75,8 @@ def strided(value: Value, stored: Container[Value]) -> Strided:
         return best
     axes = Loops().fresh(value.shape)
     source, index = value, axes
-    while source.node and source.node.primitive in VIEWS:
-        source, index = source.node.inputs[0], viewed(source.node, index)
+    while (node := source.node) and node.primitive in VIEWS:
+        source, index = node.inputs[0], viewed(node, index)
         position = flatten(index, source.shape)
         steps = [stride(position, axis) if isinstance(axis, Symbol) else 0 for axis in axes]
         if None not in steps and (source in stored or source.size <= best.root.size):

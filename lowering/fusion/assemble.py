@@ -4,29 +4,63 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
 
 from cinn.lowering.fusion.build import build_launch
 from cinn.lowering.fusion.nests import Call, Nest, Step
 from cinn.lowering.fusion.plan import Plan
 from cinn.lowering.fusion.terms import Strided
-from cinn.lowering.kernel import Kernel
-from cinn.lowering.program import Instruction, LibraryCall, Pointer, Program, View
+from cinn.lowering.kernel import Const, Kernel
+from cinn.lowering.printing import without_literals
+from cinn.lowering.program import Buffer, Launch, LibraryCall, Pointer, Program, View
 from cinn.prim.algebra import dense_strides
+from cinn.prim.constants import Literal
 from cinn.prim.ir import Value
+
+_MOST_VARIANTS = 3  # Kernels that may differ only in their numbers before those become arguments.
 
 
 def assemble(plan: Plan) -> Program:
+    order = _in_order(plan.steps)
+    launches = {step: build_launch(step, plan, {}) for step in order if isinstance(step, Nest)}
+    launches |= _generalised(launches, plan)
     kernels: dict[str, Kernel] = {}
-    instructions: list[Instruction] = []
-    for step in _in_order(plan.steps):
-        if isinstance(step, Nest):
-            launch = build_launch(step, plan.loops, plan.buffers, plan.budget)
-            launch.kernel = kernels.setdefault(launch.kernel.text, launch.kernel)
-            instructions.append(launch)
-        elif isinstance(step, Call):
-            instructions.append(_library_call(step, plan))
+    for launch in launches.values():
+        launch.kernel = kernels.setdefault(launch.kernel.text, launch.kernel)
+    instructions = [_library_call(step, plan) if isinstance(step, Call) else launches[step] for step in order]
     return Program(plan.inputs, plan.outputs, tuple(instructions), plan.refusals[::-1])
+
+
+def _generalised(launches: Mapping[Any, Launch], plan: Plan) -> dict[Any, Launch]:
+    """Builds anew the kernels that differ only in their numbers, as the steps of a Python loop often do."""
+    if len({launch.kernel.text for launch in launches.values()}) <= _MOST_VARIANTS:
+        return {}
+    families: dict[str, list[Nest]] = defaultdict(list)
+    for nest, launch in launches.items():
+        families[without_literals(launch.kernel.text)].append(nest)
+    rebuilt = {}
+    for family in families.values():
+        if len({launches[nest].kernel.text for nest in family}) <= _MOST_VARIANTS:
+            continue
+        numbers = [[Literal(x.value) for x in launches[nest].kernel.scalars if isinstance(x, Const)] for nest in family]
+        varying = [len(set(column)) > 1 for column in zip(*numbers)]
+        for nest, own in zip(family, numbers):
+            rebuilt[nest] = build_launch(nest, plan, _tables(list(compress(own, varying))))
+    return rebuilt
+
+
+def _tables(numbers: Sequence[Literal]) -> dict[Literal, tuple[Buffer, int]]:
+    """A place for each number, in one constant array per dtype."""
+    places = {}
+    for dtype in {number.array.dtype for number in numbers}:
+        own = [number for number in numbers if number.array.dtype == dtype]
+        table = Buffer("constant", (len(own),), dtype, np.array([number.array for number in own]))
+        places |= {number: (table, position) for position, number in enumerate(own)}
+    return places
 
 
 def _in_order(steps: Sequence[Step]) -> list[Step]:

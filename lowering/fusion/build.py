@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 from cinn.lowering.fusion.arrange import Space, arrange, gather_position, load_mask
 from cinn.lowering.fusion.costs import operation_cost
-from cinn.lowering.fusion.loops import Loops
 from cinn.lowering.fusion.nests import Nest
+from cinn.lowering.fusion.plan import Plan
 from cinn.lowering.fusion.terms import Chosen, Computed, Gathered, Loaded, Looped, Same, Sink, Unrolled, Use
 from cinn.lowering.kernel import (
     Accumulate,
@@ -29,34 +29,32 @@ from cinn.lowering.kernel import (
 )
 from cinn.lowering.program import Buffer, Launch, Pointer
 from cinn.lowering.scalars import Builder, as_index, combiner, interval
-from cinn.lowering.target import Budget
 from cinn.prim import dtypes
 from cinn.prim.algebra import Expr, Index, Symbol, bounds, flatten, substitute, symbols
-from cinn.prim.constants import FULL, IOTA
+from cinn.prim.constants import FULL, IOTA, Literal
 from cinn.prim.dtypes import DType
 from cinn.prim.errors import Location, UnsupportedError
-from cinn.prim.ir import Node, Value
+from cinn.prim.ir import Node
 
 # The value of each unrolled loop.
 Binding: TypeAlias = tuple[int, ...]
 # Asks for the scalars that it needs by yielding, so that a long chain needs no deep stack.
 Recipe: TypeAlias = Generator[tuple[Use, Binding], Scalar, Scalar]
 
-import os
-
-_BULKY_READ, _BULKY_WRITE = 2 << 20, int(os.environ.get("X_NT", 4)) << 20
+_BULKY_READ, _BULKY_WRITE = 2 << 20, 4 << 20
 _VERBS = {"add": "sum", "mul": "prod", "maximum": "max", "minimum": "min", "argmaximum": "argmax"}
 _VERBS |= {"argminimum": "argmin", "and": "all", "or": "any"}
 
 
-def build_launch(nest: Nest, loops: Loops, buffers: Mapping[Value, Buffer], budget: Budget) -> Launch:
-    return _KernelWriter(nest, loops, buffers, budget).launch()
+def build_launch(nest: Nest, plan: Plan, variables: Mapping[Literal, tuple[Buffer, int]]) -> Launch:
+    """The numbers in `variables` are read from those places, and not written into the kernel."""
+    return _KernelWriter(nest, plan, variables).launch()
 
 
 class _KernelWriter:
-    def __init__(self, nest: Nest, loops: Loops, buffers: Mapping[Value, Buffer], budget: Budget) -> None:
-        self.nest, self.loops, self.buffers = nest, loops, buffers
-        self.layout = arrange(nest, loops, buffers, budget)
+    def __init__(self, nest: Nest, plan: Plan, variables: Mapping[Literal, tuple[Buffer, int]]) -> None:
+        self.nest, self.loops, self.buffers, self.variables = nest, plan.loops, plan.buffers, variables
+        self.layout = arrange(nest, plan.loops, plan.buffers, plan.budget)
         self.b = Builder()
         self.params: dict[tuple[Buffer, bool], Param] = {}
         self.scalars: dict[tuple[Use, Binding], Scalar] = {}
@@ -95,11 +93,11 @@ class _KernelWriter:
                 ready[scalar] += 1
         for space, store in stores:
             work[max(ready[operand] for operand in store.operands), spaces.index(space)][1].append(store)
-        return tuple(
-            Stage(tuple(space.columns) if space else (), tuple(reductions), tuple(writes), space and space.limit)
-            for (_, number), (reductions, writes) in sorted(work.items(), key=lambda item: item[0])
-            for space in [spaces[number]]
-        )
+        stages = []
+        for key in sorted(work):
+            space, (reductions, writes) = spaces[key[1]] or Space(frozenset(), []), work[key]
+            stages.append(Stage(tuple(space.columns), tuple(reductions), tuple(writes), space.limit))
+        return tuple(stages)
 
     def _space(self, planned: frozenset[Symbol]) -> Space | None:
         if not planned:
@@ -200,6 +198,9 @@ class _KernelWriter:
         elif isinstance(term, Unrolled | Looped):
             result = yield from self._reduced(use, node, term, at)
         elif node.primitive is FULL:
+            if variable := self.variables.get(node.params["value"]):
+                self.origins[variable[0], False] = 0
+                return b.load(*self._pointer(variable[0], False, use.value.dtype, variable[1]))
             return b.const(node.params["value"].array, use.value.dtype)
         elif node.primitive is IOTA:
             return b.position(self._index(use.index[node.params["axis"]], at))
@@ -214,10 +215,12 @@ class _KernelWriter:
         return result
 
     def _chosen(self, term: Chosen, at: Binding) -> Recipe:
-        b, branches = self.b, []
+        b = self.b
+        branches: list[tuple[Scalar, Scalar]] = []
         for number, (ranges, use) in enumerate(term.cases, 1):
-            tests = [b.within(range_) for range_ in self._ranges(ranges, at)]
-            condition = reduce(lambda x, y: b.apply("and", x, y), tests, b.const(True, dtypes.bool_))
+            condition: Scalar = b.const(True, dtypes.bool_)
+            for range_ in self._ranges(ranges, at):
+                condition = b.apply("and", condition, b.within(range_))
             known = bool(condition.value) if isinstance(condition, Const) else None
             if known is not False or (number == len(term.cases) and not branches):
                 branches.append((condition, (yield use, at)))

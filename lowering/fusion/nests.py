@@ -49,7 +49,7 @@ class Step:
                     return True
                 if step not in seen:
                     seen.add(step)
-                    stack.append(step)  # type: ignore[arg-type]
+                    stack.append(step)
         return False
 
 
