@@ -171,7 +171,7 @@ def _tiling(p: Product) -> Tiling:
         return Tiling(whole, narrow, None, p.m, panel, p.m, 16, HOST.l1_bytes // 2 // (p.m * item), 1024 // item)
 
     # Read in place, a column-major a would touch a new cache line at each step, often in the same few cache sets.
-    transposes = p.a_depth * item > 256 and p.m > 2 * rows and p.n >= most * lanes
+    transposes = p.a_row == 1 and p.a_depth * item > 256 and p.m > 2 * rows and p.n >= most * lanes
     # Each group of columns transposes a again, so then wide groups matter more than deep blocks.
     room, width = HOST.l2_bytes // 2, all_vectors * lanes if transposes else min(all_vectors * lanes, 2 * panel)
     fits = deepest <= 1024 and deepest * width * item <= room
@@ -203,13 +203,13 @@ def _planned(p: Product, tiling: Tiling, groups: int, unit_rows: int) -> Step:
     groups, segment_units = _ceil(p.n, group_columns), _ceil(p.m, unit_rows)
     strides = [item * stride for stride in (p.a_row, p.a_depth, p.b_depth, p.b_column, p.c_row, p.c_column)]
     seen, panel_bytes = list(strides), panel * p.b_column * item
+    # Packed panels, and packed rows of a, lie an odd number of vectors apart and so start in different cache sets.
+    depth_vectors = _ceil(tiling.block_depth, p.lanes)
     if tiling.pack_b:
         seen[2:4] = panel * item, item
-        panel_bytes = (
-            _ceil(tiling.block_depth, p.lanes) * p.lanes * panel * item + 64
-        )  # Panels start in different sets.
+        panel_bytes = depth_vectors * p.lanes * panel * item + 64
     b_bytes = 64 + (group_columns // panel * panel_bytes if tiling.pack_b else 0)
-    a_columns = (_ceil(tiling.block_depth, p.lanes) | 1) * p.lanes if tiling.transpose_a else 0
+    a_columns = (depth_vectors | 1) * p.lanes if tiling.transpose_a else 0
     if tiling.transpose_a:
         seen[0:2] = a_columns * item, item
     uneven = (p.matrices - p.matrices // p.batch[0].size, p.last_k) if p.last_k else (p.matrices, p.k)
@@ -223,7 +223,9 @@ def _planned(p: Product, tiling: Tiling, groups: int, unit_rows: int) -> Step:
     units = p.matrices * groups * segment_units
     vector_terms = p.m * p.k * (p.n / p.lanes if _by_inner_products(p) else _ceil(p.n, p.lanes))
     cycles = p.matrices * (100 + vector_terms / 2 + (p.m + p.n) * p.k * item / 16)
-    repacks = tiling.pack_b and tiling.block_depth < p.k
+    least_rows = tiling.block_rows if tiling.transpose_a else tiling.tile_rows
+    if tiling.pack_b and tiling.block_depth < p.k:  # Every call packs all of its b anew.
+        least_rows = min(p.m, 512)
     traceable = groups == 1 and units <= _MAX_TRACED_UNITS
     return Step(
         function=function,
@@ -235,9 +237,7 @@ def _planned(p: Product, tiling: Tiling, groups: int, unit_rows: int) -> Step:
         scratch_bytes=b_bytes + tiling.block_rows * a_columns * item,
         footprint=lambda n, block: _footprint(p, unit_rows, n - 1, block) if n and traceable else None,
         share=Fraction(p.k, (p.batch[0].size - 1) * p.k + p.last_k) if p.last_k else Fraction(1, units),
-        grain=_ceil(
-            min(p.m, 512) if repacks else tiling.block_rows if tiling.transpose_a else tiling.tile_rows, unit_rows
-        ),
+        grain=_ceil(least_rows, unit_rows),
     )
 
 

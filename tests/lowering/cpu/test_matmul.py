@@ -103,6 +103,13 @@ def test_batches_broadcast(shared):
     np.testing.assert_array_equal(multiply(a, b), a @ b)
 
 
+def test_strided_vectors_that_share_a_matrix():
+    rng = np.random.default_rng(1)
+    a = operand(rng, (40, 30, 70), np.float32)[:, :, :1].swapaxes(1, 2)
+    b = np.broadcast_to(operand(rng, (30, 80), np.float32), (40, 30, 80))
+    np.testing.assert_array_equal(multiply(a, b), a @ b)
+
+
 @pytest.mark.parametrize("dtype", [dtypes.float16, dtypes.bfloat16], ids=str)
 def test_half_precision_is_summed_in_float32(dtype):
     check((2, 9, 40, 21), dtype)
