@@ -29,9 +29,7 @@ def fuse_chains(steps: Sequence[Step | LibraryCall], threads: int) -> list[Work 
         elif len(chain) <= MAX_CHAIN and (strips := graph.strips(chain, threads)):
             fused.append((chain, strips))
         else:
-            middle = (
-                len(chain) // 2 if len(chain) <= MAX_CHAIN else len(chain) // (2 * MAX_CHAIN) * MAX_CHAIN or MAX_CHAIN
-            )
+            middle = len(chain) // 2
             pending += [*graph.connected(chain[:middle]), *graph.connected(chain[middle:])]
     return list(_in_order(sorted(fused, key=lambda pair: pair[0]), graph.after))
 

@@ -129,14 +129,17 @@ def cut(members: Sequence[Member], private: Container[Buffer], threads: int) -> 
     )
     quantum = next((quantum for quantum in quanta if quantum <= wanted * 3 / 2), quanta[-1])
     multiple = max(1, round(wanted / quantum))
-    while math.ceil(1 / (multiple * quantum)) >= max(2, 3 * threads - 2):
+    best = None
+    while math.ceil(1 / (multiple * quantum)) >= max(2, 3 * threads - 2):  # Taller strips recompute less.
         strips = _lay_out(members, exact, private, multiple * quantum)
-        if strips is None or strips.scratch_bytes > HOST.l2_bytes * 5 // 4:
-            return None
+        if strips is None or strips.scratch_bytes > HOST.l2_bytes * (3 / 5 if best else 5 / 4):
+            break
         if cost(strips) <= total * (1 + MAX_RECOMPUTED):
-            return strips
+            best = strips
+        if cost(strips) <= total * (1 + MAX_RECOMPUTED / 3):
+            break
         multiple += -(-multiple // 2)
-    return None
+    return best
 
 
 def _lay_out(
