@@ -13,7 +13,7 @@ struct bf16 { u16 bits; };
 
 #define INLINE __device__ __forceinline__
 
-// `Bits` is as wide as the type. In `Wrapping`, arithmetic is never promoted to a signed int, whose overflow is undefined.
+// `Bits` is as wide as the type. `Wrapping` is never promoted to a signed int, whose overflow is undefined.
 template <int BYTES> struct Unsigned;
 template <> struct Unsigned<1> { typedef u8 Bits; typedef u32 Wrapping; };
 template <> struct Unsigned<2> { typedef u16 Bits; typedef u32 Wrapping; };
@@ -41,8 +41,11 @@ template <class T> __device__ inline T int_neg(T x) { return int_sub(T(0), x); }
 template <class T> __device__ inline T int_abs(T x) { return is_negative(x) ? int_neg(x) : x; }
 template <class T> __device__ inline T int_quot(T x, T y) { return !y ? 0 : is_minus_one(y) ? int_neg(x) : x / y; }
 template <class T> __device__ inline T int_rem(T x, T y) { return !y || is_minus_one(y) ? 0 : x % y; }
-template <class T> __device__ inline T int_shl(T x, T n) { return Bits<T>(n) < 8 * sizeof(T) ? Wrapping<T>(x) << n : 0; }
 template <class T> __device__ inline T int_popcount(T x) { return __popcll(Bits<T>(x)); }
+
+template <class T> __device__ inline T int_shl(T x, T n) {
+  return Bits<T>(n) < 8 * sizeof(T) ? Wrapping<T>(x) << n : 0;
+}
 
 template <class T> __device__ inline T int_shr(T x, T n) {
   return Bits<T>(n) < 8 * sizeof(T) ? x >> n : is_negative(x) ? T(-1) : 0;
@@ -56,8 +59,8 @@ template <class T> __device__ inline T int_pow(T base, T exponent) {
   return power;
 }
 
-template <class T> __device__ inline T floor_div(T x, T divisor) { return x / divisor - (x % divisor < 0); }
-template <class T> __device__ inline T floor_mod(T x, T divisor) { return x % divisor + (x % divisor < 0 ? divisor : 0); }
+template <class T> __device__ inline T floor_div(T x, T y) { return x / y - (x % y < 0); }
+template <class T> __device__ inline T floor_mod(T x, T y) { return x % y + (x % y < 0 ? y : 0); }
 
 // Casts. Out of range, x86-64 gives the least integer, where a GPU would saturate.
 
@@ -177,7 +180,8 @@ __device__ inline T combine_threads(T value, Combine combine) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   constexpr int SPAN = COUNT * STRIDE, LANES = SPAN < 32 ? SPAN : 32;
 #pragma unroll
-  for (int distance = STRIDE; distance < LANES; distance *= 2) value = combine(value, read_lane(value, lane ^ distance));
+  for (int distance = STRIDE; distance < LANES; distance *= 2)
+    value = combine(value, read_lane(value, lane ^ distance));
   if constexpr (SPAN > 32) {
     constexpr int GROUPS = STRIDE < 32 ? STRIDE : 32, GAP = STRIDE / GROUPS, WARPS = SPAN / 32 / GAP;
     T* shared = (T*)scratch<(THREADS / 32 * GROUPS * sizeof(T) + 7) / 8>();

@@ -77,6 +77,7 @@ class _Schedule:
     def _each_row(self) -> Iterator[Scope]:
         writer, count = self.writer, self.row_packs
         loop = f"for (Index base = block * {self.teams}; base < {count}; base += {self.blocks * self.teams})"
+        tiers = self._start_tiers()
         with writer.block(loop) if self.persistent else contextlib.nullcontext():
             row = "base + team" if self.persistent else f"block * {self.teams} + team"
             if self.active:  # A team past the end has no points, but goes through the shuffles and barriers.
@@ -84,6 +85,27 @@ class _Schedule:
                 row = f"active ? {row} : {count - 1}"
             writer.define("row", self.kernel.row_count, row)
             yield self.top.child(packed(self.kernel.rows, "row", self.layout.row_width))
+            for fold, tier, lower, upper in tiers:
+                with writer.when(f"(base / {self.blocks * self.teams} + 1) % {_CHAIN**tier} == 0"):
+                    writer.line(fold.into(upper, lower))
+                    writer.line(f"{lower} = {fold.identity};")
+        for fold, _, lower, upper in reversed(tiers):
+            writer.line(fold.into(lower, upper))
+
+    def _start_tiers(self) -> list[tuple[Fold, int, str, str]]:
+        """A sum to one number is handed up from variable to variable as the rows go by, so that no chain is long.
+
+        A column sum has no registers to spare for that, and NumPy too adds its rows one after another.
+        """
+        tiers, trips = [], ceil_div(self.row_packs, self.blocks * self.teams)
+        for store in (store for stage in self.kernel.stages if not stage.columns for store in stage.stores):
+            if store in self.sums and store.value.dtype in FLOAT:
+                (fold, lower), tier = self.sums[store], 1
+                while _CHAIN**tier < trips:
+                    upper = declare(self.writer, fold.type, "tier", (), fold.identity)
+                    tiers.append((fold, tier, lower, upper))
+                    lower, tier = upper, tier + 1
+        return tiers
 
     def _hoist(self, row: Scope, stage: Stage) -> None:
         """Computes what is the same for all of a stage's columns."""

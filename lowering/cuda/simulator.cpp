@@ -229,7 +229,8 @@ void run_warp(unsigned first) {
       if (failed) return;
     }
     unsigned present = 0;
-    for (thread = first; thread < end; ++thread) present |= unsigned(fibers[thread].state == AT_SHUFFLE) << thread % WARP;
+    for (thread = first; thread < end; ++thread)
+      present |= unsigned(fibers[thread].state == AT_SHUFFLE) << thread % WARP;
     for (thread = first; thread < end; ++thread) {
       Fiber& fiber = fibers[thread];
       if (fiber.state != AT_SHUFFLE) continue;
@@ -336,8 +337,8 @@ unsigned sim_shuffle(unsigned mask, unsigned value, unsigned source_lane) {
 
 float half_bits_to_float(uint16_t bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
-                                    : std::ldexp(float(exponent ? fraction + 1024 : fraction), std::max(exponent, 1) - 25);
+  const float finite = std::ldexp(float(exponent ? fraction + 1024 : fraction), std::max(exponent, 1) - 25);
+  const float size = exponent < 31 ? finite : fraction ? NAN : INFINITY;
   return bits >> 15 ? -size : size;
 }
 

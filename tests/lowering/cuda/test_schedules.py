@@ -159,6 +159,15 @@ def test_long_sums_are_as_accurate_as_pairwise_ones(cuda_target, axis):
     np.testing.assert_allclose(result, float(np.float32(0.1)) * 2**19, rtol=5e-7)
 
 
+def test_a_total_across_many_rows_is_as_accurate_as_a_pairwise_one(cuda_target):
+    def f(x):
+        return total(reduce("add", x + reduce("maximum", x, [1], keepdims=True), [1]), 0)
+
+    x = np.full((40_003, 32), 0.1, np.float32)
+    program = check(cuda_target, f, x, tolerance=5e-7, budget=dataclasses.replace(EAGER, parallel_rows=2, parts=2))
+    assert "row and column reduction" in schedules(program)
+
+
 def test_tuple_states_find_the_first_extreme_or_nan(cuda_target):
     x = np.round(normal(37, 300))
     x[5, [70, 200]] = x[[9, 30], 11] = np.nan
