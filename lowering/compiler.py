@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -21,12 +23,25 @@ from cinn.prim.passes import decompose, simplify
 _UNNAMED_LIMIT = 256
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many objects that stay, and Python's searches for garbage among them grow faster than it does."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Lowered:
     """A graph as kernels and library calls for one target. Nothing here needs a device."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._target = graph, target
-        self._program, self._donations = donate(lower(graph, target.budget), graph.aliases)
+        with _collector_paused():
+            self._program, self._donations = donate(lower(graph, target.budget), graph.aliases)
         self._compiled: dict[Hashable, Executable] = {}
 
     @property
@@ -66,7 +81,8 @@ class Lowered:
     def compile(self) -> Executable:
         edits = source_override.fingerprint()
         if edits not in self._compiled:
-            executable: Any = self._target.compile(self._program)
+            with _collector_paused():
+                executable: Any = self._target.compile(self._program)
             self._compiled.setdefault(edits, Donating(executable, self._donations) if self._donations else executable)
         return self._compiled[edits]
 

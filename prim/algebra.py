@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 UNBOUNDED = 2**62
+_NO_SYMBOLS: frozenset[Symbol] = frozenset()
 
 
 class Expr:
@@ -32,12 +33,15 @@ class Expr:
         return isinstance(other, Expr) and self.key == other.key
 
     def __add__(self, other: Index) -> Index:
-        return linear(((self, 1), (other, 1)))
+        if isinstance(other, Expr):
+            return linear(((self, 1), (other, 1)))
+        shift = int(other)
+        return _sum(self.terms, self.constant + shift) if shift else self
 
     __radd__ = __add__
 
     def __sub__(self, other: Index) -> Index:
-        return linear(((self, 1), (other, -1)))
+        return linear(((self, 1), (other, -1))) if isinstance(other, Expr) else self + -int(other)
 
     def __rsub__(self, other: Index) -> Index:
         return linear(((self, -1), (other, 1)))
@@ -47,7 +51,7 @@ class Expr:
 
     def __mul__(self, other: Index) -> Index:
         if not isinstance(other, Expr):
-            return linear(((self, int(other)),))
+            return self if other == 1 else linear(((self, int(other)),))
         products = [(Product.of(a, b), m * n) for a, m in self.terms for b, n in other.terms]
         return linear([*products, (self, other.constant), (other - other.constant, self.constant)])
 
@@ -149,8 +153,6 @@ def linear(pairs: Iterable[tuple[Index, int]]) -> Index:
     terms = [term for term in coefficients.items() if term[1]]
     if not terms:
         return constant
-    if len(terms) == 1 and terms[0][1] == 1 and not constant:
-        return terms[0][0]
     for atom, n in terms:
         if type(atom) is Remainder:  # n * (x % d) + n * d * (x // d) is n * x.
             whole = atom.operand // atom.divisor
@@ -158,12 +160,23 @@ def linear(pairs: Iterable[tuple[Index, int]]) -> Index:
                 others = [term for term in terms if term[0] != atom and term[0] != whole]
                 return linear([*others, (atom.operand, n), (constant, 1)])
     terms.sort(key=lambda term: (-abs(term[1]), term[0].key))
+    return _sum(tuple(terms), constant)
+
+
+def _sum(terms: tuple[tuple[Atom, int], ...], constant: int) -> Expr:
+    """The expression with these terms, which are already in canonical order."""
+    if len(terms) == 1 and terms[0][1] == 1 and not constant:
+        return terms[0][0]
+    low = high = constant
+    key, found = "", _NO_SYMBOLS
+    for atom, n in terms:
+        low += n * (atom.low if n > 0 else atom.high)
+        high += n * (atom.high if n > 0 else atom.low)
+        key += f"{n}*{atom.key}+"
+        found |= atom.symbols
     expr = Expr()
-    expr.terms, expr.constant = tuple(terms), constant
-    expr.low = constant + sum(n * (atom.low if n > 0 else atom.high) for atom, n in terms)
-    expr.high = constant + sum(n * (atom.high if n > 0 else atom.low) for atom, n in terms)
-    expr.key = "+".join([f"{n}*{atom.key}" for atom, n in terms]) + f"+{constant}"
-    expr.symbols = frozenset().union(*[atom.symbols for atom, _ in terms])
+    expr.terms, expr.constant, expr.key = terms, constant, f"{key}{constant}"
+    expr.low, expr.high, expr.symbols = low, high, found
     return expr
 
 
@@ -173,6 +186,8 @@ def _divide(x: Index, divisor: int) -> tuple[Index, Index]:
         raise ValueError(f"an index can be divided only by a positive integer, not {divisor}")
     if not isinstance(x, Expr):
         return divmod(x, divisor)
+    if divisor == 1:
+        return x, 0
     if x.low // divisor == x.high // divisor:
         return x.low // divisor, x - x.low // divisor * divisor
     carried, constant = divmod(x.constant, divisor)
@@ -244,7 +259,7 @@ def product(factors: Iterable[Index]) -> Index:
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     """The strides, in elements, of a C-ordered array."""
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple([math.prod(shape[axis:]) for axis in range(1, len(shape) + 1)])
 
 
 def flatten(index: Sequence[Index], shape: Sequence[int]) -> Index:
