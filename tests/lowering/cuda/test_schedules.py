@@ -163,8 +163,8 @@ def test_a_total_across_many_rows_is_as_accurate_as_a_pairwise_one(cuda_target):
     def f(x):
         return total(reduce("add", x + reduce("maximum", x, [1], keepdims=True), [1]), 0)
 
-    x = np.full((40_003, 32), 0.1, np.float32)
-    program = check(cuda_target, f, x, tolerance=5e-7, budget=dataclasses.replace(EAGER, parallel_rows=2, parts=2))
+    x = np.full((40_003, 32), 0.1)
+    program = check(cuda_target, f, x, tolerance=2e-15, budget=dataclasses.replace(EAGER, parallel_rows=2, parts=2))
     assert "row and column reduction" in schedules(program)
 
 
