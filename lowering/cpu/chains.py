@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from cinn.lowering.cpu.host import HOST
-from cinn.lowering.cpu.strips import Member, Strips, cut
+from cinn.lowering.cpu.strips import Member, Reach, Strips, cut
 from cinn.lowering.cpu.work import Step, Work
 from cinn.lowering.memory import dependencies
 from cinn.lowering.program import Buffer, LibraryCall
@@ -44,7 +44,8 @@ class _Graph:
 
     def __init__(self, steps: Sequence[Step | LibraryCall]) -> None:
         self.after = dependencies(steps)
-        self.members = {n: Member(s) for n, s in enumerate(steps) if isinstance(s, Step) and not s.overwrites}
+        memo: dict[object, Reach | None] = {}
+        self.members = {n: Member(s, memo) for n, s in enumerate(steps) if isinstance(s, Step) and not s.overwrites}
         self.writers: dict[Buffer, set[int]] = defaultdict(set)
         self.readers: dict[Buffer, set[int]] = defaultdict(set)
         for number, step in enumerate(steps):

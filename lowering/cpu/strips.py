@@ -45,18 +45,20 @@ class Reach:
 class Member:
     """A step as strips see it: in blocks of units, few enough that each can be given its own bounds."""
 
-    def __init__(self, original: Step) -> None:
+    def __init__(self, original: Step, reaches: dict[object, Reach | None]) -> None:
+        """`reaches` is a memo that members share, since a long program launches the same few kernels again."""
         self.step = original.by_rows or original
         self.block = 1 << ((self.step.units - 1) // _MAX_BLOCKS).bit_length()
         self.blocks, self.share = -(-self.step.units // self.block), self.step.share * self.block
-        self._reaches: dict[Buffer, Reach | None] = {}
+        self._reaches = reaches
 
     def reach(self, buffer: Buffer) -> Reach | None:
-        if buffer not in self._reaches:
-            places = [(n, pointer.offset) for n, pointer in enumerate(self.step.arguments) if pointer.buffer is buffer]
+        places = [(n, pointer.offset) for n, pointer in enumerate(self.step.arguments) if pointer.buffer is buffer]
+        key = self.step.footprint, buffer.nbytes, *places
+        if key not in self._reaches:
             known = [(ends[0] + at, ends[1] + at) for n, at in places if (ends := self.step.footprint(n, self.block))]
-            self._reaches[buffer] = Reach(known, buffer.nbytes) if len(known) == len(places) else None
-        return self._reaches[buffer]
+            self._reaches[key] = Reach(known, buffer.nbytes) if len(known) == len(places) else None
+        return self._reaches[key]
 
     def known_reach(self, buffer: Buffer) -> Reach:
         reach = self.reach(buffer)
