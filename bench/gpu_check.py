@@ -51,8 +51,12 @@ def checks() -> list[Check]:
     return [
         Check("device and libraries", ["-c", _DESCRIBE], 20),
         Check("streams, graphs, cuBLAS", [*pytest, f"{ours}/executor_cases.py"], 45),
-        Check("schedules, operations", [*pytest, *workers, ours, "-k", "not sim and not test_executor"], 60),
-        Check("the suite on cuda", [*pytest, *workers, "tests", f"--ignore={ours}", "-k", "cuda and not sim"], 130),
+        Check(
+            "schedules, operations", [*pytest, *workers, ours, "-k", "not (cuda-sim or simulator or test_executor)"], 60
+        ),
+        Check(
+            "the suite on cuda", [*pytest, *workers, "tests", f"--ignore={ours}", "-k", "cuda and not cuda-sim"], 130
+        ),
         Check("benchmark", ["-m", "bench", "--target", "cuda"], 190),
     ]
 
