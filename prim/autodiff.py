@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from cinn.prim.cotangents import Cotangent
 from cinn.prim.dtypes import INEXACT
 from cinn.prim.graph import Graph, ancestors, interpret, rebind
 from cinn.prim.ir import Node, Tangent, Value, current_effects, current_location
@@ -37,25 +39,25 @@ def pullback(seeds: Sequence[Tangent], outputs: Sequence[Tangent]) -> Pullback:
             steps.append((node, flags))
 
     def pull(cotangents: Sequence[Tangent]) -> list[Tangent]:
-        sums: dict[Value, Value] = {}
+        sums: dict[Value, Cotangent] = defaultdict(Cotangent)
 
         def accumulate(values: Sequence[Tangent], terms: Sequence[Tangent]) -> None:
             for value, term in zip(values, terms, strict=True):
                 if value is not None and term is not None and value in linear:
-                    sums[value] = sums[value] + term if value in sums else term
+                    sums[value].add(term)
 
         accumulate(outputs, cotangents)
         outer = current_location.get()
         try:
             for node, flags in reversed(steps):
-                given = [sums.pop(output, None) for output in node.outputs]
+                given = [sums.pop(output).total() if output in sums else None for output in node.outputs]
                 if any(cotangent is not None for cotangent in given):
                     current_location.set(node.location or outer)
                     cotangent = given if node.primitive.multiple else given[0]
                     accumulate(node.inputs, node.primitive.transpose(cotangent, flags, *node.inputs, **node.params))
         finally:
             current_location.set(outer)
-        return [None if seed is None else sums.get(seed) for seed in seeds]
+        return [sums[seed].total() if seed is not None and seed in sums else None for seed in seeds]
 
     return pull
 

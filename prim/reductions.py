@@ -17,6 +17,7 @@ from cinn.prim.errors import DTypeError, ShapeError
 from cinn.prim.ir import ELEMENTWISE, ArrayType, Dim, Primitive, Tangent, Value
 from cinn.prim.layout import (
     BROADCAST,
+    TRANSPOSE,
     Axes,
     all_batched,
     broadcast,
@@ -156,14 +157,22 @@ class Matmul(Primitive):
         if all(linear):
             return super().transpose()
         if linear[0]:
-            return [matmul(cotangent, matrix_transpose(b)), None]
-        return [None, matmul(matrix_transpose(a), cotangent)]
+            return [_product_for(a, cotangent, matrix_transpose(b)), None]
+        return [None, _product_for(b, matrix_transpose(a), cotangent)]
 
     def batch(self, size: Dim, batched: Sequence[bool], a: Value, b: Value) -> Value:
         if batched[1]:
             return matmul(*all_batched(size, batched, (a, b)))
         rows = reshape(move_axis(a, 0, -3), (*b.shape[:-2], size * a.shape[-2], a.shape[-1]))
         return move_axis(reshape(matmul(rows, b), (*b.shape[:-2], size, a.shape[-2], b.shape[-1])), -3, 0)
+
+
+def _product_for(operand: Value, a: Value, b: Value) -> Value:
+    """`a @ b` as the cotangent of `operand`. If that is a transpose, so is this, and the two then cancel."""
+    node = operand.made_by(TRANSPOSE)
+    if node and node.params["axes"][-2] == operand.ndim - 1:
+        return matrix_transpose(matmul(matrix_transpose(b), matrix_transpose(a)))
+    return matmul(a, b)
 
 
 def _shared_matrix(x: Value) -> Value | None:

@@ -35,8 +35,9 @@ def _evaluations(use: Use, loops: Loops) -> int:
     depends = symbols(*use.index)
     nest = [symbol for symbol in loops.order(use.space) if symbol in depends or symbol.extent > SHORT]
     outer = max((depth + 1 for depth, symbol in enumerate(nest) if symbol in depends), default=0)
-    # Outside the inner loop it fills one lane only, which matters unless that loop is long.
-    return min(points(nest), points(nest[:outer]) * (1 if points(nest[outer:]) >= 4 * _LANES else _LANES))
+    if points(nest[outer:]) >= 4 * _LANES:  # Beside a long inner loop, repeating it costs next to nothing.
+        return points(depends)
+    return min(points(nest), points(nest[:outer]) * _LANES)  # Outside the inner loop it fills one lane only.
 
 
 def why_store(node: Node, uses: Sequence[Use], stored: Container[Value], loops: Loops, budget: Budget) -> str | None:
