@@ -31,6 +31,7 @@ _MODULES = (
     "lax",
     "nn",
     "numpy",
+    "ops",
     "testing",
     "tree",
     "tree_util",

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from cinn.lowering import library as library  # It fills the registry.
+from cinn.lowering.checks import gather_checks
+from cinn.lowering.complex_pairs import as_pairs, with_types_of
 from cinn.lowering.fusion.assemble import assemble
 from cinn.lowering.fusion.plan import Plan
 from cinn.lowering.fusion.prepare import prepare
@@ -16,4 +19,5 @@ def lower(graph: Graph, budget: Budget) -> Program:
     if not all(isinstance(size, int) for x in graph.inputs for size in x.shape):
         raise UnsupportedError("Symbolic sizes cannot be compiled.", advice="Compile for fixed shapes.")
     graph = simplify(decompose(graph))
-    return assemble(Plan(prepare(graph, budget), budget))
+    real = as_pairs(gather_checks(graph))
+    return with_types_of(graph, assemble(Plan(prepare(real, budget), budget)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -91,6 +92,7 @@ class Composite:
         self.rule: Callable[..., Tangent] | None = None
         self._instance = functools.lru_cache(256)(self._trace)
         self.__doc__ = decomposition.__doc__
+        self.bodies: weakref.WeakSet[Graph] = weakref.WeakSet()  # They tell its calls from others of the same name.
 
     def __call__(self, *inputs: Value, **params: Any) -> Value:
         # The text of the params tells apart numbers that are equal but not the same, such as 0.0 and -0.0.
@@ -118,6 +120,7 @@ class Composite:
             return _unlocated(both, [*types, *(type_ for type_, there in zip(types, present) if there)])
 
         body = _unlocated(lambda *inputs: [self.decomposition(*inputs, **params)], types)
+        self.bodies.add(body)
         return Label(self.name, items), body, Derivative(jvp_graph) if rule else None
 
 

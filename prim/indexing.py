@@ -15,7 +15,7 @@ from cinn.prim import dtypes
 from cinn.prim.constants import full, full_like, instantiate, iota
 from cinn.prim.elementwise import cast, eq, maximum, minimum, select
 from cinn.prim.errors import DTypeError, IndexingError, ShapeError, UnsupportedError
-from cinn.prim.ir import ELEMENTWISE, ArrayType, Dim, Primitive, Tangent, Value, current_location
+from cinn.prim.ir import ELEMENTWISE, ArrayType, Dim, Primitive, Shape, Tangent, Value, current_location
 from cinn.prim.layout import Axes, all_batched, broadcast, reshape, same_dtype, shifted
 from cinn.prim.reductions import kept_axes
 
@@ -98,7 +98,7 @@ class Scatter(Primitive):
         d_base, d_updates = instantiate(tangents[0], base), instantiate(tangents[1], updates)
         if op is None and tangents[1] is not None and indices[0].size != 1:
             # The value and its tangent must come from the same winner, so the winners are drawn once.
-            indices = _winners_only(base, indices, axes)
+            indices = winners_only(base.shape, indices, axes)
         result = scatter(base, updates, indices, axes, op)
         if op in (None, "add"):
             return result, scatter(d_base, d_updates, indices, axes, op)
@@ -134,11 +134,11 @@ def _inside(base: Value, indices: Sequence[Value], axes: Axes) -> Value:
     return inside
 
 
-def _winners_only(base: Value, indices: Sequence[Value], axes: Axes) -> list[Value]:
+def winners_only(shape: Shape, indices: Sequence[Value], axes: Axes) -> list[Value]:
     """`indices`, with all but the last of those that name one place put out of range."""
     order = reshape(iota((indices[0].size,)), indices[0].shape)
     places = range(len(axes))
-    last = scatter(full(tuple(base.shape[axis] for axis in axes), -1, dtypes.int64), order, indices, places, "maximum")
+    last = scatter(full(tuple(shape[axis] for axis in axes), -1, dtypes.int64), order, indices, places, "maximum")
     return [select(eq(gather(last, indices, places), order), indices[0], -1), *indices[1:]]
 
 

@@ -15,6 +15,7 @@ from cinn.prim import dtypes as _dtypes
 from cinn.tracer.capture import callees as _callees
 from cinn.tracer.capture import libraries as _libraries
 from cinn.tracer.frames import current_frame as _current_frame
+from cinn.tracer.numpy.updates import At as at  # noqa: F401
 from cinn.tracer.table import MissingError as _MissingError
 
 _from_table, __dir__ = _exports(__name__, "")

@@ -19,16 +19,31 @@ define internal i1 @execute(ptr %commands, ptr %frame, ptr %python) nounwind {
 entry:
   br label %fetch
 fetch:
-  %at = phi ptr [%commands, %entry], [%next, %region], [%next, %callback]
+  %at = phi ptr [%commands, %entry], [%next, %region], [%next, %callback], [%chosen, %guard]
   %command = load %Command, ptr %at
   %next = getelementptr %Command, ptr %at, i64 1
   %opcode = extractvalue %Command %command, 0
   %operand = extractvalue %Command %command, 1
   switch i64 %opcode, label %stop [ i64 1, label %region
+                                    i64 -1, label %guard
                                     i64 2, label %callback ]
 region:
   %address = inttoptr i64 %operand to ptr
   call void @run_region(ptr %address, ptr %frame)
+  br label %fetch
+guard:  ; Command -1 skips the next one if the word at its %Pointer is 0.
+  %guard.at = inttoptr i64 %operand to ptr
+  %guard.pointer = load %Pointer, ptr %guard.at
+  %guard.slot = extractvalue %Pointer %guard.pointer, 0
+  %guard.offset = extractvalue %Pointer %guard.pointer, 1
+  %guard.slots = load ptr, ptr %frame
+  %guard.base.at = getelementptr ptr, ptr %guard.slots, i64 %guard.slot
+  %guard.base = load ptr, ptr %guard.base.at
+  %guard.word.at = getelementptr i8, ptr %guard.base, i64 %guard.offset
+  %guard.word = load i64, ptr %guard.word.at
+  %guard.zero = icmp eq i64 %guard.word, 0
+  %guard.skipped = zext i1 %guard.zero to i64
+  %chosen = getelementptr %Command, ptr %next, i64 %guard.skipped
   br label %fetch
 callback:
   %slots = load ptr, ptr %frame

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cinn.lowering import registry
+from cinn.lowering.checks import REPORT
 from cinn.lowering.cpu.runtime import runtime
 from cinn.lowering.cpu.work import Chunk, Private, Work, aligned, cost, deal
 from cinn.lowering.program import Buffer, LibraryCall, Pointer, Program, View
@@ -21,6 +22,7 @@ RECYCLED_BYTES = 16 << 10  # Below this, NumPy's own allocator is quicker than s
 GIL_COST = 50_000  # cycles; taking the GIL back from a busy thread costs far more than a shorter program
 
 _STOP, _REGION, _CALLBACK = range(3)
+_SKIP_IF_ZERO = -1
 _SCRATCH_SLOT, _NULL_SLOT, _ARENA_SLOT = -1, 0, 1
 _ENTRY_WORDS = 12
 _PYTHON_TYPES = {dtypes.float64: float, dtypes.int64: int, dtypes.bool_: bool}
@@ -97,6 +99,8 @@ class Table:
             commands += [_REGION, self._region(deal(native, threads))]
         for call in wave:
             if isinstance(call, LibraryCall):
+                if call.op == REPORT.name:  # Python need not hear of a check that has passed.
+                    commands += [_SKIP_IF_ZERO, self._put(*self._place(call.inputs[0].start))]
                 commands += [_CALLBACK, len(self._callbacks)]
                 self._callbacks.append(_Callback(call, self._place))
         return commands

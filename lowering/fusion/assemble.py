@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from cinn.lowering.complex_pairs import OnPairs, complex_views
 from cinn.lowering.fusion.build import build_launch
 from cinn.lowering.fusion.nests import Call, Nest, Step
 from cinn.lowering.fusion.plan import Plan
@@ -93,6 +94,9 @@ def _library_call(call: Call, plan: Plan) -> LibraryCall:
     node = call.node
     inputs = tuple(map(view, node.inputs, call.inputs))
     outputs = tuple(view(y, Strided(y, 0, dense_strides(y.shape))) for y in node.outputs)
+    if isinstance(node.primitive, OnPairs):
+        original = node.primitive.original
+        inputs, outputs = complex_views(inputs, original.inputs), complex_views(outputs, original.outputs)
     locations = (node.location,) if node.location else ()
     ordered = node.primitive.has_effects(node.params)
     return LibraryCall(node.primitive.name, node.params, inputs, outputs, locations, ordered)

@@ -1,0 +1,178 @@
+"""Complex arithmetic on pairs of real arrays. The formulas avoid needless overflow and keep the sides of branch cuts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from cinn.prim import elementwise as e
+from cinn.prim.elementwise import abs_, copysign, eq, ne, select
+from cinn.prim.ir import Operand, Value
+
+
+class Pair(NamedTuple):
+    re: Value
+    im: Value
+
+
+def _chosen(condition: Value, x: tuple[Operand, Operand], y: Pair) -> Pair:
+    return Pair(select(condition, x[0], y.re), select(condition, x[1], y.im))
+
+
+def _scaled(z: Pair, factor: Operand) -> Pair:
+    return Pair(z.re * factor, z.im * factor)
+
+
+def _swapped(z: Pair) -> Pair:
+    """The mirror image in the diagonal, which takes each odd circular function to its hyperbolic twin."""
+    return Pair(z.im, z.re)
+
+
+def _times(x: Value, small: Value) -> Value:
+    """A product that is zero if `small` is, even if `x` has overflowed."""
+    return select(eq(small, 0), small * copysign(1, x), x * small)
+
+
+def multiply(x: Pair, y: Pair) -> Pair:
+    return Pair(x.re * y.re - x.im * y.im, x.re * y.im + x.im * y.re)
+
+
+def divide(x: Pair, y: Pair) -> Pair:
+    """Smith's method, as NumPy has it."""
+    flat = abs_(y.re) >= abs_(y.im)
+    large, small = _chosen(flat, y, _swapped(y))
+    a, b = _chosen(flat, x, _swapped(x))
+    ratio = select(eq(small, 0), small * copysign(1, large), small / large)
+    zero = eq(large, 0) & eq(small, 0)
+    size = select(zero, 0, large + small * ratio)
+    cross = select(flat, b - a * ratio, a * ratio - b)
+    return Pair(select(zero, x.re, a + b * ratio) / size, select(zero, x.im, cross) / size)
+
+
+def square_root(z: Pair) -> Pair:
+    limits = np.finfo(z.re.dtype)
+    size = e.maximum(abs_(z.re), abs_(z.im))
+    huge, tiny = size > float(limits.max) / 4, size < float(limits.tiny) * 4
+    a, b = _chosen(huge, _scaled(z, 0.25), _chosen(tiny, _scaled(z, 2.0**60), z))
+    root = e.sqrt((abs_(a) + e.hypot(a, b)) * 0.5)
+    root = select(huge, root * 2, select(tiny, root * 2.0**-30, root))
+    other = select(eq(root, 0), 0, abs_(z.im) / (2 * root))
+    root, other = _chosen(eq(abs_(z.im), math.inf), (math.inf, math.inf), Pair(root, other))
+    real, imaginary = _chosen(z.re < 0, (other, root), Pair(root, other))
+    return Pair(real, copysign(imaginary, z.im))
+
+
+def exponential(z: Pair) -> Pair:
+    # Past this the modulus overflows, though its product with a sine or cosine may not.
+    split = z.re > math.log(float(np.finfo(z.re.dtype).max)) - 1
+    first = e.exp(select(split, z.re * 0.5, z.re))
+    second = select(split, first, 1)
+    result = Pair(first * e.cos(z.im) * second, _times(second, _times(first, e.sin(z.im))))
+    return _chosen(eq(z.re, -math.inf) & ne(result.re, result.re), (0, 0), result)
+
+
+def exponential_minus_one(z: Pair) -> Pair:
+    half = e.sin(z.im * 0.5)
+    return Pair(e.expm1(z.re) * e.cos(z.im) - 2 * half * half, _times(e.exp(z.re), e.sin(z.im)))
+
+
+def logarithm(z: Pair) -> Pair:
+    large, small = e.maximum(abs_(z.re), abs_(z.im)), e.minimum(abs_(z.re), abs_(z.im))
+    near_one = 0.5 * e.log1p(e.fma(small, small, (large - 1) * (large + 1)))
+    huge = large > float(np.finfo(z.re.dtype).max) / 2
+    far = e.log(e.hypot(*_chosen(huge, _scaled(z, 0.5), z)))
+    far = select(huge, far + math.log(2), far)
+    return Pair(select((large > 0.5) & (large < 2), near_one, far), e.atan2(z.im, z.re))
+
+
+def logarithm_of_one_plus(z: Pair) -> Pair:
+    far = logarithm(Pair(1 + z.re, z.im))
+    near = 0.5 * e.log1p(z.re * (2 + z.re) + z.im * z.im)
+    return Pair(select((abs_(z.re) < 0.5) & (abs_(z.im) < 0.5), near, far.re), far.im)
+
+
+def power(x: Pair, y: Pair) -> Pair:
+    result = exponential(multiply(y, logarithm(x)))
+    result = _chosen(eq(x.re, 0) & eq(x.im, 0), (math.nan, math.nan), result)
+    result = _chosen(eq(x.re, 0) & eq(x.im, 0) & (y.re > 0), (0, 0), result)
+    return _chosen(eq(y.re, 0) & eq(y.im, 0), (1, 0), result)
+
+
+def hyperbolic_sine(z: Pair) -> Pair:
+    return Pair(_times(e.cos(z.im), e.sinh(z.re)), _times(e.cosh(z.re), e.sin(z.im)))
+
+
+def hyperbolic_cosine(z: Pair) -> Pair:
+    return Pair(e.cosh(z.re) * e.cos(z.im), _times(e.sinh(z.re), e.sin(z.im)))
+
+
+def hyperbolic_tangent(z: Pair) -> Pair:
+    """Kahan's form, which has no difference of large numbers."""
+    tangent, sine = e.tan(z.im), e.sinh(z.re)
+    secant2 = 1 + tangent * tangent
+    size = 1 + secant2 * sine * sine
+    near = Pair(secant2 * e.sqrt(1 + sine * sine) * sine / size, select(eq(z.im, 0), z.im, tangent / size))
+    far = copysign(1, z.re), 4 * tangent / secant2 * e.exp(-2 * abs_(z.re))
+    return _chosen(abs_(z.re) > (10 if z.re.dtype.itemsize == 4 else 20), far, near)
+
+
+def _roots_around(z: Pair) -> tuple[Pair, Pair]:
+    return square_root(Pair(1 - z.re, -z.im)), square_root(Pair(1 + z.re, z.im))
+
+
+def arc_sine(z: Pair) -> Pair:
+    low, high = _roots_around(z)
+    return Pair(e.atan2(z.re, low.re * high.re - low.im * high.im), e.asinh(low.re * high.im - low.im * high.re))
+
+
+def arc_cosine(z: Pair) -> Pair:
+    low, high = _roots_around(z)
+    return Pair(2 * e.atan2(low.re, high.re), e.asinh(high.re * low.im - high.im * low.re))
+
+
+def area_cosine(z: Pair) -> Pair:
+    angle = arc_cosine(z)
+    return Pair(abs_(angle.im), copysign(angle.re, z.im))
+
+
+def area_tangent(z: Pair) -> Pair:
+    a, b = abs_(z.re), z.im
+    distance = e.hypot(1 - a, b)
+    # Close to the pole the square of the distance would underflow.
+    real = select(distance < 1e-9, 0.5 * (math.log(2) - e.log(distance)), 0.25 * e.log1p(4 * (a / distance) / distance))
+    return Pair(copysign(real, z.re), 0.5 * e.atan2(2 * b, (1 - a) * (1 + a) - b * b))
+
+
+# By the name of the elementwise primitive.
+RULES: dict[str, Callable[..., Pair]] = {
+    "add": lambda x, y: Pair(x.re + y.re, x.im + y.im),
+    "sub": lambda x, y: Pair(x.re - y.re, x.im - y.im),
+    "neg": lambda z: Pair(-z.re, -z.im),
+    "stop_gradient": lambda z: z,
+    "mul": multiply,
+    "div": divide,
+    "pow": power,
+    "sqrt": square_root,
+    "exp": exponential,
+    "exp2": lambda z: Pair(*map(_times, [e.exp2(z.re)] * 2, [f(z.im * math.log(2)) for f in (e.cos, e.sin)])),
+    "expm1": exponential_minus_one,
+    "log": logarithm,
+    "log2": lambda z: _scaled(logarithm(z), 1 / math.log(2)),
+    "log10": lambda z: _scaled(logarithm(z), 1 / math.log(10)),
+    "log1p": logarithm_of_one_plus,
+    "sinh": hyperbolic_sine,
+    "cosh": hyperbolic_cosine,
+    "tanh": hyperbolic_tangent,
+    "sin": lambda z: _swapped(hyperbolic_sine(_swapped(z))),
+    "cos": lambda z: hyperbolic_cosine(Pair(-z.im, z.re)),
+    "tan": lambda z: _swapped(hyperbolic_tangent(_swapped(z))),
+    "asin": arc_sine,
+    "acos": arc_cosine,
+    "atan": lambda z: _swapped(area_tangent(_swapped(z))),
+    "asinh": lambda z: _swapped(arc_sine(_swapped(z))),
+    "acosh": area_cosine,
+    "atanh": area_tangent,
+}

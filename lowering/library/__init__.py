@@ -1,0 +1,3 @@
+"""The routines behind library calls: NumPy and SciPy on the host, and CuPy on a GPU. Importing this registers them."""
+
+from cinn.lowering.library import ordering as ordering
