@@ -10,13 +10,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cinn._compiling import choose_target, compiler, jit_is_disabled
 from cinn.prim.errors import DTypeError, UnsupportedError
 from cinn.prim.graph import Graph
 from cinn.tracer.calls import Run, TracedCall
 from cinn.tracer.frames import current_frame
 from cinn.tracer.locations import user_location
-from cinn.tracer.operands import static
+from cinn.tracer.operands import is_cupy_array, static
 from cinn.tracer.script import MISS
 
 _MOST_SIGNATURES = 256  # of the top-level arguments
@@ -91,9 +93,10 @@ class Jitted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _tracing() is not None:
             return self._inline(args, kwargs)
-        result = self._last(args, kwargs)
+        run = self._last
+        result = run(args, kwargs)
         if result is MISS:
-            return self._dispatch(args, kwargs)
+            return self._dispatch(args, kwargs, [run])
         self._hits += 1
         return result
 
@@ -106,11 +109,10 @@ class Jitted:
         with frame.trace.checking_bounds(self._options["check_bounds"]):
             return frame.trace.reader.callable(self._function)(*args, **kwargs)
 
-    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: list[Run]) -> Any:
         if jit_is_disabled():
             return self._function(*args, **kwargs)
         signature = (*kwargs, *(_outline(x) for x in (*args, *kwargs.values())))
-        tried = [self._last]
         while True:
             for entry in self._entries.get(signature, ()):
                 if entry.run not in tried:
@@ -134,6 +136,7 @@ class Jitted:
 
     def _compile(self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Entry, Any]:
         traced = self.trace(*args, **kwargs)
+        traced.depend_on_environment("CINN_TARGET", "CINN_DISABLE_JIT")
         executable = compiler().compile(traced.graph, choose_target(self._options["target"], traced))
         entry = _Entry(traced.runner(executable, executable.try_call), traced)
         self._misses += 1
@@ -174,7 +177,7 @@ class Jitted:
 
 def _outline(x: Any) -> Any:
     kind = type(x)
-    return (kind, x.shape, x.dtype) if hasattr(kind, "__dlpack__") else kind
+    return (kind, x.shape, x.dtype) if kind is np.ndarray or is_cupy_array(x) else kind
 
 
 def _newly_compiled(executable: Any) -> int:
@@ -220,7 +223,7 @@ class Compiled:
 
     @property
     def binary(self) -> bytes:
-        return self._executable.binary  # type: ignore[no-any-return]
+        return self._executable.binary
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         result = self._run(args, kwargs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -87,9 +87,18 @@ class Iota(Primitive):
 FULL, CONSTANT, IOTA = Full(), Constant(), Iota()
 
 
-def full(shape: Shape, value: Any, dtype: DType) -> Value:
+def _literal(value: Any, dtype: DType) -> Literal:
     with np.errstate(over="ignore", under="ignore"):
-        return FULL.bind(shape=tuple(shape), value=Literal(value, dtype))
+        return Literal(value, dtype)
+
+
+_common_literal = lru_cache(1024, typed=True)(_literal)
+
+
+def full(shape: Shape, value: Any, dtype: DType) -> Value:
+    # Zeros are not looked up, because 0.0 and -0.0 would share an entry.
+    make = _common_literal if type(value) is int or (type(value) is float and value) else _literal
+    return FULL.bind(shape=tuple(shape), value=make(value, dtype))
 
 
 def full_like(like: Value | ArrayType, value: Any) -> Value:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cinn.prim import dtypes
-from cinn.prim.constants import full, full_like, instantiate, refilled, uniform_value
+from cinn.prim.constants import FULL, full, full_like, instantiate, refilled, uniform_value
 from cinn.prim.dtypes import ALL, BITS, COMPLEX, FLOAT, INEXACT, INTEGER, NUMBER, REAL, DType
 from cinn.prim.errors import DTypeError, ShapeError
 from cinn.prim.ir import ELEMENTWISE, ArrayType, Dim, Operand, Primitive, Tangent, Value
@@ -46,7 +46,7 @@ class Elementwise(Primitive):
 
     def infer(self, *inputs: ArrayType) -> ArrayType:
         first = inputs[0]
-        if any(x != first for x in inputs):
+        if inputs.count(first) < len(inputs):
             same_dtype(self, *inputs)
             raise ShapeError(f"`{self}` needs one shape, but got {', '.join(map(str, inputs))}.")
         if first.dtype not in self.accepts:
@@ -61,15 +61,17 @@ class Elementwise(Primitive):
 
     def fold(self, *inputs: Value, **params: Any) -> Value | None:
         shape = inputs[0].shape
-        numbers = [uniform_value(x) for x in inputs]
-        varying = [x for x, number in zip(inputs, numbers) if number is None]
+        varying = [x for x in inputs if x.node is None or x.node.primitive is not FULL]
         if not varying:
+            numbers = [uniform_value(x) for x in inputs]
             with np.errstate(all="ignore"):
                 result = self.evaluate(*(np.array([number]) for number in numbers), **params)
             return full(shape, result[0], result.dtype)
         if self.shortcut and (simpler := self.shortcut(*inputs, **params)) is not None:
             return simpler
         # Working before a broadcast is cheaper, and so is the transpose, which then sums first.
+        if not varying[0].made_by(BROADCAST):
+            return None
         sources = [node for x in varying if (node := x.made_by(BROADCAST))]
         if len(sources) == len(varying) and all(node.params == sources[0].params for node in sources):
             small = sources[0].inputs[0].shape

@@ -49,4 +49,4 @@ def as_shape(shape: Any, unknown: bool = False) -> Shape:
 
 
 def _listed(given: Any) -> Any:
-    return given if isinstance(given, tuple | list | range) or getattr(given, "ndim", 0) else (given,)
+    return given if isinstance(given, tuple | list | range) or getattr(given, "shape", None) else (given,)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
 
-from cinn.prim.errors import CinnError, UnsupportedError
+from cinn.prim.errors import CinnError, ConcretizationError, UnsupportedError
 from cinn.prim.evaluator import evaluate
 from cinn.prim.graph import Graph
 from cinn.prim.ir import ArrayType, current_location
 from cinn.tracer import methods as methods  # It completes the tracer,
 from cinn.tracer import numpy as numpy  # and this fills the table.
 from cinn.tracer.capture import objects
-from cinn.tracer.capture.ownership import claim
+from cinn.tracer.capture.ownership import Role, claim
 from cinn.tracer.capture.reader import Reader
 from cinn.tracer.frames import Trace, current_frame
 from cinn.tracer.locations import user_location
@@ -58,6 +59,10 @@ class TracedCall:
         except CinnError as error:
             error.location = error.location or user_location()
             raise
+        except (ValueError, TypeError) as error:  # A library that fails to convert a tracer may hide our reason.
+            if isinstance(error.__cause__, ConcretizationError):
+                raise error.__cause__ from None
+            raise
         finally:
             current_location.reset(outer[1])
             current_frame.reset(outer[0])
@@ -77,11 +82,16 @@ class TracedCall:
         script.require(f"[*kwargs] == {script.pin(list(kwargs))}" if kwargs else "not kwargs", "the keyword arguments")
         sources = [*script.unpack("args", len(args)), *(script.let(f"kwargs[{name!r}]") for name in kwargs)]
         names = [*parameter_names(function, len(args)), *kwargs]
-        given, reusable = [], []
+        given: list[Any] = []
+        reusable: list[int] = []
         with trace.root:
             for key, name, arg, source in zip([*range(len(args)), *kwargs], names, [*args, *kwargs.values()], sources):
                 first = len(reader.arrays)
-                given.append(reader.read(arg, source, f"the argument `{name}`", key not in static))
+                given.append(
+                    reader.read(
+                        arg, source, f"the argument `{name}`", Role.CONSTANT if key in static else Role.ARGUMENT
+                    )
+                )
                 reusable += range(first, len(reader.arrays)) if key in donated else ()
             result = reader.callable(function)(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
             for space in reader.functions.spaces.values():
@@ -97,11 +107,20 @@ class TracedCall:
         # An argument that is written back may as well be computed where it is.
         aliases |= {n: arrays.index(read.value) for n, read in enumerate(epilogue.written, epilogue.result_count)}
         self.graph = Graph(graph.inputs, graph.nodes, graph.outputs, aliases)
-        self.on_device = any(is_cupy_array(read.array) for read in reader.arrays) or (trace.uses_cupy and not arrays)
+        self.on_device = reader.on_device or (trace.uses_cupy and not arrays)
         self._devices = [is_cupy_array(read.array) for read in reader.arrays] + [False] * len(scalars)
         self._inputs = ", ".join(trace.inputs[value].expression for value in (*arrays, *scalars))
         self._epilogue, self.array_count = epilogue.lines, len(arrays)
         self.input_names = [trace.names[value] for value in (*arrays, *scalars)]
+        trace.release()
+
+    def depend_on_environment(self, *names: str) -> None:
+        """Makes a call miss once one of these variables changes."""
+        # `os.environ.get` would cost more than all the rest of a small call.
+        data, pin = os.environ._data, self._script.pin  # type: ignore[attr-defined]
+        for name in names:
+            key = os.environ.encodekey(name)
+            self._script.require(f"{pin(data.get)}({key!r}) == {data.get(key)!r}", f"the variable {name}")
 
     def runner(self, call: Callable[..., Any], try_call: Callable[..., Any] | None = None, guarded: bool = True) -> Run:
         """`run(args, kwargs)`: does what the function would, with `call` as the graph, or gives MISS."""
@@ -114,7 +133,7 @@ class TracedCall:
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The arrays that the graph would be given."""
-        return self._script.function(_PARAMETERS, [f"return [{self._inputs}]"], False)(args, kwargs)  # type: ignore[no-any-return]
+        return self._script.function(_PARAMETERS, [f"return [{self._inputs}]"], False)(args, kwargs)
 
     def difference(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """What keeps this trace from serving another call."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,7 +12,7 @@ import numpy as np
 
 from cinn.prim import autodiff, dtypes
 from cinn.prim.elementwise import stop_gradient
-from cinn.prim.errors import CinnError, ConcretizationError
+from cinn.prim.errors import CinnError, ConcretizationError, UnsupportedError
 from cinn.prim.evaluator import evaluate_value, unknown_inputs
 from cinn.prim.graph import Scope
 from cinn.prim.ir import ArrayType, Value
@@ -49,11 +50,18 @@ class Trace:
         self.names: dict[Value, str] = {}  # of inputs, for messages
         self.aliases: dict[Value, Value] = {}  # an inner frame's input, and the outer value that it always equals
         self.known: dict[Value, Any] = {}
+        self.obstacles: tuple[dict[Value, Value | None], ...] = ({}, {})  # without new guards, and with them
         self.differentiated: set[Value] = set()
         self.autodiff: Any = autodiff  # Checks against JAX put theirs in its place.
         self.derivatives = 0  # how many have been begun
         self.layout_matters = self.uses_cupy = False
         self.root = Frame("jit", self)
+
+    def release(self) -> None:
+        """Lets go of the caller's arrays at once; the trace itself has cycles, and waits for the collector."""
+        self.inputs.clear()
+        self.known.clear()
+        self.reader.release()
 
     @contextmanager
     def checking_bounds(self, wanted: bool) -> Iterator[None]:
@@ -106,14 +114,41 @@ def active_frame() -> Frame:
     return frame
 
 
+def check_can_change(owner: Frame, what: str) -> None:
+    """Refuses a change to something of `owner`'s from a function that may run many times or not at all."""
+    frame = current_frame.get()
+    while frame is not None and frame is not owner and owner.open:
+        if not frame.writes_outside:
+            raise UnsupportedError(
+                f"The function given to `{frame.kind}` writes to {what} from outside it.",
+                user_location(),
+                "Write to a copy and return it; in a loop, make it a part of the carry.",
+            )
+        frame = frame.parent
+
+
 def _obstacle(value: Value, trace: Trace, guard: bool = True) -> Value | None:
-    """An input that `value` needs and whose array cannot be had."""
-    for source in unknown_inputs(value, trace.known):
-        if source in trace.aliases:
-            if (found := _obstacle(trace.aliases[source], trace, guard)) is not None:
-                return found
-        elif source not in trace.inputs or trace.inputs[source].reveal is None or not (guard or trace.once):
-            return source
+    """An input that `value` needs and whose array cannot be had.
+
+    Answers are remembered and the newest values are visited first, so asking at each step of a loop stays linear.
+    """
+    answers = trace.obstacles[guard or trace.once]
+    pending, seen = [(-value.serial, value)], {value}
+    while pending:
+        x = heapq.heappop(pending)[1]
+        if x in trace.known or answers.get(x, x) is None:
+            continue
+        found = answers.get(x)
+        if found is None and x.node is None and x not in trace.aliases:
+            found = None if x in trace.inputs and trace.inputs[x].reveal and (guard or trace.once) else x
+        if found is not None and found not in trace.known:
+            answers[value] = found
+            return found
+        for source in x.node.inputs if x.node else [trace.aliases[x]] if x in trace.aliases else ():
+            if source not in seen:
+                seen.add(source)
+                heapq.heappush(pending, (-source.serial, source))
+    answers[value] = None
     return None
 
 

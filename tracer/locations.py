@@ -10,29 +10,26 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
-import optree
 
-import cinn
 from cinn.prim.errors import CinnError, Location
 from cinn.prim.ir import current_location
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_HOME = os.path.dirname(cinn.__file__)
+_HOME = os.path.dirname(sys.modules["cinn"].__file__ or "")
 _ROOTS = [_HOME, *(os.path.join(_HOME, part) for part in ("prim", "tracer", "lowering"))]
 _ROOTS += [os.path.join(os.path.dirname(_HOME), part) for part in ("prim", "tracer", "lowering")]
 _OURS = ("<cinn ", *(os.path.join(path, "") for root in _ROOTS for path in (root, os.path.realpath(root))))
 _PASSED_OVER = (
     *_OURS,
-    *(os.path.join(os.path.dirname(module.__file__ or ""), "") for module in (np, optree)),
-    functools.__file__,
+    *(os.path.join(os.path.dirname(np.__path__[0]), name, "") for name in ("numpy", "scipy", "optree", "cupy", "jax")),
     "<frozen ",
 )
 
 
 @functools.lru_cache(4096)
 def _passed_over(file: str) -> bool:
-    return file.startswith(_PASSED_OVER)
+    return file.startswith(_PASSED_OVER) or os.path.dirname(file) == os.path.dirname(functools.__file__)
 
 
 def is_ours(file: str) -> bool:
@@ -43,7 +40,7 @@ def user_location() -> Location | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and _passed_over(frame.f_code.co_filename):
         frame = frame.f_back
-    return frame and Location(frame.f_code.co_filename, frame.f_lineno)  # type: ignore[return-value]
+    return frame and Location(frame.f_code.co_filename, frame.f_lineno)
 
 
 def located(function: F) -> F:

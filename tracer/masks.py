@@ -8,16 +8,20 @@ from typing import Any
 import numpy as np
 
 from cinn.prim import dtypes, layout
+from cinn.prim.algebra import product
+from cinn.prim.checks import require
 from cinn.prim.constants import constant
 from cinn.prim.elementwise import select
 from cinn.prim.errors import IndexingError
 from cinn.prim.indexing import gather
-from cinn.prim.ir import Shape, Value
+from cinn.prim.ir import Dim, Shape, Value
+from cinn.prim.reductions import reduce
 from cinn.tracer.frames import active_frame, concrete
 from cinn.tracer.locations import located
 from cinn.tracer.operands import as_operand, wrap
 from cinn.tracer.promotion import convert
-from cinn.tracer.table import TABLE, Function, Ufunc
+from cinn.tracer.scalars import Weak
+from cinn.tracer.table import Function, Ufunc
 from cinn.tracer.tracer import Tracer
 
 WAY_OUT = (
@@ -73,6 +77,15 @@ class Selection:
 
     def __repr__(self) -> str:
         return f"Traced<a selection from {self.full.type}>"
+
+    def count(self) -> Tracer:
+        """How many elements of the mask are true, as a traced Python int."""
+        return Tracer.of_weak(Weak(reduce("add", convert(self.mask, dtypes.int64), range(self.mask.ndim))))
+
+    @property
+    def width(self) -> Dim:
+        """How many elements each true one selects."""
+        return product(self.full.shape[: self.axis] + self.full.shape[self.axis + self.mask.ndim :])
 
     def spread_mask(self) -> Value:
         return layout.broadcast(self.mask, self.full.shape, range(self.axis, self.axis + self.mask.ndim))
@@ -131,9 +144,8 @@ class Selection:
         mask = self.spread_mask()
         if function.name.removeprefix("a") in ("min", "max") and "initial" not in options:
             options["initial"] = wrap(convert(dtypes.limits(self.dtype)[function.name.endswith("min")], self.dtype))
-            if "debug.require" in TABLE:
-                problem = f"The `{function.name}` of an empty selection is not defined."
-                TABLE["debug.require"](wrap(self.mask).any(), problem)
+            problem = f"The `{function.name}` of an empty selection is not defined."
+            require(reduce("or", self.mask, range(self.mask.ndim)), problem)
         return function(wrap(self.full), axis, where=wrap(mask), **options)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -13,13 +14,14 @@ import numpy as np
 from cinn.prim import dtypes
 from cinn.prim.errors import DTypeError, ShapeError, UnsupportedError
 from cinn.tracer import subscripts
+from cinn.tracer.fallback import untraceable
 from cinn.tracer.frames import active_frame, concrete, current_frame, is_known
 from cinn.tracer.locations import located, user_location
 from cinn.tracer.masks import Selection
 from cinn.tracer.operands import as_operand, as_value, is_array, known_array, static
 from cinn.tracer.promotion import can_cast, convert
 from cinn.tracer.scalars import DEFAULT_DTYPES, PythonScalar, Weak, computed
-from cinn.tracer.table import TABLE, MissingError, lookup, untraceable
+from cinn.tracer.table import TABLE, MissingError, lookup
 from cinn.tracer.tracer import Tracer
 
 _ARITHMETIC = {
@@ -71,6 +73,8 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[...,
         if reflected:
             operands = other, x
         if type(other) not in (Tracer, Selection, float, int) and not _is_arithmetic(other):
+            if other is None and special in ("eq", "ne") and x.ndim:
+                return TABLE["full"](x.shape, special == "ne")
             return NotImplemented
         if type(x) is not Tracer or x.weak is None:
             return TABLE[name](*operands)
@@ -146,9 +150,7 @@ def _array_function(_: Any, function: Any, types: Any, args: Any, kwargs: Any) -
 
 
 def _array_namespace(_: Any, api_version: str | None = None) -> Any:
-    import cinn.numpy  # The namespace is public; by now it is loaded.
-
-    return cinn.numpy
+    return importlib.import_module("cinn.numpy")  # The protocol hands users the public module.
 
 
 def _array(x: Tracer, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -159,14 +161,14 @@ def _array(x: Tracer, dtype: Any = None, copy: bool | None = None) -> np.ndarray
 def _getattr(x: Any, name: str) -> Any:
     if name.startswith("_") or name in ("as_tracer", "intercept"):
         raise AttributeError(name)
-    if getattr(x, "weak", None) and name in ("is_integer", "bit_length", "bit_count", "as_integer_ratio", "hex"):
+    if type(x) is Tracer and x.weak and name in ("is_integer", "bit_length", "bit_count", "as_integer_ratio", "hex"):
         return getattr(static(x), name)
     if entry := TABLE.get(f"ndarray.{name}"):
         return entry(x) if name == "at" or not callable(getattr(np.ndarray, name, len)) else functools.partial(entry, x)
     if name in _LIKE_FUNCTIONS:
         return functools.partial(TABLE.get(name) or untraceable(name, getattr(np, name)), x)
     if type(x) is Selection:
-        return getattr(x.as_tracer(), name)
+        return x.count() * x.width if name == "size" else getattr(x.as_tracer(), name)
     if name == "at" or hasattr(np.ndarray, name):
         raise MissingError(f"`ndarray.{name}` is not supported on traced values.", user_location())
     raise AttributeError(f"A traced array has no attribute {name!r}.")
@@ -261,6 +263,10 @@ def _refuse_pickling(x: Tracer, _: int) -> None:
     raise UnsupportedError(f"{x!r} has no data to pickle.", user_location())
 
 
+def _refuse_reshaping(x: Tracer, _: Any) -> None:
+    raise UnsupportedError("Assigning to `shape` is not supported.", user_location(), "Use `x = x.reshape(...)`.")
+
+
 def _forwarded(special: str) -> Callable[..., Any]:
     return lambda x, *args, **kwargs: getattr(x.as_tracer(), special)(*args, **kwargs)
 
@@ -293,9 +299,11 @@ def _install() -> None:
         "__complex__": _inexact(complex),
     }
     own: dict[str, Any] = {
+        "shape": vars(Tracer)["shape"].setter(_refuse_reshaping),
         "__index__": _index,
         "__hash__": _hash,
         "__format__": _format,
+        "__str__": lambda x: _format(x, "") if x.weak and x.weak.python_type is int else repr(x),
         "__contains__": lambda x, item: bool((x == item).any()),
         "__copy__": lambda x: x if x.scalar else TABLE["copy"](x),
         "__deepcopy__": lambda x, _: x.__copy__(),

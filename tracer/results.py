@@ -131,7 +131,7 @@ def _overlap(a: Any, b: Any) -> bool:
     if is_cupy_array(a) or is_cupy_array(b):
         return bool(a.size and b.size)
     try:
-        return np.shares_memory(a, b, max_work=10_000)
+        return np.shares_memory(a, b, max_work=10_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +14,9 @@ from cinn.prim.algebra import Expr
 from cinn.prim.constants import constant
 from cinn.prim.errors import DTypeError, IndexingError, ShapeError, UnsupportedError
 from cinn.prim.graph import ancestors
-from cinn.prim.ir import Dim, Shape, Value
+from cinn.prim.ir import ArrayType, Dim, Shape, Value
 from cinn.tracer import masks
+from cinn.tracer.axes import as_integer
 from cinn.tracer.frames import concrete, is_known
 from cinn.tracer.locations import located
 from cinn.tracer.operands import as_operand, as_value, static, wrap
@@ -33,7 +35,8 @@ def _item(item: Any) -> Any:
     if type(item) is int or item is None or item is Ellipsis or isinstance(item, Expr):
         return item
     if type(item) is slice:
-        return static(item, "A slice")
+        parts = static((item.start, item.stop, item.step), "A slice")
+        return slice(*[part if part is None else as_integer(part, "A bound of a slice") for part in parts])
     if isinstance(item, np.integer):
         return int(item)
     if isinstance(item, str | float) or type(item) is dict:
@@ -85,8 +88,6 @@ def slice_window(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
         return 0, size, 1
     try:
         picked = range(*item.indices(size))
-    except TypeError:
-        raise DTypeError(f"The bounds of a slice must be integers or None, not those of {item}.") from None
     except ValueError:
         raise ShapeError("The step of a slice cannot be zero.") from None
     return (picked.start if picked else 0), len(picked), picked.step
@@ -159,9 +160,15 @@ def getitem(x: Tracer, key: Any) -> Any:
         return result
     if len(items) == x.ndim and all(type(item) is int for item in items):
         return Tracer(basic_get(value, items), scalar=True)
-    source = Value(value.type)
-    result = basic_get(source, items)
-    return x.viewed(IndexMap(source, ancestors([result])[0], result))
+    return x.viewed(_index_map(value.type, *[(n.start, n.stop, n.step) if type(n) is slice else n for n in items]))
+
+
+@functools.lru_cache(1024)
+def _index_map(type_: ArrayType, *items: Any) -> IndexMap:
+    """A slice comes as a tuple, which can be hashed."""
+    source = Value(type_)
+    result = basic_get(source, [slice(*item) if type(item) is tuple else item for item in items])
+    return IndexMap(source, ancestors([result])[0], result)
 
 
 class _RunTimeMap:
@@ -171,10 +178,10 @@ class _RunTimeMap:
         self.items = items
 
     def read(self, parent: Value) -> Value:
-        return _advanced("getitem")(parent, self.items)  # type: ignore[no-any-return]
+        return _advanced("getitem")(parent, self.items)
 
     def write(self, parent: Value, update: Value) -> Value:
-        return _advanced("setitem")(parent, self.items, update)  # type: ignore[no-any-return]
+        return _advanced("setitem")(parent, self.items, update)
 
     def strides(self, strides: Any) -> None:
         return None

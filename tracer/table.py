@@ -22,15 +22,18 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from cinn.prim import layout
+from cinn.prim.constants import full
 from cinn.prim.dtypes import DType
 from cinn.prim.elementwise import select
 from cinn.prim.errors import ConcretizationError, DTypeError, UnsupportedError
 from cinn.prim.graph import ancestors
 from cinn.prim.ir import Value
-from cinn.tracer.frames import carries_derivative, concrete, current_frame, escaped, is_known
+from cinn.tracer.fallback import on_known_values, untraceable
+from cinn.tracer.frames import current_frame, escaped
 from cinn.tracer.locations import located
 from cinn.tracer.operands import as_operand, as_value, as_values, has_tracer, static, wrap
 from cinn.tracer.promotion import Operand, as_dtype, can_cast, convert, kind_of, loop_dtypes
+from cinn.tracer.scalars import DEFAULT_DTYPES
 from cinn.tracer.tracer import Tracer
 from cinn.tracer.views import IndexMap
 
@@ -124,7 +127,7 @@ class Function:
 
     def apply(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         positional, converters = self._plan
-        args, kwargs, out = list(args), dict(kwargs), None
+        args, kwargs, out = list(args), {key: x for key, x in kwargs.items() if x is not _NOT_GIVEN}, None
         if "out" in kwargs:
             out = kwargs.pop("out")
         elif "out" in positional[: len(args)]:
@@ -152,9 +155,11 @@ class Function:
             return as_views(result, parents, self.view == "contiguous")
         if out is not None:
             return store_result(self.name, out, as_value(result), "unsafe" if "dtype" in converters else "same_kind")
-        return wrap(result, not self.new, not self.new and _any_permuted(args))
+        return wrap(result, not self.new, not self.new and self.name not in _IN_C_ORDER and _any_permuted(args))
 
 
+_NOT_GIVEN = np._NoValue
+_IN_C_ORDER = {"matmul", "dot"}
 _IGNORED = {"device", "like", "subok", "precision"}
 
 
@@ -164,7 +169,7 @@ def _converter(annotation: str, need: str) -> Callable[[Any], Any]:
 
 
 def _any_permuted(args: Sequence[Any]) -> bool:
-    return any(x.permuted if type(x) is Tracer else type(x) in (list, tuple) and _any_permuted(x) for x in args)
+    return True in [x.permuted if type(x) is Tracer else type(x) in (list, tuple) and _any_permuted(x) for x in args]
 
 
 def as_views(result: Any, parents: dict[Value, Tracer], if_contiguous: bool = False) -> Any:
@@ -198,7 +203,7 @@ def store_result(name: str, out: Any, result: Value, casting: str, where: Value 
         raise DTypeError(f"Cannot cast the result of `{name}` from {result.dtype} to {out.dtype} by rule {casting!r}.")
     result = layout.broadcast_to(convert(result, out.dtype), out.shape)
     out.write(result if where is None else select(layout.broadcast_to(where, out.shape), result, out.read()))
-    return out  # type: ignore[no-any-return]
+    return out
 
 
 class Ufunc(Function):
@@ -210,16 +215,18 @@ class Ufunc(Function):
 
     @functools.cached_property
     def ufunc(self) -> np.ufunc:
-        return original(self.name)  # type: ignore[no-any-return]
+        return original(self.name)
 
     def on_values(self, *operands: Operand, dtype: DType | None = None, casting: str = "same_kind") -> Any:
         if self.prepare:
             operands = self.prepare(*operands)
         loop = loop_dtypes(self.ufunc, dtype, casting, *map(kind_of, operands))
-        values = list(map(convert, operands, loop))
-        if len(values) > 1 and any(x.shape != values[0].shape for x in values):
-            shape = layout.broadcast_shapes(*(x.shape for x in values))
-            values = [layout.broadcast_to(x, shape) for x in values]
+        shapes = {x.shape: None for x in operands if type(x) is Value}
+        (shape,) = shapes if len(shapes) == 1 else [layout.broadcast_shapes(*shapes)]
+        values = [
+            full(shape, x, to) if type(x) in DEFAULT_DTYPES else layout.broadcast_to(convert(x, to), shape)
+            for x, to in zip(operands, loop)
+        ]
         result = self.implementation(*values)
         if isinstance(result, tuple):
             return tuple(map(convert, result, loop[len(values) :]))
@@ -292,7 +299,7 @@ def ufunc(*names: str, prepare: Callable[..., Any] | None = None) -> Callable[[C
 
     def register(implementation: Callable[..., Any]) -> Callable[..., Any]:
         _register(names, lambda name: Ufunc(name, implementation, prepare))
-        return TABLE[names[0]].on_values  # type: ignore[attr-defined, no-any-return]
+        return TABLE[names[0]].on_values  # type: ignore[attr-defined]
 
     return register
 
@@ -301,90 +308,3 @@ def lookup(name: str) -> Function:
     if name not in TABLE:
         raise MissingError(f"`{name}` is not supported.")
     return TABLE[name]
-
-
-def on_known_values(theirs: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Lets NumPy itself compute a constant. Gives NotImplemented if an argument is not known, or is differentiated."""
-    found: list[Tracer] = []
-    _substituted([args, kwargs], found.append)
-    if not all(is_known(x.read()) for x in found):
-        return NotImplemented
-    copies: dict[int, tuple[Tracer, Any, np.ndarray]] = {}
-
-    def known(x: Tracer) -> Any:
-        array = concrete(x.read(), "")
-        if x.scalar:
-            return array.item() if x.weak else array[()]
-        return copies.setdefault(id(x), (x, array.copy(), array))[1]
-
-    known_args, known_kwargs = _substituted([args, kwargs], known)
-    token = current_frame.set(None)
-    try:
-        result = theirs(*known_args, **known_kwargs)
-    finally:
-        current_frame.reset(token)
-    changed = [(x, copy) for x, copy, array in copies.values() if copy.tobytes() != array.tobytes()]
-    if (changed or not _discrete(result)) and any(carries_derivative(x.read()) for x in found):
-        return NotImplemented
-    for x, copy in changed:
-        x.write(as_value(copy))
-    return _adopted(result, list(copies.values()))
-
-
-def _adopted(result: Any, copies: Sequence[tuple[Tracer, Any, np.ndarray]]) -> Any:
-    if isinstance(result, tuple | list):
-        items = [_adopted(item, copies) for item in result]
-        return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
-    adopted = wrap(result)
-    for x, copy, _ in copies if type(adopted) is Tracer else ():
-        if result is copy:
-            return x
-        if np.may_share_memory(result, copy):
-            adopted.storage.share_doubt(x.storage)
-    return adopted
-
-
-def _discrete(result: Any) -> bool:
-    if isinstance(result, tuple | list):
-        return all(map(_discrete, result))
-    return isinstance(result, int | str | np.dtype) or getattr(getattr(result, "dtype", None), "kind", "f") in "biu"
-
-
-def _substituted(x: Any, replace: Callable[[Tracer], Any]) -> Any:
-    if type(x) in (list, tuple):
-        return type(x)([_substituted(item, replace) for item in x])
-    if type(x) is dict:
-        return {key: _substituted(item, replace) for key, item in x.items()}
-    if type(x) is slice:
-        return slice(*_substituted((x.start, x.stop, x.step), replace))
-    x = x.as_tracer() if hasattr(type(x), "as_tracer") else x
-    return replace(x) if type(x) is Tracer else x
-
-
-def untraceable(name: str, theirs: Callable[..., Any]) -> Callable[..., Any]:
-    """Stands for a function that is not in the table, which can still run on values that are known."""
-
-    @located
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if current_frame.get() is None:
-            if has_tracer([*args, *kwargs.values()]):
-                raise escaped()
-            return theirs(*args, **kwargs)
-        result = on_known_values(theirs, args, kwargs)
-        if result is not NotImplemented:
-            return result
-        if name in _DATA_DEPENDENT:
-            raise ConcretizationError(
-                f"The shape of the result of `{name}` depends on traced data.",
-                advice="Keep the full shape and use a mask with np.where, or call it outside the compiled function.",
-            )
-        raise UnsupportedError(f"`{name}` is not supported on traced values.")
-
-    call.__name__ = call.__qualname__ = name.rpartition(".")[2]
-    return call
-
-
-_DATA_DEPENDENT = {
-    *("nonzero", "flatnonzero", "argwhere", "extract", "compress", "trim_zeros", "unique", "unique_all"),
-    *("unique_counts", "unique_inverse", "unique_values", "union1d", "intersect1d", "setdiff1d", "setxor1d"),
-}

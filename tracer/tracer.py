@@ -9,7 +9,7 @@ from cinn.prim.algebra import dense_strides
 from cinn.prim.dtypes import DType
 from cinn.prim.errors import DTypeError, ShapeError, UnsupportedError
 from cinn.prim.ir import Dim, Shape, Value
-from cinn.tracer.frames import Frame, active_frame, escaped
+from cinn.tracer.frames import Frame, active_frame, check_can_change, escaped
 from cinn.tracer.scalars import PythonScalar, Weak
 from cinn.tracer.views import IndexMap, Strides, model
 
@@ -37,11 +37,7 @@ class Storage:
         if not self.frame.open:
             raise escaped(self.frame.kind)
         if frame is not self.frame:
-            if not frame.writes_outside:
-                raise UnsupportedError(
-                    f"The function given to `{frame.kind}` writes to an array from outside it.",
-                    advice="Write to a copy and return it; in a loop, make the array a part of the carry.",
-                )
+            check_can_change(self.frame, "an array")
             frame.overwritten.setdefault(self, self.value)
         if any(twin() for twin in self.maybe_shared):
             raise UnsupportedError(
@@ -151,7 +147,7 @@ class Tracer:
         if strides is None:
             copy.share_doubt(storage)
             return False
-        if if_contiguous and not model(self.shape, strides).flags.c_contiguous and not index_map.permutes:
+        if if_contiguous and not model(self.shape, strides).flags["F" if index_map.permutes else "C"]:
             return False
         return index_map.strides(strides) is not None
 

@@ -79,6 +79,7 @@ class _Checker:
         }
         for mode in self.modes:
             found = [_wide(y) for y in staged(derivatives[mode], *self.point)]
+            cases: list[tuple[Any, Any, Any]]
             if mode == "fwd":
                 cases = [(y, slope, rtol * magnitude(slope) + floor) for y, slope, floor in zip(found, slopes, noise)]
             else:

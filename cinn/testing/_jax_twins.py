@@ -40,7 +40,7 @@ def _scatter(base: Any, updates: Any, *indices: Any, axes: Any, op: str | None) 
 def _reduce(x: Any, op: str, axes: Any) -> Any:
     if op in ("and", "or", "xor"):
         return getattr(jnp, f"bitwise_{op}").reduce(x, axes)
-    return {"add": jnp.sum, "mul": jnp.prod, "maximum": jnp.max, "minimum": jnp.min}[op](x, axes)
+    return getattr(jnp, {"add": "sum", "mul": "prod", "maximum": "max", "minimum": "min"}[op])(x, axes)
 
 
 def _standardize(x: Any, epsilon: Any, axes: Any, centre: bool) -> Any:

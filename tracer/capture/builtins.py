@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from cinn.prim import dtypes
 from cinn.prim.errors import DTypeError
-from cinn.tracer.frames import is_known
+from cinn.tracer.frames import current_frame, is_known
 from cinn.tracer.locations import user_location
 from cinn.tracer.masks import Selection
 from cinn.tracer.methods import in_python, is_number, weakened
@@ -22,18 +23,40 @@ from cinn.tracer.table import TABLE
 from cinn.tracer.tracer import Tracer
 
 
+def _array_class() -> type:
+    frame = current_frame.get()
+    return sys.modules["cupy"].ndarray if frame and frame.trace.reader.on_device else np.ndarray
+
+
 def apparent_type(x: Any) -> type:
     if type(x) is Tracer:
-        return x.weak.python_type if x.weak else x.dtype.type if x.scalar else np.ndarray
+        return x.weak.python_type if x.weak else x.dtype.type if x.scalar else _array_class()
     if type(x) is Selection:
-        return np.ndarray
+        return _array_class()
     return x.__class__ if hasattr(type(x), "stands_for_node") else type(x)
 
 
 def _isinstance(x: Any, classes: Any) -> bool:
-    if isinstance(x, classes):
-        return True
-    return type(x) in (Tracer, Selection) and issubclass(apparent_type(x), classes)
+    if type(x) not in (Tracer, Selection):
+        return isinstance(x, classes)
+    return classes is Tracer or issubclass(apparent_type(x), classes)
+
+
+def _hasattr(x: Any, name: str) -> bool:
+    return hasattr(apparent_type(x), name) or name == "at" if type(x) is Tracer else hasattr(x, name)
+
+
+def _len(x: Any) -> Any:
+    return x.count() if type(x) is Selection and x.axis == 0 and not is_known(x.mask) else len(x)
+
+
+def _type(*args: Any) -> Any:
+    if len(args) != 1:
+        return NotImplemented
+    cls = apparent_type(args[0])
+    if hasattr(type(args[0]), "stands_for_node") and (frame := current_frame.get()):
+        frame.trace.reader.watch_methods(cls)  # An instance that is made from it is not followed.
+    return cls
 
 
 class _Class:
@@ -94,9 +117,11 @@ def _extreme(python: Callable[..., Any], beats: Callable[..., Any]) -> Callable[
 # These replace the built-ins wherever they are loaded,
 FUNCTIONS: dict[Any, Any] = {
     builtins.isinstance: _isinstance,
+    builtins.hasattr: _hasattr,
+    builtins.len: _len,
     builtins.max: _extreme(max, operator.gt),
     builtins.min: _extreme(min, operator.lt),
 }
 # and these only where they are called.
 CLASSES: dict[Any, Any] = {cls: _converter(cls) for cls in (float, int, complex)}
-CLASSES[type] = _Class(type, lambda *args: apparent_type(args[0]) if len(args) == 1 else NotImplemented)
+CLASSES[type] = _Class(type, _type)

@@ -25,7 +25,8 @@ def _uses(code: CodeType) -> tuple[frozenset[int], frozenset[str]]:
             calling = _NULL_COMES_FIRST and before.opname == "PUSH_NULL"
         flagged = step.opname == "LOAD_GLOBAL" or (step.opname == "LOAD_ATTR" and sys.version_info >= (3, 12))
         calling |= step.opname == "LOAD_METHOD" or bool(flagged and (step.arg or 0) & 1)
-        if calling or after.opname in _ATTRIBUTE_LOADS or (not _NULL_COMES_FIRST and after.opname == "PUSH_NULL"):
+        used = after.opname in _ATTRIBUTE_LOADS or (not _NULL_COMES_FIRST and after.opname == "PUSH_NULL")
+        if step.opname.startswith("LOAD_") and (calling or used):
             offsets.add(step.offset)
         elif step.opname in ("LOAD_DEREF", "STORE_DEREF"):
             bare.add(step.argval)

@@ -51,7 +51,13 @@ class Globals(dict[str, Any]):
         found = self._seen[name]
         if found is super and is_callee(frame):
             return Super(reader)
-        return reader.callee(found) if isinstance(found, type) and is_callee(frame) else found
+        return self._class(found, is_callee(frame)) if isinstance(found, type) else found
+
+    def _class(self, cls: type, called: bool) -> Any:
+        if called:
+            return self.reader.callee(cls)
+        self.reader.watch_methods(cls)
+        return cls
 
     def check_unassigned(self) -> None:
         for name in self.keys() - {*_PRESET, "__builtins__", "__warningregistry__"}:
@@ -150,7 +156,12 @@ class FunctionCopier:
             if (held := _held(real)) is not _EMPTY:
                 found = reader.read(held, script.let(f"{script.pin(real)}.cell_contents"), f"the variable `{name}`")
                 cell.cell_contents = reader.callee(found) if called else found
+                if isinstance(found, type) and not called:
+                    reader.watch_methods(found)
             self.contents[id(cell)] = _held(cell)
+        if set(function.__dict__) - {"__wrapped__"}:
+            source = script.let(f"{script.pin(function)}.__dict__")
+            copy.__dict__ = reader.read(function.__dict__, source, f"an attribute of `{function.__name__}`")
         about = f"a default argument of `{function.__name__}`"
         for slot in ("__defaults__", "__kwdefaults__"):
             if defaults := getattr(function, slot):

@@ -15,15 +15,17 @@ import numpy as np
 
 from cinn.prim import dtypes
 from cinn.prim.errors import UnsupportedError
+from cinn.tracer import pytrees
 from cinn.tracer.capture.callees import is_callee
+from cinn.tracer.fallback import untraceable
 from cinn.tracer.frames import current_frame
 from cinn.tracer.locations import user_location
 from cinn.tracer.methods import entry_for, in_python, is_number, weakened
 from cinn.tracer.operands import has_tracer, static
-from cinn.tracer.table import TABLE, untraceable
+from cinn.tracer.table import TABLE, original
 from cinn.tracer.tracer import Tracer
 
-_PACKAGES = {"numpy", "cupy", "cupyx", "scipy", "math", "random"}
+_PACKAGES = {"numpy", "cupy", "cupyx", "scipy", "math", "random", "jax"}
 _RANDOM_STATES = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 _INDEXED = ("r_", "c_", "mgrid", "ogrid")
 _MATH_NAMES = {
@@ -56,7 +58,10 @@ class Library(ModuleType):
             frame.trace.uses_cupy = True
         if isinstance(found, type):
             return class_stand_in(found) if _has_stand_in(found) and is_callee(sys._getframe(1)) else found
-        return stand_in(found, path)
+        result = stand_in(found, path)
+        if not path.startswith("cupy"):
+            setattr(self, name, result)
+        return result
 
     def __eq__(self, other: object) -> bool:
         return getattr(other, "__wrapped__", other) is self.__wrapped__
@@ -79,7 +84,7 @@ def _package(thing: Any) -> str:
 def stand_in(thing: Any, path: str | None = None) -> Any:
     """Our version of one of those modules or of something in it; anything else as it is."""
     owner = getattr(thing, "__self__", None) if callable(thing) and not isinstance(thing, type) else None
-    if isinstance(thing, _RANDOM_STATES) or isinstance(owner, _RANDOM_STATES):
+    if _is_generator(thing) or _is_generator(owner):
         return _Random(thing)
     if isinstance(owner, np.ufunc):
         return getattr(entry_for(owner), thing.__name__, thing)
@@ -91,14 +96,20 @@ def stand_in(thing: Any, path: str | None = None) -> Any:
     for name in _INDEXED:
         if thing is getattr(np, name) or path == f"cupy.{name}":
             return _Indexed(name)
-    name = getattr(thing, "__name__", None) or getattr(thing, "name", "").removeprefix("cupy_")
+    name = getattr(thing, "__name__", None)
+    if package == "cupy" and type(thing).__name__ == "ufunc" and path is None:  # Its name is its path.
+        path = str(name).replace("cupyx_scipy_special_", "cupyx.scipy.special.").replace("cupy_", "cupy.")
     if not callable(thing) or not name:
         return thing
+    module = str(getattr(thing, "__module__", None) or package)
+    if path is None and owner is None and not isinstance(thing, np.ufunc) and not _is_at_home(thing, module, name):
+        return thing
+    if package == "jax":
+        return _JaxFunction(thing)
     if package == "math":
         return _math_function(name)
     if isinstance(thing, np.ufunc):
         return entry_for(thing)
-    module = str(getattr(thing, "__module__", None) or package)
     if "random" in module.split("."):
         return _Random(thing)
     public = ".".join(part for part in module.split(".")[:3] if part in _PACKAGES or part in _SUBMODULES)
@@ -111,13 +122,36 @@ def stand_in(thing: Any, path: str | None = None) -> Any:
 _SUBMODULES = {"linalg", "fft", "special", "scipy", "signal", "ndimage", "lib", "stride_tricks", "integrate"}
 
 
+def _is_generator(thing: Any) -> bool:
+    return isinstance(thing, _RANDOM_STATES) or type(thing).__module__.startswith("cupy.random")
+
+
+def _is_at_home(function: Any, module: str, name: str) -> bool:
+    """Whether it is what its name says. A wrapper such as `grad(np.sin)` has the name and module of what it wraps."""
+    return any(getattr(sys.modules.get(home), name, None) is function for home in (module, module.partition(".")[0]))
+
+
 def _cupy_function(name: str, theirs: Any) -> Any:
     if name == "asnumpy":
         return TABLE["array"]
     if name == "get_array_module":
         return lambda *_: _library(np)
-    twin = functools.reduce(lambda found, part: getattr(found, part, None), name.split("."), np)
+    twin = original(name)
     return stand_in(twin) if twin else theirs
+
+
+class _JaxFunction:
+    def __init__(self, function: Any) -> None:
+        self.__wrapped__ = function
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if has_tracer(pytrees.flatten((args, kwargs))[0]):
+            problem = f"JAX's function `{self.__wrapped__.__name__}` cannot take a value that cinn is tracing."
+            raise UnsupportedError(problem, user_location(), "Import it from cinn: cinn.numpy, cinn.nn, cinn.lax.")
+        return self.__wrapped__(*args, **kwargs)
 
 
 def _refuse_random() -> None:

@@ -12,7 +12,9 @@ import types
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from cinn.tracer.capture.ownership import is_users
+from cinn.tracer.capture.callees import is_callee
+from cinn.tracer.capture.ownership import Role, is_users
+from cinn.tracer.frames import check_can_change, current_frame
 from cinn.tracer.pytrees import CUSTOM_NODES
 
 if TYPE_CHECKING:
@@ -34,6 +36,10 @@ def can_proxy(cls: type) -> bool:
         return False
     in_python = all(base.__flags__ & _HEAP_TYPE or base is types.SimpleNamespace for base in cls.__mro__[:-1])
     return in_python and cls is not object and (is_users(cls.__module__) or dataclasses.is_dataclass(cls))
+
+
+def is_node(cls: type) -> bool:
+    return cls in CUSTOM_NODES or dataclasses.is_dataclass(cls)
 
 
 def _find(classes: Iterable[type], name: str) -> tuple[type | None, Any]:
@@ -62,6 +68,7 @@ class State:
 
     def __init__(self, reader: Reader, cls: type) -> None:
         self.reader, self.cls = reader, cls
+        self.frame = current_frame.get() or reader.trace.root
         self.fetched: dict[str, Any] = {}
 
     def names(self) -> list[str]:
@@ -75,12 +82,14 @@ class State:
 
 
 class Outside(State):
-    def __init__(self, reader: Reader, real: Any, source: str, about: str, traced: bool) -> None:
+    def __init__(self, reader: Reader, real: Any, source: str, about: str, role: Role) -> None:
         super().__init__(reader, type(real))
-        self.real, self.source, self.about, self.traced = real, source, about, traced
+        self.real, self.source, self.about, self.frame = real, source, about, reader.trace.root
+        self.role = role if is_node(self.cls) else min(role, Role.STATE)
+        self._names = attribute_names(real)
 
     def names(self) -> list[str]:
-        script, names = self.reader.script, attribute_names(self.real)
+        script, names = self.reader.script, self._names
         script.require(f"{script.pin(attribute_names)}({self.source}) == {script.pin(names)}", self.about)
         return names
 
@@ -91,7 +100,7 @@ class Outside(State):
         if found is ABSENT:
             script.require(f"not hasattr({self.source}, {name!r})", about)
             return ABSENT
-        return self.reader.read(found, script.let(attribute_of(self.source, name)), about, self.traced)
+        return self.reader.read(found, script.let(attribute_of(self.source, name)), about, self.role)
 
     def identity(self) -> Any:
         self.reader.script.require(f"{self.source} is {self.reader.script.pin(self.real)}", self.about)
@@ -125,7 +134,7 @@ class Proxy:
     def __getattribute__(self, name: str) -> Any:
         state, held = state_of(self), _own(self, "__dict__")
         if name == "__class__":
-            return state.cls
+            return state.reader.callee(state.cls) if is_callee(sys._getframe(1)) else state.cls
         if name == "__dict__":
             ordered = {key: _stored(self, key) for key in [*state.names(), *held]}
             held.clear()
@@ -186,7 +195,7 @@ _OWN_METHODS = {"__copy__", "__deepcopy__", "__eq__", "__hash__", "__repr__", "_
 
 
 def state_of(proxy: Any) -> State:
-    return _own(proxy, "_cinn_state")  # type: ignore[no-any-return]
+    return _own(proxy, "_cinn_state")
 
 
 def _stored(proxy: Proxy, name: str) -> Any:
@@ -202,6 +211,8 @@ def assign(proxy: Proxy, name: str, value: Any) -> None:
     state = state_of(proxy)
     _, found = _find(state.cls.__mro__, name)
     if not isinstance(found, property):
+        if _own(proxy, "__dict__").get(name, ABSENT) is not value:
+            check_can_change(state.frame, f"the attribute `{name}` of an object")
         _own(proxy, "__dict__")[name] = value
     elif found.fset is None:
         raise AttributeError(f"property {name!r} of {state.cls.__name__!r} object has no setter")
@@ -235,7 +246,7 @@ def _shadowed(state: State, name: str, found: Any) -> bool:
 def bound(reader: Reader, owner: type, name: str, instance: Any, cls: type) -> Any:
     """What the attribute `name` of the class `owner` gives for `instance`, which is a proxy or None."""
     found, script = vars(owner)[name], reader.script
-    source, about = script.let(f"{script.pin(vars(owner))}[{name!r}]"), f"`{owner.__name__}.{name}`"
+    source, about = script.let(f"{script.pin(owner)}.__dict__[{name!r}]"), f"`{owner.__name__}.{name}`"
     if not _is_behaviour(found):
         return found if name.endswith("__") else reader.read(found, source, about)
     script.require(f"{source} is {script.pin(found)}", about)
@@ -248,7 +259,8 @@ def bound(reader: Reader, owner: type, name: str, instance: Any, cls: type) -> A
     if isinstance(found, property) and found.fget:
         return reader.callable(found.fget)(instance)
     if isinstance(found, functools.cached_property):
-        script.require(f"{name!r} not in vars({state_of(instance).source or script.pin(Proxy)})", about)
+        if real := state_of(instance).source:
+            script.require(f"{name!r} not in vars({real})", about)
         return _own(instance, "__dict__").setdefault(name, reader.callable(found.func)(instance))
     if isinstance(found, types.FunctionType):
         return types.MethodType(reader.callable(found), instance)
@@ -260,13 +272,13 @@ def bound(reader: Reader, owner: type, name: str, instance: Any, cls: type) -> A
 
 
 @functools.lru_cache(256)
-def _proxy_class(cls: type, is_node: bool) -> type:
+def _proxy_class(cls: type, node: bool) -> type:
     """Python looks special methods up on the type, so each of the user's classes has a proxy class of its own."""
 
     def forwarded(name: str) -> Callable[..., Any]:
         return lambda self, *args, **kwargs: getattr(self, name)(*args, **kwargs)
 
-    members: dict[str, Any] = {"__slots__": (), "stands_for_node": is_node, "__hash__": Proxy.__hash__}
+    members: dict[str, Any] = {"__slots__": (), "stands_for_node": node, "__hash__": Proxy.__hash__}
     for base in reversed(cls.__mro__[:-1]):
         for name, found in vars(base).items():
             if not name.startswith("__") or not name.endswith("__") or name in _NOT_FORWARDED:
@@ -279,8 +291,7 @@ def _proxy_class(cls: type, is_node: bool) -> type:
 
 
 def make_proxy(state: State, eager: bool = False) -> Any:
-    is_node = state.cls in CUSTOM_NODES or dataclasses.is_dataclass(state.cls)
-    proxy: Any = object.__new__(_proxy_class(state.cls, is_node))
+    proxy: Any = object.__new__(_proxy_class(state.cls, is_node(state.cls)))
     object.__setattr__(proxy, "_cinn_state", state)
     if eager:
         vars(proxy)

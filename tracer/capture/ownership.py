@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import os
 import site
@@ -22,6 +23,14 @@ _NEVER_FOLLOWED = {"numpy", "scipy", "cupy", "cupyx", "jax", "torch", "optree", 
 
 # Installed packages that have had a function of theirs compiled: from then on their helpers are followed too.
 _claimed: set[str] = set()
+
+
+class Role(enum.IntEnum):
+    """How the numbers and arrays in something from outside enter the trace."""
+
+    CONSTANT = 0  # Numbers are guarded. Arrays are inputs, whose content is guarded if the trace needs it.
+    STATE = 1  # Numbers are inputs too.
+    ARGUMENT = 2  # The trace may not need the content of arrays.
 
 
 def claim(module: str | None) -> None:

@@ -17,11 +17,11 @@ from cinn.tracer import pytrees
 from cinn.tracer.capture import builtins, libraries, objects
 from cinn.tracer.capture.functions import FunctionCopier, Globals, UserModule
 from cinn.tracer.capture.objects import Proxy, UserClass
-from cinn.tracer.capture.ownership import is_users
+from cinn.tracer.capture.ownership import Role, is_users
 from cinn.tracer.frames import Trace, current_frame
 from cinn.tracer.locations import user_location
 from cinn.tracer.masks import Selection
-from cinn.tracer.operands import host_array, is_array, plain_array, static, wrap
+from cinn.tracer.operands import host_array, is_array, is_cupy_array, plain_array, static, wrap
 from cinn.tracer.promotion import as_dtype
 from cinn.tracer.scalars import DEFAULT_DTYPES, PythonScalar, equality, identical
 from cinn.tracer.tracer import Tracer
@@ -61,17 +61,22 @@ class Reader:
         self.arrays: list[ArrayRead] = []
         self.containers: list[ContainerRead] = []
         self.proxies: list[Proxy] = []
+        self.on_device = False  # whether one of the arrays is CuPy's
         self.sources: dict[int, str] = {}  # for the id of each thing that was handed out, the original's name
         self._by_source: dict[str, Any] = {}
         self._by_id: dict[int, tuple[str, Any]] = {}
         self._watched: set[Any] = set()
 
-    def read(self, thing: Any, source: str, about: str, traced: bool = False) -> Any:
-        """What the trace sees of `thing`, which the script calls `source`. If `traced`, numbers in it are inputs."""
+    def release(self) -> None:
+        for held in (self.arrays, self.containers, self.proxies, self._by_source, self._by_id):
+            held.clear()
+
+    def read(self, thing: Any, source: str, about: str, role: Role = Role.CONSTANT) -> Any:
+        """What the trace sees of `thing`, which the script calls `source`."""
         kind = type(thing)
-        if kind in DEFAULT_DTYPES and traced:
+        if kind in DEFAULT_DTYPES and role and kind is not bool:  # `flag is True` must hold, and there are only two.
             return Tracer.of_weak(PythonScalar(self.trace, source, thing, about))
-        if kind in _ATOMS or isinstance(thing, np.dtype) or (isinstance(thing, np.generic) and not traced):
+        if kind in _ATOMS or isinstance(thing, np.dtype) or (isinstance(thing, np.generic) and not role):
             self.script.require(equality(source, thing, self.script.pin), about)
             return thing
         if source not in self._by_source:
@@ -79,23 +84,24 @@ class Reader:
                 first, seen = self._by_id[id(thing)]
                 self.script.require(f"{source} is {first}", about)
                 return seen
-            seen = self._by_source[source] = self._read(thing, source, about, traced)
-            self.sources.setdefault(id(seen), source)
+            seen = self._by_source[source] = self._read(thing, source, about, role)
+            if seen is not thing:
+                self.sources.setdefault(id(seen), source)
         return self._by_source[source]
 
-    def _read(self, thing: Any, source: str, about: str, traced: bool) -> Any:
+    def _read(self, thing: Any, source: str, about: str, role: Role) -> Any:
         kind, script = type(thing), self.script
         if kind is np.ndarray:
-            return self._array(thing, source, about, traced)
+            return self._array(thing, source, about, role)
         if kind in (Tracer, Selection, UserClass, libraries.Library, UserModule) or issubclass(kind, Proxy):
             return thing
         if isinstance(thing, tuple | list | dict | collections.deque):
-            return self._container(thing, source, about, traced)
+            return self._container(thing, source, about, role)
         if is_array(thing):
-            return self._array(thing, source, about, traced)
+            return self._array(thing, source, about, role)
         if kind is types.MethodType and is_users(getattr(thing.__func__, "__module__", "builtins")):
             function = self.read(thing.__func__, script.let(f"{source}.__func__"), about)
-            owner = self.read(thing.__self__, script.let(f"{source}.__self__"), f"the `self` of {about}", True)
+            owner = self.read(thing.__self__, script.let(f"{source}.__self__"), f"the `self` of {about}", Role.STATE)
             return types.MethodType(function, self.callee(owner) if type(thing.__self__) is type else owner)
         if kind is functools.partial:
             script.require(f"type({source}) is {script.pin(kind)}", about)
@@ -108,12 +114,12 @@ class Reader:
             )
         if objects.can_proxy(kind):
             script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
-            proxy = objects.make_proxy(objects.Outside(self, thing, source, about, traced))
+            proxy = objects.make_proxy(objects.Outside(self, thing, source, about, role))
             self.proxies.append(proxy)
             self._by_id[id(thing)] = source, proxy
             return proxy
         if kind in pytrees.CUSTOM_NODES:
-            return self._node(thing, source, about, traced)
+            return self._node(thing, source, about, role)
         if isinstance(thing, set | bytearray):
             script.require(equality(source, copy.copy(thing), script.pin), about)
             return self._tracked(thing, source, copy.copy(thing))
@@ -126,6 +132,7 @@ class Reader:
         """Such as `table.get` or `weights.dot`, which is made anew each time that it is looked up."""
         if (replacement := libraries.stand_in(method)) is not method and not is_array(method.__self__):
             self.script.require(f"{source} == {self.script.pin(method)}", about)
+            self._watch_state(method.__self__, f"{source}.__self__", about)
             return replacement
         self.script.require(f"{source}.__name__ == {method.__name__!r}", about)
         owner = self.read(method.__self__, self.script.let(f"{source}.__self__"), about)
@@ -135,8 +142,8 @@ class Reader:
         if type(thing) is types.FunctionType:
             if isinstance(thing.__globals__, Globals):
                 return thing
-            if is_users(thing.__module__, thing.__code__.co_filename):
-                return self.functions.copy(thing, is_users(thing.__globals__.get("__name__")) or not _wraps(thing))
+            if _is_users_function(thing):
+                return self.functions.copy(thing)
             if _wraps(thing) and thing.__globals__.get("__name__", "").partition(".")[0] != "cinn":
                 return self.functions.copy(thing, own_globals=False)
         if isinstance(thing, types.ModuleType):
@@ -148,19 +155,23 @@ class Reader:
             return builtins.FUNCTIONS[thing]
         if (replacement := libraries.stand_in(thing)) is not thing:
             return replacement
+        if hasattr(type(thing), "__next__") and not self.trace.once:
+            problem = f"{about[0].upper()}{about[1:]} is an iterator, which a compiled call would not advance."
+            raise UnsupportedError(problem, user_location(), "Take the items outside, and pass them in.")
         self._watch_state(thing, source, about)
         return thing
 
-    def _array(self, thing: Any, source: str, about: str, traced: bool) -> Any:
+    def _array(self, thing: Any, source: str, about: str, role: Role) -> Any:
         script, array = self.script, plain_array(thing)
         try:
             dtype = as_dtype(array.dtype)
         except DTypeError as error:
-            if traced and not isinstance(array, np.str_):
+            if role is Role.ARGUMENT and not isinstance(array, np.str_):
                 raise DTypeError(f"{about[0].upper()}{about[1:]}: {error.problem}") from None
             script.require(equality(source, array.copy(), script.pin), about)
             return array
         scalar = isinstance(array, np.generic)
+        self.on_device |= is_cupy_array(array)
         name = source if array is thing else script.let(f"{script.pin(plain_array)}({source})")
         if not array.ndim or array is not thing:
             script.require(f"type({source}) is {script.pin(type(thing))}", f"the type of {about}")
@@ -173,7 +184,7 @@ class Reader:
                 )
             return snapshot
 
-        knowable = self.trace.once or not traced or isinstance(array, np.integer | np.bool_)
+        knowable = self.trace.once or role is not Role.ARGUMENT or isinstance(array, np.integer | np.bool_)
         expression = f"{script.pin(np.asarray)}({name})" if scalar else name
         value = self.trace.add_input(ArrayType(array.shape, dtype), about, expression, reveal if knowable else None)
         tracer = Tracer(value, scalar, self.trace.root)
@@ -186,7 +197,7 @@ class Reader:
             self._by_id[id(thing)] = source, tracer
         return tracer
 
-    def _container(self, thing: Any, source: str, about: str, traced: bool) -> Any:
+    def _container(self, thing: Any, source: str, about: str, role: Role) -> Any:
         script, kind = self.script, type(thing)
         script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
         if kind not in (tuple, list, dict):
@@ -203,12 +214,12 @@ class Reader:
         if result is not None:  # It may hold itself.
             self._by_id[id(thing)] = source, result
         listed = f"{source}.values()" if is_dict else source
-        if not traced and len(items) > 4 and all(type(item) in _ATOMS for item in items):
+        if len(items) > 4 and all(type(item) in _ATOMS for item in items) and not role:
             script.require(f"{script.pin(_same_items)}({listed}, {script.pin(items)})", about)
         else:
             labels = thing if is_dict else range(len(items))
             items = [
-                self.read(item, name, _item_name(about, label), traced)
+                self.read(item, name, _item_name(about, label), role)
                 for item, name, label in zip(items, script.unpack(listed, len(items)), labels)
             ]
         if result is None:
@@ -223,14 +234,14 @@ class Reader:
         self.containers.append(ContainerRead(thing, source, result, contents(result)))
         return result
 
-    def _node(self, thing: Any, source: str, about: str, traced: bool) -> Any:
+    def _node(self, thing: Any, source: str, about: str, role: Role) -> Any:
         script = self.script
         flatten, unflatten = pytrees.CUSTOM_NODES[type(thing)]
         children, aux = flatten(thing)[:2]
         script.require(f"type({source}) is {script.pin(type(thing))}", f"the type of {about}")
         parts = script.let(f"{script.pin(flatten)}({source})")
         script.require(equality(f"{parts}[1]", aux, script.pin), about)
-        return unflatten(aux, self.read(list(children), script.let(f"[*{parts}[0]]"), about, traced))
+        return unflatten(aux, self.read(list(children), script.let(f"[*{parts}[0]]"), about, role))
 
     def _memoised(self, function: Any) -> Callable[..., Any]:
         """A cached function runs outside the trace, so that no tracer is left in its cache."""
@@ -261,7 +272,8 @@ class Reader:
 
     def watch_methods(self, cls: type) -> None:
         """For a class whose methods run as they are: guards, by content, the globals that they name."""
-        for base in cls.__mro__:
+        for base in () if cls in self._watched else cls.__mro__:
+            self._watched.add(base)
             if is_users(base.__module__):
                 for member in list(vars(base).values()):
                     self._watch(getattr(member, "fget", None) or getattr(member, "__func__", member))
@@ -271,7 +283,7 @@ class Reader:
             return
         self._watched.add(function)
         space, codes = function.__globals__, [function.__code__]
-        if isinstance(space, Globals) or not is_users(function.__module__, codes[0].co_filename):
+        if isinstance(space, Globals) or not _is_users_function(function):
             return
         for code in codes:
             codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
@@ -291,7 +303,7 @@ class Reader:
         if not callable(function):
             raise DTypeError(f"A function is needed here, not {type(function).__name__}.", user_location())
         name = getattr(inner, "__name__", type(inner).__name__)
-        found = self.read(function, self.script.pin(function), f"`{name}`", traced=True)
+        found = self.read(function, self.script.pin(function), f"`{name}`", Role.STATE)
         return self.callee(found) if isinstance(found, type) else found
 
     def callee(self, cls: type) -> Any:
@@ -347,7 +359,12 @@ def _is_module(owner: Any) -> bool:
 def _wraps(function: Any) -> bool:
     """Whether a function is a decorator's wrapper around one of the user's."""
     inner = getattr(function, "__wrapped__", None)
-    return type(inner) is types.FunctionType and is_users(inner.__module__, inner.__code__.co_filename)
+    return type(inner) is types.FunctionType and _is_users_function(inner)
+
+
+def _is_users_function(function: types.FunctionType) -> bool:
+    module, file = function.__globals__.get("__name__"), function.__code__.co_filename
+    return is_users(module, None if file == "<string>" else file)  # A dataclass's methods have no file.
 
 
 def _item_name(about: str, key: Any) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 
 from cinn.prim import dtypes
 from cinn.prim import elementwise as e
+from cinn.prim.checks import require
 from cinn.prim.composites import arithmetic
 from cinn.prim.composites.arithmetic import integer_power, widen
 from cinn.prim.constants import full_like, uniform_value
@@ -22,6 +23,7 @@ from cinn.tracer.table import function, ufunc
 
 # Larger powers by products would be more than 4 ulp off.
 _LONGEST_PRODUCT = 8
+_NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
 
 _SAME_AS_PRIMITIVE = {
     **{"subtract": e.sub, "divide true_divide": e.div, "negative": e.neg, "fmod": e.rem, "fabs": e.abs_},
@@ -104,11 +106,13 @@ def reciprocal(x: Value) -> Value:
 @ufunc("power", "pow")
 def power(x: Value, y: Value) -> Value:
     exponent = uniform_value(y)
+    if exponent is None and x.dtype in dtypes.SIGNED:
+        require(y >= 0, _NEGATIVE_POWER)
     if exponent is None or (x.dtype in dtypes.COMPLEX and exponent.imag):
         return e.pow_(x, y)
     if x.dtype in dtypes.INTEGER:
         if exponent < 0:
-            raise ShapeError("Integers to negative integer powers are not allowed.")
+            raise ShapeError(_NEGATIVE_POWER)
         return integer_power(x, exponent=int(exponent))
     number = float(exponent.real)
     if number.is_integer() and -_LONGEST_PRODUCT // 2 <= number <= _LONGEST_PRODUCT:
@@ -177,12 +181,12 @@ def clip(
         high = None if type(high) is int and high >= greatest else high
     if low is None or high is None or a.dtype == dtypes.bool_:
         raised = a if low is None else maximum(a, low)
-        return raised if high is None else minimum(raised, high)  # type: ignore[no-any-return]
+        return raised if high is None else minimum(raised, high)
     _real_only("clip", a)
     return arithmetic.clip(*promote(a, low, high))
 
 
-@function("where", new=True)
+@function("where")
 def where(condition: Value, x: Operand | None = None, y: Operand | None = None) -> Value:
     if x is None and y is None:
         raise ConcretizationError(
@@ -242,12 +246,12 @@ def isnan(x: Value) -> Value:
 @ufunc("isinf")
 def isinf(x: Value) -> Value:
     if x.dtype in dtypes.COMPLEX:
-        return isinf(e.real(x)) | isinf(e.imag(x))  # type: ignore[no-any-return]
+        return isinf(e.real(x)) | isinf(e.imag(x))
     return eq(e.abs_(x), math.inf) if x.dtype in dtypes.FLOAT else full_like(eq(x, x), False)
 
 
 @ufunc("isfinite")
 def isfinite(x: Value) -> Value:
     if x.dtype in dtypes.COMPLEX:
-        return isfinite(e.real(x)) & isfinite(e.imag(x))  # type: ignore[no-any-return]
+        return isfinite(e.real(x)) & isfinite(e.imag(x))
     return e.abs_(x) < math.inf if x.dtype in dtypes.FLOAT else full_like(eq(x, x), True)

@@ -69,4 +69,4 @@ def vdot(a: Value, b: Value) -> Value:
 
 @function("outer")
 def outer(a: Value, b: Value, out: None = None) -> Value:
-    return multiply(layout.reshape(a, (a.size, 1)), ravel(b))  # type: ignore[no-any-return]
+    return multiply(layout.reshape(a, (a.size, 1)), ravel(b))

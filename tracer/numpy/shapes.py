@@ -221,7 +221,7 @@ def _pairs(given: Any, rank: int, what: str) -> list[Any]:
     """A (before, after) pair for each axis, from what NumPy allows: a number, a pair, or pairs."""
 
     def nested(x: Any) -> Any:
-        return [nested(item) for item in x] if isinstance(x, list | tuple) or getattr(x, "ndim", 0) else [x]
+        return [nested(item) for item in x] if isinstance(x, list | tuple) or getattr(x, "shape", None) else [x]
 
     def is_number(x: Any) -> bool:
         return not isinstance(x[0], list)
@@ -257,7 +257,7 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values
     if mode in ("constant", "empty"):
         fills = _pairs(constant_values, array.ndim, "constant values")
         if len({id(fill) for pair in fills for fill in pair}) == 1:
-            return layout.pad(array, widths, convert(as_operand(fills[0][0]), array.dtype))  # type: ignore[arg-type]
+            return layout.pad(array, widths, convert(as_operand(fills[0][0]), array.dtype))
         for axis, ((before, after), pair) in enumerate(zip(widths, fills)):
             for width, fill in zip(((before, 0), (0, after)), pair):
                 one_side = layout.with_size(((0, 0),) * array.ndim, axis, width)

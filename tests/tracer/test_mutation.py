@@ -1,0 +1,253 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cinn
+from cinn.errors import ConcretizationError, UnsupportedError
+from tests.tracer.agreement import agrees, assert_same, grid
+
+
+def through_nested_views(x):
+    inner = x[1:, ::-1].T
+    inner[0] += 1
+    inner[1:][:, 0] = inner[:-1, 1]
+    return inner * 1, x.sum()
+
+
+def through_reshapes(x):
+    x.reshape(-1)[5] = 7
+    x.ravel()[::2] *= 2
+    x.T.reshape(-1)[0] = 9  # NumPy copies for each of these three.
+    x[:, :2].reshape(-1)[0] = 9
+    x.ravel()[::2].ravel()[0] = 9
+    x[:, ::2].reshape(-1)[1] = 3  # These strides can be merged.
+    x.flatten()[0] = 9
+
+
+def with_overlap(x):
+    x[1:] = x[:-1]
+    x[:, ::-1] += x
+    x[0], x[1] = x[1], x[0]
+
+
+def into_new_arrays(x):
+    z = np.zeros(4)
+    alias = z
+    z += x[0]
+    out = np.empty((2, 4), np.float32)
+    out[0], out[1] = alias, 3
+    ints = np.ones(4, int)
+    ints[:] = 10 * x[1]
+    return out, ints, np.array([x[0, 0], 2])
+
+
+def with_out_and_where(x):
+    y = np.ones_like(x)
+    assert np.exp(x, out=y, where=x > 0) is y
+    np.add(x[0], 1, x[1])
+    np.sum(y, axis=0, out=x[2])
+    np.clip(y, 1.5, 2, y)
+    np.copyto(y[0], 5, where=x[0] < 0)
+    return y
+
+
+def with_elements_as_copies(x):
+    corner, row = x[0, 0], x[0]
+    total = same = x.sum()
+    total += 1
+    x[0, 0] = 5
+    corner *= 2
+    return corner, row * 1, total, same
+
+
+def with_copies_and_non_copies(x):
+    np.asarray(x)[0] = 1
+    np.array(x)[1] = 2
+    x.astype(x.dtype)[1] = 2
+    x.astype(x.dtype, copy=False)[2] = 3
+    np.ascontiguousarray(x)[0, 0] = 4
+    np.ascontiguousarray(x.T)[0, 1] = 5
+    (+x)[0] = 6
+
+
+def through_rows_and_pieces(x):
+    for n, row in enumerate(x):
+        row += n
+    left, right = np.split(x, 2, axis=1)
+    left[...] = right * 2
+    np.flip(x)[0].fill(8)
+
+
+def through_masks(x):
+    y = np.zeros_like(x)
+    positive = x > 0
+    y[positive] = np.log(x[positive]) * 2 + x[x > 0]
+    x[x < -0.5] = 0
+    x[positive] *= 2
+    x[x[:, 0] > 0] += np.arange(4)
+    y[:, x[0] > 0] = -1
+    picked = x[positive]
+    return y, picked.sum(), picked.mean(), np.min(picked), picked.max(), picked.std(), picked.size, len(picked)
+
+
+PROGRAMS = [
+    through_nested_views,
+    through_reshapes,
+    with_overlap,
+    into_new_arrays,
+    with_out_and_where,
+    with_elements_as_copies,
+    with_copies_and_non_copies,
+    through_rows_and_pieces,
+    through_masks,
+]
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_writes_act_as_in_numpy(program):
+    agrees(program, grid(3, 4))
+
+
+def test_writes_reach_the_arguments_on_each_target(target):
+    compiled = cinn.jit(through_nested_views)
+    x, expected = cinn.device_put(grid(3, 4)), grid(3, 4)
+    compiled(x), through_nested_views(expected)
+    assert_same(cinn.device_put(x, "cpu"), expected)
+
+
+STEPS = st.lists(
+    st.sampled_from(["T", "[::2]", "[1:]", "[..., ::-1]", "[None]", "flat", "ravel", "halves"]), max_size=4
+)
+
+
+@settings(max_examples=60)
+@given(STEPS, st.sampled_from("CF"))
+def test_any_chain_of_views_shares_memory_exactly_when_numpy_does(steps, order):
+    moves = {
+        "T": lambda v: v.T,
+        "[::2]": lambda v: v[::2],
+        "[1:]": lambda v: v[1:],
+        "[..., ::-1]": lambda v: v[..., ::-1],
+        "[None]": lambda v: v[None],
+        "flat": lambda v: v.reshape(-1),
+        "ravel": lambda v: v.ravel(),
+        "halves": lambda v: v.reshape(2, -1) if v.size and v.size % 2 == 0 else v,
+    }
+
+    def program(x):
+        view = x
+        for step in steps:
+            view = moves[step](view)
+        view += 1
+        return view * 1
+
+    agrees(program, np.array(grid(4, 2, 3), order=order))
+
+
+def test_a_write_through_a_reshape_depends_on_the_arguments_layout():
+    def program(x):
+        x.reshape(-1)[1] = 9
+
+    compiled = agrees(program, grid(2, 3))
+    agrees(program, np.asfortranarray(grid(2, 3)), compiled=compiled)
+
+
+def test_a_write_is_refused_where_numpy_might_have_made_a_view():
+    def program(x):
+        y = np.cos(x.T)
+        y.T.reshape(-1)[0] = 1
+        return y
+
+    with pytest.raises(UnsupportedError, match="reshape of the other"):
+        cinn.jit(program)(grid(2, 3))
+
+
+def add_then_read(a, b):
+    a += 1
+    return b * 1
+
+
+def test_one_array_passed_twice_is_one_array():
+    compiled, x = cinn.jit(add_then_read), np.zeros(3)
+    assert compiled(np.zeros(3), np.zeros(3)).tolist() == [0, 0, 0]
+    assert compiled(x, x).tolist() == [1, 1, 1]
+    assert compiled(np.zeros(3), np.zeros(3)).tolist() == [0, 0, 0]
+
+
+def test_overlapping_arguments_are_refused_only_if_they_share_an_element():
+    compiled, x = cinn.jit(add_then_read), np.zeros(6)
+    compiled(x[::2], x[1::2])
+    with pytest.raises(UnsupportedError, match="`a`, which overlaps the argument `b`"):
+        compiled(x[:3], x[2:5])
+    assert x.tolist() == [1, 0, 1, 0, 1, 0]
+
+
+def test_a_read_only_argument_is_not_written_to():
+    compiled, frozen = cinn.jit(add_then_read), np.zeros(3)
+    compiled(np.zeros(3), np.zeros(3))
+    frozen.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        compiled(frozen, np.zeros(3))
+
+
+@pytest.mark.parametrize(
+    ("write", "error"),
+    [
+        (lambda x: np.broadcast_to(x, (2, 3)).__setitem__(0, 1), ValueError),
+        (lambda x: x.astype(int).__iadd__(x), TypeError),
+        (lambda x: x.__iadd__(np.ones((2, 3))), ValueError),
+        (lambda x: x.sum().__setitem__((), 1), TypeError),
+        (lambda x: x.__setitem__(3, 1), IndexError),
+        (lambda x: x.__setitem__(0, 1j), TypeError),
+    ],
+)
+def test_a_bad_write_raises_what_numpy_raises(write, error):
+    with pytest.raises(error):
+        cinn.jit(write)(grid(3))
+
+
+def test_grad_keeps_writes_to_its_arguments_to_itself():
+    def loss(x, scratch):
+        scratch += x
+        x *= scratch
+        return x.sum()
+
+    x, scratch = grid(3), np.ones(3)
+    assert_same(cinn.grad(loss)(x, scratch), 1 + 2 * grid(3))
+    assert_same(cinn.jit(cinn.grad(loss))(x, scratch), 1 + 2 * grid(3))
+    assert_same((x, scratch), (grid(3), np.ones(3)))
+
+
+def test_grad_passes_on_a_write_to_a_captured_array():
+    log = np.zeros(3)
+
+    def loss(x):
+        log[:] = x * x
+        return log.sum()
+
+    assert_same(cinn.grad(loss)(grid(3)), 2 * grid(3))
+    assert_same(log, grid(3) ** 2)
+
+
+def test_vmap_refuses_a_write_to_a_captured_array():
+    total = np.zeros(3)
+    with pytest.raises(UnsupportedError, match="`vmap` writes to an array from outside"):
+        cinn.vmap(lambda row: total.__iadd__(row))(grid(2, 3))
+    assert not total.any()
+
+
+def test_no_nan_from_outside_a_mask_reaches_the_gradient():
+    gradient = cinn.jit(cinn.grad(lambda x: np.sqrt(x[x > 0]).sum()))(np.array([-1.0, 0.0, 4.0]))
+    assert gradient.tolist() == [0, 0, 0.25]
+
+
+def test_the_extreme_of_an_empty_selection_raises():
+    with pytest.raises(ValueError, match="empty selection"):
+        cinn.jit(lambda x: x[x > 5].max())(grid(3))
+
+
+@pytest.mark.parametrize("use", [lambda x: x[x > 0], lambda x: x[x > 0][0], lambda x: x[x > 0] + x[x < 0]])
+def test_a_selection_whose_length_is_needed_is_refused(use):
+    with pytest.raises(ConcretizationError, match="boolean selection"):
+        cinn.jit(use)(grid(4))
