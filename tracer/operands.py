@@ -15,7 +15,7 @@ from cinn.prim.ir import Value
 from cinn.tracer.frames import carries_derivative, concrete, escaped
 from cinn.tracer.locations import user_location
 from cinn.tracer.promotion import Operand, as_dtype, common_dtype, convert
-from cinn.tracer.scalars import DEFAULT_DTYPES, PythonScalar, Weak
+from cinn.tracer.scalars import DEFAULT_DTYPES, PythonScalar, Weak, gathered
 from cinn.tracer.tracer import Tracer
 
 
@@ -78,6 +78,8 @@ def as_value(x: Any, dtype: DType | None = None) -> Value:
     if hasattr(type(x), "as_tracer"):
         return as_value(x.as_tracer(), dtype)
     if has_tracer(x):
+        if all(type(item) is Tracer and isinstance(item.weak, PythonScalar) for item in x):
+            return gathered(list(map(as_operand, x)), dtype)
         items = [as_value(item, dtype) for item in x]
         if len({item.shape for item in items}) > 1:
             raise ShapeError("The items of a sequence must have one shape to make an array.")

@@ -79,6 +79,15 @@ def computed(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     return PythonScalar(first.trace, script.let(f"{script.pin(function)}({arguments})"), result, first.about)
 
 
+def gathered(scalars: Sequence[PythonScalar], dtype: DType | None) -> Value:
+    """A vector of them as one input, so that a long list of numbers does not make as many inputs."""
+    trace, about = scalars[0].trace, scalars[0].about
+    dtype = np.result_type(*{x.dtype for x in scalars}) if dtype is None else dtype
+    expression = f"{trace.script.pin(np.array)}([{', '.join(x.name for x in scalars)}], {trace.script.pin(dtype)})"
+    type_ = ArrayType((len(scalars),), dtype)
+    return trace.add_input(type_, about, expression, lambda: np.array([x.reveal() for x in scalars], dtype))
+
+
 def equality(name: str, thing: Any, pin: Callable[[Any], str]) -> str:
     """The script's test that `name` has the type and the bits of `thing`."""
     return f"{name} is {pin(thing)} or {pin(identical)}({name}, {pin(thing)})"

@@ -44,7 +44,8 @@ class Script:
 
     def require(self, condition: str, about: str) -> None:
         """Guards the trace. `about` names the thing that has changed if `condition` is false."""
-        if condition not in self._required:
+        left, _, right = condition.partition(" is ")
+        if left != right and condition not in self._required:
             self._required.add(condition)
             self._prologue.append((condition, about))
 

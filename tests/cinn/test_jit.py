@@ -85,6 +85,11 @@ def test_arithmetic_on_python_numbers_keeps_its_types_and_errors():
         g(np.int8(1), 1)
 
 
+def test_a_list_of_numbers_enters_as_one_input():
+    f = agrees(lambda numbers: np.sum(np.array(numbers) ** 2), [1, *grid(500).tolist()])
+    assert len(cinn.make_graph(f)([1.0, 2.0]).inputs) == 1
+
+
 def test_an_integer_to_a_negative_power_raises():
     with pytest.raises(ValueError, match="negative integer powers"):
         cinn.jit(lambda x, n: x**n)(np.arange(3), -1)

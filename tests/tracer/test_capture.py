@@ -1,3 +1,4 @@
+import array
 import collections
 import copy
 import dataclasses
@@ -42,6 +43,7 @@ def logged(function):
 
 decorated = logged(boxed)
 bound_early = functools.partial(lambda k, x: boxed(k * x), 3)
+VECTORISED = np.vectorize(lambda v: GAIN * v)
 ROUTES = {"box": [boxed]}
 
 
@@ -177,6 +179,7 @@ def test_math_and_builtins_take_traced_scalars():
     [
         (lambda x: boxed(x), THIS, "GAIN", 5.0, 2),
         (lambda x: Pair(x, x).scaled(), THIS, "GAIN", 5.0, 2),
+        (lambda x: x * VECTORISED([1, 2, 3]), THIS, "GAIN", 5.0, 2),
         (lambda x: boxed(x), THIS, "boxed", lambda x: x, 2),
         (lambda x: x * TABLE, THIS, "TABLE", np.ones(3), 1),
         (lambda x: x * TABLE, THIS, "TABLE", np.ones((2, 3)), 2),
@@ -199,13 +202,17 @@ def test_the_next_call_sees_a_rebound_name(function, owner, name, value, traces,
 
 def test_the_next_call_sees_a_change_in_place():
     table, options, sparse = np.ones(3), copy.deepcopy(SETTINGS), scipy.sparse.eye_array(3, format="csr")
-    names, shift = {"a"}, 0.0
+    names, chain, packed, shift = {"a"}, collections.ChainMap({"k": 1}), array.array("d", [1]), 0.0
+
+    def extra():
+        return chain["k"] + sum(packed)
 
     def program(x):
-        return x * table + options["shift"] + sum(options["sizes"]) + sparse.sum() + len(names) + shift
+        return x * table + options["shift"] + sum(options["sizes"]) + sparse.sum() + len(names) + shift + extra()
 
     compiled = agrees(program, grid(3))
     changes = [table.fill, lambda n: options.update(shift=n), options["sizes"].append, sparse.data.fill, names.add]
+    changes += [lambda n: chain.update(k=n), lambda n: packed.__setitem__(0, n)]
     for change in changes:
         change(5)
         agrees(program, grid(3), compiled=compiled)

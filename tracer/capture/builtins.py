@@ -55,7 +55,7 @@ def _type(*args: Any) -> Any:
         return NotImplemented
     cls = apparent_type(args[0])
     if hasattr(type(args[0]), "stands_for_node") and (frame := current_frame.get()):
-        frame.trace.reader.watch_methods(cls)  # An instance that is made from it is not followed.
+        frame.trace.reader.watcher.methods(cls)  # An instance that is made from it is not followed.
     return cls
 
 

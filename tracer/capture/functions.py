@@ -56,7 +56,7 @@ class Globals(dict[str, Any]):
     def _class(self, cls: type, called: bool) -> Any:
         if called:
             return self.reader.callee(cls)
-        self.reader.watch_methods(cls)
+        self.reader.watcher.methods(cls)
         return cls
 
     def check_unassigned(self) -> None:
@@ -157,7 +157,7 @@ class FunctionCopier:
                 found = reader.read(held, script.let(f"{script.pin(real)}.cell_contents"), f"the variable `{name}`")
                 cell.cell_contents = reader.callee(found) if called else found
                 if isinstance(found, type) and not called:
-                    reader.watch_methods(found)
+                    reader.watcher.methods(found)
             self.contents[id(cell)] = _held(cell)
         if set(function.__dict__) - {"__wrapped__"}:
             source = script.let(f"{script.pin(function)}.__dict__")

@@ -96,9 +96,9 @@ def stand_in(thing: Any, path: str | None = None) -> Any:
     for name in _INDEXED:
         if thing is getattr(np, name) or path == f"cupy.{name}":
             return _Indexed(name)
-    name = getattr(thing, "__name__", None)
+    name = getattr(thing, "__name__", "")
     if package == "cupy" and type(thing).__name__ == "ufunc" and path is None:  # Its name is its path.
-        path = str(name).replace("cupyx_scipy_special_", "cupyx.scipy.special.").replace("cupy_", "cupy.")
+        path = name.replace("cupyx_scipy_special_", "cupyx.scipy.special.").replace("cupy_", "cupy.")
     if not callable(thing) or not name:
         return thing
     module = str(getattr(thing, "__module__", None) or package)
@@ -112,6 +112,8 @@ def stand_in(thing: Any, path: str | None = None) -> Any:
         return entry_for(thing)
     if "random" in module.split("."):
         return _Random(thing)
+    if package == "numpy" and path is None:  # Its module tells `np.polynomial.polynomial.polyval` from `np.polyval`.
+        return entry_for(thing)
     public = ".".join(part for part in module.split(".")[:3] if part in _PACKAGES or part in _SUBMODULES)
     name = _as_numpy(path or f"{public}.{name}")
     if package.startswith("cupy") and name not in TABLE:
@@ -214,6 +216,8 @@ def _math_function(name: str) -> Callable[..., Any]:
 
 
 def _has_stand_in(cls: type) -> bool:
+    if cls in (np.vectorize, np.poly1d):
+        return True
     return issubclass(cls, (np.number, np.bool_, dtypes.bfloat16.type, np.matrix, np.ma.MaskedArray, *_RANDOM_STATES))
 
 
@@ -239,4 +243,6 @@ def class_stand_in(cls: type) -> Any:
         return cls
     if issubclass(cls, _RANDOM_STATES):
         return _Random(cls)
-    return _ScalarType(cls) if issubclass(cls, np.generic) else untraceable(cls.__name__, cls)
+    return (
+        _ScalarType(cls) if issubclass(cls, np.generic) else TABLE.get(cls.__name__) or untraceable(cls.__name__, cls)
+    )

@@ -321,7 +321,7 @@ class UserClass:
         state = state_of(self)
         cls = state.cls
         if not can_proxy(cls) or cls.__new__ is not object.__new__ or type(cls).__call__ is not type.__call__:
-            state.reader.watch_methods(cls)
+            state.reader.watcher.methods(cls)
             return cls(*args, **kwargs)
         object.__new__(cls)  # An abstract class raises here.
         proxy = local_proxy(state.reader, cls, {})

@@ -8,6 +8,7 @@ import os
 import site
 import sys
 import sysconfig
+from types import FunctionType
 
 from cinn.tracer.locations import is_ours
 
@@ -52,3 +53,8 @@ def is_users(module: str | None, file: str | None = None) -> bool:
         if file is None:  # A built-in module, a notebook, or a module that was never put into `sys.modules`.
             return name.partition(".")[0] not in _NEVER_FOLLOWED
     return not _in_library(file) or name.partition(".")[0] in _claimed
+
+
+def is_users_function(function: FunctionType) -> bool:
+    module, file = function.__globals__.get("__name__"), function.__code__.co_filename
+    return is_users(module, None if file == "<string>" else file)  # A dataclass's methods have no file.

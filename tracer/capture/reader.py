@@ -17,10 +17,12 @@ from cinn.tracer import pytrees
 from cinn.tracer.capture import builtins, libraries, objects
 from cinn.tracer.capture.functions import FunctionCopier, Globals, UserModule
 from cinn.tracer.capture.objects import Proxy, UserClass
-from cinn.tracer.capture.ownership import Role, is_users
+from cinn.tracer.capture.ownership import Role, is_users, is_users_function
+from cinn.tracer.capture.watcher import Watcher
 from cinn.tracer.frames import Trace, current_frame
-from cinn.tracer.locations import user_location
+from cinn.tracer.locations import is_ours, user_location
 from cinn.tracer.masks import Selection
+from cinn.tracer.numpy.functional import Vectorized
 from cinn.tracer.operands import host_array, is_array, is_cupy_array, plain_array, static, wrap
 from cinn.tracer.promotion import as_dtype
 from cinn.tracer.scalars import DEFAULT_DTYPES, PythonScalar, equality, identical
@@ -65,7 +67,7 @@ class Reader:
         self.sources: dict[int, str] = {}  # for the id of each thing that was handed out, the original's name
         self._by_source: dict[str, Any] = {}
         self._by_id: dict[int, tuple[str, Any]] = {}
-        self._watched: set[Any] = set()
+        self.watcher = Watcher(trace.script)
 
     def release(self) -> None:
         for held in (self.arrays, self.containers, self.proxies, self._by_source, self._by_id):
@@ -103,6 +105,12 @@ class Reader:
             function = self.read(thing.__func__, script.let(f"{source}.__func__"), about)
             owner = self.read(thing.__self__, script.let(f"{source}.__self__"), f"the `self` of {about}", Role.STATE)
             return types.MethodType(function, self.callee(owner) if type(thing.__self__) is type else owner)
+        if kind is np.vectorize:
+            script.require(f"{source} is {script.pin(thing)}", about)
+            names = ("pyfunc", "otypes", "excluded", "signature")
+            return Vectorized(
+                *(self.read(getattr(thing, name), script.let(f"{source}.{name}"), about) for name in names)
+            )
         if kind is functools.partial:
             script.require(f"type({source}) is {script.pin(kind)}", about)
             function, args, keywords = (
@@ -132,7 +140,7 @@ class Reader:
         """Such as `table.get` or `weights.dot`, which is made anew each time that it is looked up."""
         if (replacement := libraries.stand_in(method)) is not method and not is_array(method.__self__):
             self.script.require(f"{source} == {self.script.pin(method)}", about)
-            self._watch_state(method.__self__, f"{source}.__self__", about)
+            self.watcher.library_object(method.__self__, f"{source}.__self__", about)
             return replacement
         self.script.require(f"{source}.__name__ == {method.__name__!r}", about)
         owner = self.read(method.__self__, self.script.let(f"{source}.__self__"), about)
@@ -142,7 +150,7 @@ class Reader:
         if type(thing) is types.FunctionType:
             if isinstance(thing.__globals__, Globals):
                 return thing
-            if _is_users_function(thing):
+            if is_users_function(thing):
                 return self.functions.copy(thing)
             if _wraps(thing) and thing.__globals__.get("__name__", "").partition(".")[0] != "cinn":
                 return self.functions.copy(thing, own_globals=False)
@@ -158,7 +166,7 @@ class Reader:
         if hasattr(type(thing), "__next__") and not self.trace.once:
             problem = f"{about[0].upper()}{about[1:]} is an iterator, which a compiled call would not advance."
             raise UnsupportedError(problem, user_location(), "Take the items outside, and pass them in.")
-        self._watch_state(thing, source, about)
+        self.watcher.library_object(thing, source, about)
         return thing
 
     def _array(self, thing: Any, source: str, about: str, role: Role) -> Any:
@@ -201,7 +209,7 @@ class Reader:
         script, kind = self.script, type(thing)
         script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
         if kind not in (tuple, list, dict):
-            self.watch_methods(kind)
+            self.watcher.methods(kind)
         is_dict = isinstance(thing, dict)
         items = list(thing.values() if is_dict else thing)
         if is_dict:
@@ -261,44 +269,14 @@ class Reader:
 
         return call
 
-    def _watch_state(self, thing: Any, source: str, about: str) -> None:
-        """Guards the arrays and numbers that a library's object holds, such as those of a sparse matrix."""
-        package = type(thing).__module__.partition(".")[0]
-        if package in ("numpy", "scipy", "sklearn") and not isinstance(thing, type):
-            for name, item in list(getattr(thing, "__dict__", {}).items()):
-                if not name.startswith("__") and (isinstance(item, np.ndarray) or type(item) in (int, float)):
-                    kept = copy.copy(item)
-                    self.script.require(equality(objects.attribute_of(source, name), kept, self.script.pin), about)
-
-    def watch_methods(self, cls: type) -> None:
-        """For a class whose methods run as they are: guards, by content, the globals that they name."""
-        for base in () if cls in self._watched else cls.__mro__:
-            self._watched.add(base)
-            if is_users(base.__module__):
-                for member in list(vars(base).values()):
-                    self._watch(getattr(member, "fget", None) or getattr(member, "__func__", member))
-
-    def _watch(self, function: Any) -> None:
-        if type(function) is not types.FunctionType or function in self._watched:
-            return
-        self._watched.add(function)
-        space, codes = function.__globals__, [function.__code__]
-        if isinstance(space, Globals) or not _is_users_function(function):
-            return
-        for code in codes:
-            codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-            for name in filter(space.__contains__, code.co_names):
-                item = space[name]
-                kept = copy.copy(item) if isinstance(item, np.ndarray | list | dict) else item
-                self.script.require(equality(f"{self.script.pin(space)}[{name!r}]", kept, self.script.pin), f"`{name}`")
-                self._watch(item)
-
     def callable(self, function: Any) -> Any:
         """The version of `function` to call in the trace. It may be from outside the trace or from inside."""
         inner = function
         while type(inner) in (functools.partial, types.MethodType):
             inner = inner.func if type(inner) is functools.partial else inner.__func__
         if isinstance(getattr(inner, "__globals__", None), Globals):
+            return function
+        if type(function) is types.FunctionType and is_ours(function.__code__.co_filename):
             return function
         if not callable(function):
             raise DTypeError(f"A function is needed here, not {type(function).__name__}.", user_location())
@@ -359,12 +337,7 @@ def _is_module(owner: Any) -> bool:
 def _wraps(function: Any) -> bool:
     """Whether a function is a decorator's wrapper around one of the user's."""
     inner = getattr(function, "__wrapped__", None)
-    return type(inner) is types.FunctionType and _is_users_function(inner)
-
-
-def _is_users_function(function: types.FunctionType) -> bool:
-    module, file = function.__globals__.get("__name__"), function.__code__.co_filename
-    return is_users(module, None if file == "<string>" else file)  # A dataclass's methods have no file.
+    return type(inner) is types.FunctionType and is_users_function(inner)
 
 
 def _item_name(about: str, key: Any) -> str:
