@@ -49,7 +49,7 @@ class Globals(dict[str, Any]):
                 reader.script.require(f"{name!r} not in {space}", f"the global `{name}`")
                 self._seen[name] = our_builtins.FUNCTIONS.get(found, found) if callable(found) else found
         found = self._seen[name]
-        if found is super and is_callee(frame):
+        if found is super:
             return Super(reader)
         return self._class(found, is_callee(frame)) if isinstance(found, type) else found
 
