@@ -32,6 +32,7 @@ _MODULES = (
     "nn",
     "numpy",
     "ops",
+    "scipy",
     "testing",
     "tree",
     "tree_util",

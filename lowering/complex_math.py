@@ -1,4 +1,4 @@
-"""Complex arithmetic on pairs of real arrays. The formulas avoid needless overflow and keep the sides of branch cuts."""
+"""Complex arithmetic on pairs of real arrays. The formulas avoid needless overflow, and respect branch cuts."""
 
 from __future__ import annotations
 

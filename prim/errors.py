@@ -6,6 +6,8 @@ import linecache
 import os
 from typing import NamedTuple
 
+import numpy as np
+
 
 class Location(NamedTuple):
     """A line of the user's program."""
@@ -61,3 +63,7 @@ class DTypeError(CinnError, TypeError):
 
 class IndexingError(CinnError, IndexError):
     """An index is malformed or out of range."""
+
+
+class LinAlgError(ShapeError, np.linalg.LinAlgError):
+    """A matrix is singular, not square, or otherwise unfit for a routine of linear algebra."""

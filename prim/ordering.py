@@ -1,4 +1,4 @@
-"""The primitives that sort along the last axis. NaN is greater than every number, and equal elements keep their order."""
+"""The primitives that sort along the last axis. NaN is the greatest of all, and equal elements keep their order."""
 
 from __future__ import annotations
 

@@ -1,0 +1,33 @@
+"""Fourier transforms, by pocketfft and cuFFT."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from cinn.lowering import registry
+from cinn.lowering.library.routines import HOSTS, on_gpu
+from cinn.prim import dtypes
+from cinn.prim.fourier import FOURIER
+from cinn.prim.layout import Axes
+
+_POINTS_PER_THREAD = 1 << 16
+
+
+@registry.register(FOURIER.name, HOSTS, dtypes.INEXACT - dtypes.HALF)
+def _on_host(inputs: Sequence[Any], outputs: Sequence[Any], **params: Any) -> None:
+    from cinn.lowering.cpu.host import thread_count  # It loads LLVM, which a program for CUDA does not need.
+
+    workers = inputs[0].size // _POINTS_PER_THREAD
+    outputs[0][...] = FOURIER.evaluate(inputs[0], **params, workers=min(workers, thread_count()) if workers > 1 else 1)
+
+
+@on_gpu(FOURIER, dtypes.INEXACT - dtypes.HALF)
+def fourier(cupy: Any, x: Any, kind: str, axes: Axes, length: int) -> Any:
+    if kind != "irfftn":
+        return getattr(cupy.fft, kind)(x, axes=axes, norm="forward" if kind == "ifftn" else "backward")
+    # pocketfft ignores the imaginary parts that a real signal cannot have; cuFFT's result for them is undefined.
+    x = cupy.fft.ifftn(x, axes=axes[:-1], norm="forward") if len(axes) > 1 else x.copy()
+    for frequency in (0,) if length % 2 else (0, -1):
+        x.imag[(*[slice(None)] * axes[-1], frequency)] = 0
+    return cupy.fft.irfft(x, length, axes[-1], norm="forward")
