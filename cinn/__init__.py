@@ -6,10 +6,19 @@ import importlib
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
+    from cinn._derivatives import checkpoint as checkpoint
+    from cinn._derivatives import custom_jvp as custom_jvp
+    from cinn._derivatives import custom_vjp as custom_vjp
+    from cinn._derivatives import hessian as hessian
+    from cinn._derivatives import jacfwd as jacfwd
+    from cinn._derivatives import jacrev as jacrev
+    from cinn._derivatives import linearize as linearize
     from cinn._devices import block_until_ready as block_until_ready
     from cinn._devices import device_put as device_put
     from cinn._jit import jit as jit
     from cinn._jit import make_graph as make_graph
+    from cinn._shapes import ShapeDtypeStruct as ShapeDtypeStruct
+    from cinn._shapes import eval_shape as eval_shape
     from cinn._transforms import grad as grad
     from cinn._transforms import jvp as jvp
     from cinn._transforms import value_and_grad as value_and_grad
@@ -20,13 +29,16 @@ Array: TypeAlias = Any  # For annotations: NumPy's array, CuPy's, or the tracer 
 
 # Each public name, by the module that defines it. A module is loaded when one of its names is first used.
 _NAMES = {
+    "cinn._derivatives": ("checkpoint", "custom_jvp", "custom_vjp", "hessian", "jacfwd", "jacrev", "linearize"),
     "cinn._devices": ("block_until_ready", "device_put"),
     "cinn._jit": ("jit", "make_graph"),
+    "cinn._shapes": ("ShapeDtypeStruct", "eval_shape"),
     "cinn._transforms": ("grad", "jvp", "value_and_grad", "vjp", "vmap"),
     "cinn.lowering.compiler": ("Compiler",),
     "cinn.prim.passes": ("decompose",),
 }
 _MODULES = (
+    "debug",
     "errors",
     "lax",
     "nn",

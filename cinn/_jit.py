@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cinn._compiling import choose_target, compiler, jit_is_disabled
+from cinn._shapes import with_arrays
 from cinn.prim.errors import DTypeError, UnsupportedError
 from cinn.prim.graph import Graph
 from cinn.tracer.calls import Run, TracedCall
@@ -155,7 +156,7 @@ class Jitted:
 
     def lower(self, /, *args: Any, target: str | None = None, arch: str | None = None, **kwargs: Any) -> Lowered:
         """The program for these arguments, which is not run. It needs no device."""
-        traced = self.trace(*args, **kwargs)
+        traced = self.trace(*map(with_arrays, args), **with_arrays(kwargs))
         target = choose_target(target or self._options["target"], traced)
         return Lowered(traced, compiler().lower(traced.graph, target, arch))
 
@@ -265,4 +266,4 @@ def jit(
 def make_graph(fun: Callable[..., Any], static_argnums: int | Iterable[int] | None = None) -> Callable[..., Graph]:
     """A function that gives the Graph of `fun` for its arguments. Its inputs are the arrays, then the numbers used."""
     jitted = fun if isinstance(fun, Jitted) and static_argnums is None else jit(fun, static_argnums=static_argnums)
-    return lambda *args, **kwargs: jitted.trace(*args, **kwargs).graph
+    return lambda *args, **kwargs: jitted.trace(*map(with_arrays, args), **with_arrays(kwargs)).graph

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-from cinn.lowering.program import Buffer, Program
+from cinn.lowering.program import Buffer, Nested, Pointer, Program
+from cinn.prim.dtypes import uint8
 
 ALIGNMENT = 256
 
@@ -132,6 +133,30 @@ def _release(holes: list[_Hole], hole: _Hole) -> None:
             holes[left] = _Hole(first.start, second.stop, first.last_users | second.last_users)
 
 
+class Body:
+    """A program as a target's `steps`, and the plan of their workspace."""
+
+    def __init__(self, program: Program, steps: Sequence[Any]) -> None:
+        self.program, self.steps, self.plan = program, steps, plan_workspace(steps)
+
+
+class Placed:
+    """A loop or a branch as a step. The workspace of its bodies is a buffer of the program around it."""
+
+    overwrites = True
+
+    def __init__(self, nested: Nested, steps_of: Callable[[Program], Sequence[Any]]) -> None:
+        self.nested, self.ordered = nested, nested.ordered
+        self.bodies = [Body(program, steps_of(program)) for program in nested.bodies]
+        self.workspace = Buffer("internal", (max(body.plan.nbytes for body in self.bodies),), uint8)
+        self.arguments = [*(binding.start for binding in nested.bindings), Pointer(self.workspace)]
+        self.reads, self.writes = nested.reads, [*nested.writes, self.workspace]
+
+
+def _placed(program: Program) -> list[Step]:
+    return [Placed(step, _placed) if isinstance(step, Nested) else step for step in program.instructions]
+
+
 def peak_bytes(program: Program) -> int:
     """The memory that one call needs besides its inputs and constants."""
-    return plan_workspace(program.instructions).nbytes + sum(buffer.nbytes for buffer in program.outputs)
+    return plan_workspace(_placed(program)).nbytes + sum(buffer.nbytes for buffer in program.outputs)

@@ -5,11 +5,14 @@ from __future__ import annotations
 from cinn.lowering import library as library  # It fills the registry.
 from cinn.lowering.checks import gather_checks
 from cinn.lowering.complex_pairs import as_pairs, with_types_of
+from cinn.lowering.control import lower_nested
+from cinn.lowering.control_forms import fit_control
 from cinn.lowering.fusion.assemble import assemble
 from cinn.lowering.fusion.plan import Plan
 from cinn.lowering.fusion.prepare import prepare
 from cinn.lowering.program import Program
 from cinn.lowering.target import Budget
+from cinn.prim.control.cleanup import has_control, prune
 from cinn.prim.errors import UnsupportedError
 from cinn.prim.graph import Graph
 from cinn.prim.passes import decompose, simplify
@@ -19,5 +22,7 @@ def lower(graph: Graph, budget: Budget) -> Program:
     if not all(isinstance(size, int) for x in graph.inputs for size in x.shape):
         raise UnsupportedError("Symbolic sizes cannot be compiled.", advice="Compile for fixed shapes.")
     graph = simplify(decompose(graph))
-    real = as_pairs(gather_checks(graph))
-    return with_types_of(graph, assemble(Plan(prepare(real, budget), budget)))
+    if has_control(graph):
+        graph = simplify(prune(graph))
+    real = fit_control(as_pairs(gather_checks(graph)), budget)
+    return with_types_of(graph, lower_nested(real, lambda flat: assemble(Plan(prepare(flat, budget), budget))))

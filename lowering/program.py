@@ -94,7 +94,55 @@ class LibraryCall:
         return [view.start.buffer for view in self.outputs]
 
 
-Instruction: TypeAlias = Launch | LibraryCall
+class Binding(NamedTuple):
+    """Where an input or output of a nested program is. In a loop it moves on by `stride` bytes after each step."""
+
+    start: Pointer
+    written: bool
+    stride: int = 0
+
+
+@dataclass(eq=False)
+class Nested:
+    """Runs programs of its own, whose inputs and then outputs are at `bindings`.
+
+    Such a program updates a value in place by having one buffer as both an input and an output.
+    """
+
+    bodies: tuple[Program, ...]
+    bindings: tuple[Binding, ...]
+    locations: tuple[Location, ...]
+    ordered: bool
+    overwrites = True
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [binding.start.buffer for binding in self.bindings[: len(self.bodies[0].inputs)]]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(binding.start.buffer for binding in self.bindings if binding.written))
+
+
+@dataclass(eq=False)
+class Branch(Nested):
+    """Runs the body that its first input, an int64, selects."""
+
+
+@dataclass(eq=False)
+class Loop(Nested):
+    """Runs its body `length` times, or with None for ever; if `conditional`, only while its first input is true.
+
+    The input and the output of each number in `swaps` change places after a step. At the end, the last value is
+    where the input began.
+    """
+
+    length: int | None
+    conditional: bool
+    swaps: tuple[int, ...]
+
+
+Instruction: TypeAlias = Launch | LibraryCall | Branch | Loop
 
 
 @dataclass(eq=False)
@@ -111,9 +159,16 @@ class Program:
     donated: frozenset[Buffer] = frozenset()  # The inputs that it updates in place.
 
     @property
+    def programs(self) -> list[Program]:
+        """This program, and those nested in it at any depth."""
+        nested = (body for step in self.instructions if isinstance(step, Nested) for body in step.bodies)
+        return [self, *(program for body in nested for program in body.programs)]
+
+    @property
     def kernels(self) -> list[Kernel]:
-        """The distinct kernels, in order of first use."""
-        return list(dict.fromkeys(step.kernel for step in self.instructions if isinstance(step, Launch)))
+        """The distinct kernels, in order of first use, and then those of nested programs."""
+        steps = (step for program in self.programs for step in program.instructions)
+        return list(dict.fromkeys(step.kernel for step in steps if isinstance(step, Launch)))
 
     @property
     def buffers(self) -> list[Buffer]:

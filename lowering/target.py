@@ -23,6 +23,7 @@ class Budget:
     parts: int  # the most parts that a column accumulator is dealt out to
     max_params: int
     max_scalars: int
+    alignment: int = 1  # the bytes that a kernel's pointers are a multiple of, beyond their dtype's needs
 
 
 class Executable(Protocol):

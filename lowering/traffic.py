@@ -6,7 +6,7 @@ from collections import defaultdict
 from math import prod
 
 from cinn.lowering.kernel import Accumulate, Kernel, Load, Param, Scatter, points
-from cinn.lowering.program import Instruction, Launch, Program
+from cinn.lowering.program import Instruction, Launch, Loop, Nested, Program
 from cinn.prim.algebra import Index, bounds, symbols
 
 
@@ -39,6 +39,9 @@ def instruction_bytes(step: Instruction) -> int:
         elements = _elements(step.kernel)
         pairs = zip(step.kernel.params, step.arguments)
         return sum(min(elements[param] * param.dtype.itemsize, pointer.buffer.nbytes) for param, pointer in pairs)
+    if isinstance(step, Nested):  # A loop that may end early counts for one step, and a branch at its worst.
+        steps = step.length if isinstance(step, Loop) and not step.conditional else None
+        return (1 if steps is None else steps) * max(map(bytes_moved, step.bodies))
     views = (*step.inputs, *step.outputs)
     return sum(prod(n for n, stride in zip(v.shape, v.strides) if stride or not n) * v.dtype.itemsize for v in views)
 

@@ -50,6 +50,9 @@ class Call(Primitive):
     def evaluate(self, *arrays: Any, label: Label, body: Graph, derivative: Any) -> list[Any]:
         return evaluate(body, *arrays)
 
+    def expansion(self, params: dict[str, Any]) -> Any:
+        return params["body"]
+
     def has_effects(self, params: dict[str, Any]) -> bool:
         return bool(params["body"].has_effects)
 

@@ -170,6 +170,10 @@ class Primitive:
         """A simpler value with exactly the same bits and derivatives, or None. It may look at the inputs' nodes."""
         return None
 
+    def expansion(self, params: dict[str, Any]) -> Any:
+        """The Graph that takes the place of such a node once derivatives no longer matter, or None if it stays."""
+        return None
+
     def has_effects(self, params: dict[str, Any]) -> bool:
         """Whether such a node must run, in program order, even if nothing uses its results."""
         return False

@@ -16,8 +16,8 @@ def decompose(graph: Graph) -> Graph:
     """Replaces every composite by primitives. Their own derivatives are lost, so differentiate first."""
 
     def rule(node: Node, inputs: list[Value]) -> list[Value]:
-        if node.primitive is CALL:
-            return interpret(node.params["body"], inputs, rule)
+        if (expansion := node.primitive.expansion(node.params)) is not None:
+            return interpret(expansion, inputs, rule)
         if subgraphs(node):
             return node.primitive.listed(node.primitive.bind(*inputs, **map_subgraphs(node.params, decompose)))
         return rebind(node, inputs)

@@ -19,7 +19,7 @@ from cinn.tracer.operands import as_value, static, wrap
 from cinn.tracer.subtrace import Parameter, Traced, is_data, is_weak, trace_function
 
 
-class _Differentiated:
+class Differentiated:
     """`function`, traced for derivatives with respect to the leaves of the arguments at `argnums`."""
 
     def __init__(
@@ -75,7 +75,7 @@ class _Differentiated:
         return outputs, pull_back
 
 
-def _numbers(argnums: int | Sequence[int], count: int, kind: str) -> list[int]:
+def argument_numbers(argnums: int | Sequence[int], count: int, kind: str) -> list[int]:
     numbers = [operator.index(number) for number in (argnums if isinstance(argnums, Sequence) else [argnums])]
     if any(not -count <= number < count for number in numbers):
         raise DTypeError(f"`{kind}` has argnums={argnums}, but the call has {count} positional arguments.")
@@ -96,7 +96,7 @@ def value_and_grad(
     allow_int: bool = False,
 ) -> tuple[Any, Any, Any]:
     """The value, the auxiliary result and the gradient."""
-    subject = _Differentiated("grad", function, args, kwargs, _numbers(argnums, len(args), "grad"), has_aux)
+    subject = Differentiated("grad", function, args, kwargs, argument_numbers(argnums, len(args), "grad"), has_aux)
     for x in subject.primals:
         if x.dtype not in (dtypes.COMPLEX if holomorphic else dtypes.ALL if allow_int else dtypes.INEXACT):
             problem = f"`grad` needs {'complex' if holomorphic else 'floating-point'} inputs, but got {x.type}."
@@ -131,7 +131,7 @@ def matching(tree: pytrees.TreeDef, types: Sequence[ArrayType], given: Any, what
 def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool) -> Any:
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise DTypeError("The primals and the tangents of `jvp` must be tuples or lists.")
-    subject = _Differentiated("jvp", function, primals, {}, range(len(primals)), has_aux)
+    subject = Differentiated("jvp", function, primals, {}, range(len(primals)), has_aux)
     seeds = matching(subject.tree, [x.type for x in subject.primals], tuple(tangents), "tangent")
     captured = subject.traced.captured
     outputs, slopes = active_frame().trace.autodiff.jvp(
@@ -159,7 +159,7 @@ class Linearization:
 @located
 def vjp(function: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> tuple[Any, Any, Linearization, Any]:
     """The value, the auxiliary result, the pullback and its residuals."""
-    subject = _Differentiated("vjp", function, primals, {}, range(len(primals)), has_aux)
+    subject = Differentiated("vjp", function, primals, {}, range(len(primals)), has_aux)
     outputs, pull = subject.pullback()
     types = [y.type for y in outputs[: subject.count]]
     with Scope() as scope:

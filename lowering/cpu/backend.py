@@ -22,8 +22,8 @@ from cinn.lowering.cpu.runtime import runtime
 from cinn.lowering.cpu.table import Table, canonical
 from cinn.lowering.cpu.work import Footprint, Step
 from cinn.lowering.kernel import Kernel
-from cinn.lowering.memory import plan_workspace
-from cinn.lowering.program import Buffer, Launch, LibraryCall, Program
+from cinn.lowering.memory import Placed, plan_workspace
+from cinn.lowering.program import Buffer, Launch, Nested, Program
 from cinn.prim import dtypes
 from cinn.prim.errors import DTypeError, ShapeError, TargetError
 
@@ -36,7 +36,7 @@ class CpuExecutable:
         self._inputs = program.inputs
         compiled, self.kernels_compiled = kernel_cache.compile_kernels(program.kernels, threads)
         self._compiled = list(compiled.values())
-        self.work = fuse_chains(list(_steps(program, compiled, threads)), threads)
+        self.work = _work(compiled, threads, program)
         plan = plan_workspace(self.work)
         waves = [self.work[wave.start : wave.stop] for wave in plan.waves]
         table = Table(program, waves, plan.offsets, plan.nbytes, threads)
@@ -73,8 +73,12 @@ def _conform(value: Any, buffer: Buffer, number: int) -> np.ndarray:
     return np.array(array, dtype, order="C").view(dtype)
 
 
-def _steps(program: Program, compiled: Mapping[Kernel, Compiled], threads: int) -> Iterator[Step | LibraryCall]:
-    footprints = {kernel: cache(partial(_footprint, kernel, made)) for kernel, made in compiled.items()}
+def _work(compiled: Mapping[Kernel, Compiled], threads: int, program: Program) -> list[Any]:
+    return fuse_chains(list(_steps(program, compiled, threads)), threads)
+
+
+def _steps(program: Program, compiled: Mapping[Kernel, Compiled], threads: int) -> Iterator[Any]:
+    footprints = {kernel: cache(partial(_footprint, kernel, compiled[kernel])) for kernel in program.kernels}
     for instruction in program.instructions:
         if isinstance(instruction, Launch):
             kernel = instruction.kernel
@@ -91,6 +95,8 @@ def _steps(program: Program, compiled: Mapping[Kernel, Compiled], threads: int) 
                 share=Fraction(code.rows_per_unit or 1, kernel.row_count),
                 overwrites=instruction.overwrites,
             )
+        elif isinstance(instruction, Nested):
+            yield Placed(instruction, partial(_work, compiled, threads))
         elif instruction.op == "matmul" and instruction.outputs[0].dtype in dtypes.FLOAT:
             yield from matmul.steps(instruction, threads)
         else:

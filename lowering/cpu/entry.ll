@@ -16,7 +16,8 @@
   i64,       ; 10: whether to release the GIL
   i64        ; 11: whether any command calls Python
 }
-%Python = type { ptr, ptr, ptr }  ; the function; a tuple of what owns the call's memory; the saved thread state, or null
+; The function; a tuple of what owns the call's memory; the saved thread state, or null; cycles since it saw signals
+%Python = type { ptr, ptr, ptr, i64 }
 
 @method_name = internal constant [9 x i8] c"try_call\00"
 @method = global { ptr, ptr, i32, ptr } { ptr @method_name, ptr @try_call, i32 128, ptr null }

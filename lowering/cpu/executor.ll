@@ -1,13 +1,13 @@
 ; Runs a program's table, which table.py writes. Every field is 8 bytes wide.
 ;
-; The table holds no address that changes between calls: a pointer is an offset from one of the call's `slots`. Loops
-; and branches therefore need only further commands, which move a slot or choose the next command.
+; The table holds no address that changes between calls: a pointer is an offset from one of the call's `slots`.
 
 %Pointer = type { i64, i64 }  ; slot, or -1 for the thread's scratch; offset
 %Call = type { ptr, ptr, i64, i64, i64, i64 }  ; function; its %Pointers and their count; first and last unit; scratch offset
 %Chunk = type { ptr, ptr, i64 }  ; first %Call; the end of its calls; the task that they all belong to, or 0
 %Region = type { ptr, i64, i64, ptr }  ; %Chunks; their count; threads; each thread's share, as a cursor
-%Command = type { i64, i64 }  ; 0: stop; 1: run the %Region at this address; 2: call Python with this number
+%Command = type { i64, i64 }  ; 0: stop; 1: run the %Region at this address; 2: call Python with this number;
+                              ; 3 and 4: run the %Nested at this address as a loop, and as a branch
 %Frame = type { ptr, ptr, i64, ptr }  ; slots; thread 0's scratch; scratch bytes per thread; the current %Region
 
 ; What is left of each thread's share of the chunks, as `end << 32 | next`. The owner takes from the front and others
@@ -19,14 +19,16 @@ define internal i1 @execute(ptr %commands, ptr %frame, ptr %python) nounwind {
 entry:
   br label %fetch
 fetch:
-  %at = phi ptr [%commands, %entry], [%next, %region], [%next, %callback], [%chosen, %guard]
+  %at = phi ptr [%commands, %entry], [%next, %region], [%next, %callback], [%chosen, %guard], [%next, %loop], [%next, %branch]
   %command = load %Command, ptr %at
   %next = getelementptr %Command, ptr %at, i64 1
   %opcode = extractvalue %Command %command, 0
   %operand = extractvalue %Command %command, 1
   switch i64 %opcode, label %stop [ i64 1, label %region
                                     i64 -1, label %guard
-                                    i64 2, label %callback ]
+                                    i64 2, label %callback
+                                    i64 3, label %loop
+                                    i64 4, label %branch ]
 region:
   %address = inttoptr i64 %operand to ptr
   call void @run_region(ptr %address, ptr %frame)
@@ -49,6 +51,14 @@ callback:
   %slots = load ptr, ptr %frame
   %fine = call i1 @call_python(ptr %python, i64 %operand, ptr %slots)
   br i1 %fine, label %fetch, label %fail
+loop:
+  %loop.at = inttoptr i64 %operand to ptr
+  %looped = call i1 @run_loop(ptr %loop.at, ptr %frame, ptr %python)
+  br i1 %looped, label %fetch, label %fail
+branch:
+  %branch.at = inttoptr i64 %operand to ptr
+  %branched = call i1 @run_branch(ptr %branch.at, ptr %frame, ptr %python)
+  br i1 %branched, label %fetch, label %fail
 stop:
   ret i1 true
 fail:

@@ -13,19 +13,25 @@ from cinn.lowering import registry
 from cinn.lowering.checks import REPORT
 from cinn.lowering.cpu.runtime import runtime
 from cinn.lowering.cpu.work import Chunk, Private, Work, aligned, cost, deal
-from cinn.lowering.program import Buffer, LibraryCall, Pointer, Program, View
+from cinn.lowering.memory import Placed
+from cinn.lowering.program import Buffer, LibraryCall, Loop, Pointer, Program, View
 from cinn.prim import dtypes
 from cinn.prim.dtypes import DType
 
 STACK_ARENA_BYTES = 16 << 10
 RECYCLED_BYTES = 16 << 10  # Below this, NumPy's own allocator is quicker than switching to ours.
 GIL_COST = 50_000  # cycles; taking the GIL back from a busy thread costs far more than a shorter program
+_UNHEEDING_COST = 10_000_000  # cycles for which a loop may ignore Ctrl-C
+_GUESSED_STEPS = 1000  # of a loop that may end at any step
 
-_STOP, _REGION, _CALLBACK = range(3)
+_STOP, _REGION, _CALLBACK, _LOOP, _BRANCH = range(5)
 _SKIP_IF_ZERO = -1
 _SCRATCH_SLOT, _NULL_SLOT, _ARENA_SLOT = -1, 0, 1
 _ENTRY_WORDS = 12
 _PYTHON_TYPES = {dtypes.float64: float, dtypes.int64: int, dtypes.bool_: bool}
+
+
+Wave = Sequence[Work | LibraryCall | Placed]
 
 
 class _Local(int):
@@ -38,23 +44,21 @@ class Table:
     def __init__(
         self,
         program: Program,
-        waves: Sequence[Sequence[Work | LibraryCall]],
+        waves: Sequence[Wave],
         offsets: Mapping[Buffer, int],
         workspace_bytes: int,
         threads: int,
     ) -> None:
         self._words: list[int] = [0] * _ENTRY_WORDS
         self._keep: list[object] = [waves]
-        self._places = {buffer: (_ARENA_SLOT, offset) for buffer, offset in offsets.items()}
-        self._places |= {buffer: (slot, 0) for slot, buffer in enumerate((*program.inputs, *program.outputs), 2)}
+        self._places: dict[Buffer, tuple[int, int]] = {}
         self._pointer_lists: dict[int, int] = {}
         self._tasks: dict[Work, int] = {}
-        self._callbacks: list[_Callback] = []
-        self.threads = 1
+        self._callbacks: list[Callable[[int, object], None]] = []
+        self.threads, self._scratch_bytes = 1, 8
 
-        commands = [word for wave in waves for word in self._commands(wave, threads)]
-        native = [work for wave in waves for work in wave if not isinstance(work, LibraryCall)]
-        scratch_bytes = aligned(max([8, *(work.scratch_bytes for work in native)]))
+        commands = self._program(program, waves, offsets, threads)
+        scratch_bytes = aligned(self._scratch_bytes)
         self.arena_bytes = aligned(workspace_bytes) + self.threads * scratch_bytes
         on_stack = self.arena_bytes <= STACK_ARENA_BYTES and not self._callbacks
         self.recycles = not on_stack or any(buffer.nbytes >= RECYCLED_BYTES for buffer in program.outputs)
@@ -65,9 +69,9 @@ class Table:
             self.arena_bytes if on_stack else 0,
             aligned(workspace_bytes),
             scratch_bytes,
-            self._put(*commands, _STOP, 0),
+            commands,
             id(runtime().handler) if self.recycles else 0,
-            sum(map(cost, native)) > GIL_COST,
+            sum(_cycles(work) for wave in waves for work in wave) > GIL_COST,
             bool(self._callbacks),
         )
 
@@ -93,9 +97,35 @@ class Table:
         scalar_types = (None, None) if shape else (dtype.type, _PYTHON_TYPES.get(dtype))
         return id(dtype), len(shape), self._put(*shape), *(0 if kind is None else id(kind) for kind in scalar_types)
 
-    def _commands(self, wave: Sequence[Work | LibraryCall], threads: int) -> list[int]:
+    def _program(self, program: Program, waves: Sequence[Wave], offsets: Mapping[Buffer, int], threads: int) -> int:
+        self._places |= {buffer: (_ARENA_SLOT, offset) for buffer, offset in offsets.items()}
+        self._places |= {buffer: (slot, 0) for slot, buffer in enumerate((*program.inputs, *program.outputs), 2)}
+        return self._put(*[word for wave in waves for word in self._commands(wave, threads)], _STOP, 0)
+
+    def _nested(self, step: Placed, threads: int) -> int:
+        pointers = self._put(*[word for at in (step.arguments[-1], *step.arguments[:-1]) for word in self._place(at)])
+        bodies = []
+        for body in step.bodies:
+            waves = [body.steps[wave.start : wave.stop] for wave in body.plan.waves]
+            bodies.append(self._program(body.program, waves, body.plan.offsets, threads))
+        head, loop = (pointers, len(step.arguments), self._put(*bodies)), step.nested
+        if not isinstance(loop, Loop):
+            return self._put(*head, *[0] * 8)
+        inputs = loop.bodies[0].inputs
+        moves = [word for slot, at in enumerate(loop.bindings, 2) if at.stride for word in (slot, at.stride)]
+        swaps = [word for n in loop.swaps for word in (2 + n, 2 + len(inputs) + n, inputs[n].nbytes)]
+        signals = 0, 0
+        if loop.conditional or _cycles(step) > _UNHEEDING_COST:
+            signals = min(int(_step_cycles(step)), 2**40), len(self._callbacks)
+            self._callbacks.append(lambda slots, owners: None)
+        length = 2**63 - 1 if loop.length is None else min(loop.length, 2**63 - 1)
+        lists = self._put(*moves), self._put(), self._put(*swaps), self._put()
+        return self._put(*head, length, loop.conditional, *lists, *signals)
+
+    def _commands(self, wave: Wave, threads: int) -> list[int]:
         commands = []
-        if native := [work for work in wave if not isinstance(work, LibraryCall)]:
+        if native := [work for work in wave if not isinstance(work, LibraryCall | Placed)]:
+            self._scratch_bytes = max(self._scratch_bytes, *(work.scratch_bytes for work in native))
             commands += [_REGION, self._region(deal(native, threads))]
         for call in wave:
             if isinstance(call, LibraryCall):
@@ -103,6 +133,8 @@ class Table:
                     commands += [_SKIP_IF_ZERO, self._put(*self._place(call.inputs[0].start))]
                 commands += [_CALLBACK, len(self._callbacks)]
                 self._callbacks.append(_Callback(call, self._place))
+            elif isinstance(call, Placed):
+                commands += [_LOOP if isinstance(call.nested, Loop) else _BRANCH, self._nested(call, threads)]
         return commands
 
     def _region(self, shares: list[list[Chunk]]) -> int:
@@ -138,6 +170,18 @@ class Table:
             self._places[buffer] = _NULL_SLOT, data.ctypes.data
         slot, offset = self._places[buffer]
         return slot, offset + pointer.offset
+
+
+def _cycles(work: Work | LibraryCall | Placed) -> float:
+    if not isinstance(work, Placed):
+        return 0 if isinstance(work, LibraryCall) else cost(work)
+    loop = work.nested
+    steps = 1 if not isinstance(loop, Loop) else _GUESSED_STEPS if loop.conditional else loop.length
+    return (steps or 0) * _step_cycles(work)
+
+
+def _step_cycles(work: Placed) -> float:
+    return 20 + max(sum(30 + _cycles(step) for step in body.steps) for body in work.bodies)
 
 
 def canonical(dtype: DType) -> DType:

@@ -22,6 +22,7 @@ BUDGET = Budget(
     row_points=16384,
     parts=6 * MULTIPROCESSORS,  # All blocks of a persistent grid should be resident at once.
     max_params=256,
+    alignment=16,
     max_scalars=2048,
 )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -63,4 +63,7 @@ class RoutineCommand:
         return cupy.ndarray(view.shape, view.dtype, cupy.cuda.MemoryPointer(memory, offset), strides)
 
 
-Command: TypeAlias = KernelCommand | ProductCommand | RoutineCommand
+class Command(Protocol):
+    addresses: np.ndarray
+
+    def enqueue(self, stream: Any) -> None: ...

@@ -15,15 +15,17 @@ import numpy as np
 
 from cinn.lowering import memory
 from cinn.lowering.cuda import arguments, binaries, cublas, device, nvrtc, steps, streams, tuning
-from cinn.lowering.cuda.commands import Command, KernelCommand, ProductCommand, RoutineCommand
+from cinn.lowering.cuda.command_list import CommandList, Resources
+from cinn.lowering.cuda.commands import KernelCommand, ProductCommand
 from cinn.lowering.cuda.device import Device, DriverError, checked
 from cinn.lowering.cuda.replay import Replay
 from cinn.lowering.cuda.steps import Grid
 from cinn.lowering.cuda.sweep import VECTOR_BYTES
-from cinn.lowering.program import Buffer, LibraryCall, Pointer, Program
+from cinn.lowering.program import Buffer, Program
 from cinn.prim.errors import DTypeError, TargetError
 
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
+_REPLAYABLE = (KernelCommand, ProductCommand)
 
 
 class DeviceProgram:
@@ -78,29 +80,19 @@ class _Loaded:
         program, self._steps, self._gpu = compiled.program, compiled.steps, gpu
         self._cupy, self._cuda = device.cupy(), device.driver()
         self._outputs = [(buffer.shape, buffer.dtype) for buffer in program.outputs]
-        constants = [buffer for buffer in program.buffers if buffer.role == "constant"]
+        constants = [buffer for each in program.programs for buffer in each.buffers if buffer.role == "constant"]
         self._constants = [_on_device(self._cupy, np.asarray(buffer.data), buffer) for buffer in constants]
         if constants:  # A later call may use them on another stream.
             self._cupy.cuda.get_current_stream().synchronize()
 
-        plan = memory.plan_workspace(self._steps)
-        multiplies = cublas.matmul in compiled.routines.values()
-        self._workspace_bytes = plan.nbytes + cublas.WORKSPACE_BYTES * multiplies
-        # Each address is an offset from a base: that of an input, an output, a constant or, last, the workspace.
-        bases = {buffer: number for number, buffer in enumerate((*program.inputs, *program.outputs, *constants))}
-
-        def place(pointer: Pointer) -> tuple[int, int]:
-            return bases.get(pointer.buffer, len(bases)), plan.offsets.get(pointer.buffer, 0) + pointer.offset
-
-        places = []
-        for step in self._steps:
-            pointers = step.arguments if isinstance(step, Grid) else [v.start for v in (*step.inputs, *step.outputs)]
-            for_cublas = isinstance(step, LibraryCall) and compiled.routines[step] is cublas.matmul
-            places.append([*map(place, pointers), *[(len(bases), plan.nbytes)] * for_cublas])
-        self._which_base = np.array([base for pairs in places for base, _ in pairs], np.intp)
-        self._offsets = np.array([offset for pairs in places for _, offset in pairs], np.uint64)
-        self._table = np.zeros_like(self._offsets)
-        self._commands = self._prepare(compiled, np.split(self._table, np.cumsum([len(x) for x in places], dtype=int)))
+        body, cubins = memory.Body(program, self._steps), compiled.cubins
+        plan, multiplies = body.plan, cublas.matmul in compiled.routines.values()
+        self._plan_bytes, self._workspace_bytes = plan.nbytes, plan.nbytes + cublas.WORKSPACE_BYTES * multiplies
+        if gpu.arch != compiled.arch:
+            cubins = binaries.cubins(compiled.functions, gpu.arch, compiled.edited).code
+        addresses = {buffer: array.data.ptr for buffer, array in zip(constants, self._constants)}
+        self._list = CommandList(body, Resources(gpu, cubins, compiled.routines, addresses))
+        self._commands = self._list.commands
 
         edited = compiled.edited.names if compiled.edited else ()
         grids = {number: step for number, step in enumerate(self._steps) if isinstance(step, Grid)}
@@ -111,37 +103,23 @@ class _Loaded:
         self._assignment = streams.assign(plan.after, set(range(len(self._steps))) - grids.keys())
         self._events = {step: gpu.event() for waits in self._assignment.waits for step in waits}
         self._boundary = gpu.event() if any(self._assignment.streams) else None
-        self._replays = len(self._steps) > 1 and not any(isinstance(c, RoutineCommand) for c in self._commands)
+        self._replays = len(self._steps) > 1 and all(isinstance(c, _REPLAYABLE) for c in self._commands)
         self._replay: Replay | None = None
         self._bases: list[int] = []
         self._called = self._stale = False
         self._lock = threading.RLock()
 
-    def _prepare(self, compiled: DeviceProgram, tables: Sequence[np.ndarray]) -> list[Command]:
-        gpu, cubins = self._gpu, compiled.cubins
-        if gpu.arch != compiled.arch:
-            cubins = binaries.cubins(compiled.functions, gpu.arch, compiled.edited).code
-        commands: list[Command] = []
-        for step, table in zip(self._steps, tables):
-            if isinstance(step, Grid):
-                commands.append(KernelCommand(gpu, step.function, cubins[step.function.name], table))
-            elif compiled.routines[step] is cublas.matmul:
-                commands.append(ProductCommand(gpu, step, table))
-            else:
-                commands.append(RoutineCommand(gpu, step, compiled.routines[step], table))
-        return commands
-
     def run(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         cupy = self._cupy
         results = tuple([cupy.ndarray(shape, dtype) for shape, dtype in self._outputs])
         workspace = cupy.cuda.alloc(self._workspace_bytes) if self._workspace_bytes else None
-        bases = [array.data.ptr for array in (*arrays, *results, *self._constants)]
+        bases = [array.data.ptr for array in (*arrays, *results)]
         bases.append(workspace.ptr if workspace is not None else 0)
         stream = self._cuda.CUstream(cupy.cuda.get_current_stream().ptr)
         with self._lock:  # The table, the events and the graph are shared, but only while the work is being queued.
             if bases != self._bases:
                 self._bases, self._stale = [], True
-                np.add(np.array(bases, np.uint64)[self._which_base], self._offsets, out=self._table)
+                self._list.bind([*bases, bases[-1] + self._plan_bytes])
                 self._bases = bases
             self._enqueue(stream)
             self._called = True

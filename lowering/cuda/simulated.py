@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -10,8 +11,10 @@ import numpy as np
 
 from cinn.lowering import registry
 from cinn.lowering.cuda import arguments, binaries, steps
+from cinn.lowering.cuda.nested import run_nested
 from cinn.lowering.cuda.simulator import Span
 from cinn.lowering.cuda.steps import Grid
+from cinn.lowering.memory import Placed
 from cinn.lowering.program import Buffer, Program, View
 from cinn.prim import dtypes
 
@@ -27,7 +30,6 @@ class SimulatedProgram:
         self._functions = steps.functions(self._steps)
         self._edited = binaries.exchange_source(self._functions)
         self._modules, self.kernels_compiled = binaries.simulated(self._functions, self._edited)
-        self._last_use = {buffer: step for step in self._steps for buffer in (*step.reads, *step.writes)}
 
     @cached_property
     def binary(self) -> bytes:
@@ -41,20 +43,38 @@ class SimulatedProgram:
         given = [np.asarray(array) for array in arrays]
         arguments.check(self._program.inputs, given)
         memory = _Memory({buffer: _allocate(buffer, array) for buffer, array in zip(self._program.inputs, given)})
-        for step in self._steps:
-            if isinstance(step, Grid):
-                self._launch(step, memory)
-            else:
-                inputs, outputs = ([_view(memory, view) for view in views] for views in (step.inputs, step.outputs))
-                self._routines[step](inputs, outputs, **step.params)
-            for buffer in {*step.reads, *step.writes}:
-                if buffer.role == "internal" and self._last_use[buffer] is step:
-                    del memory[buffer]
+        self._run(self._steps, memory)
         for buffer, array in zip(self._program.inputs, given):
             if buffer in self._program.donated:
                 array[...] = memory[buffer].view(buffer.dtype).reshape(buffer.shape)
         results = (memory[buffer].view(buffer.dtype).reshape(buffer.shape) for buffer in self._program.outputs)
         return tuple(result if result.ndim else result[()] for result in results)
+
+    def _run(self, sequence: Sequence[steps.Step], memory: _Memory) -> None:
+        last_use = {buffer: step for step in sequence for buffer in (*step.reads, *step.writes)}
+        for step in sequence:
+            if isinstance(step, Grid):
+                self._launch(step, memory)
+            elif isinstance(step, Placed):
+                self._nested(step, memory)
+            else:
+                inputs, outputs = ([_view(memory, view) for view in views] for views in (step.inputs, step.outputs))
+                self._routines[step](inputs, outputs, **step.params)
+            for buffer in {*step.reads, *step.writes}:
+                if buffer.role == "internal" and last_use[buffer] is step:
+                    memory.pop(buffer, None)
+
+    def _nested(self, step: Placed, memory: _Memory) -> None:
+        def run(number: int, addresses: Sequence[int]) -> None:
+            body = step.bodies[number]
+            buffers = (*body.program.inputs, *body.program.outputs)
+            self._run(body.steps, _Memory({b: _bytes_at(at, b.nbytes) for b, at in zip(buffers, addresses)}))
+
+        def read(address: int, dtype: np.dtype[Any]) -> int:
+            return int(_bytes_at(address, dtype.itemsize).view(dtype)[0])
+
+        starts = [memory[start.buffer].ctypes.data + start.offset for start, _, _ in step.nested.bindings]
+        run_nested(step.nested, starts, run, read, ctypes.memmove)
 
     def _launch(self, grid: Grid, memory: _Memory) -> None:
         element_sizes: dict[Buffer, int] = {}
@@ -84,6 +104,10 @@ def _allocate(buffer: Buffer, content: np.ndarray | None) -> np.ndarray:
     if content is not None:
         data.view(buffer.dtype).reshape(buffer.shape)[...] = content
     return data
+
+
+def _bytes_at(address: int, nbytes: int) -> np.ndarray:
+    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
 
 
 def _view(memory: _Memory, view: View) -> np.ndarray:

@@ -13,7 +13,7 @@ from cinn.lowering.cuda import codegen
 from cinn.lowering.cuda.codegen import Function
 from cinn.lowering.cuda.geometry import RESIDENT_THREADS
 from cinn.lowering.kernel import Kernel
-from cinn.lowering.program import Buffer, Launch, LibraryCall, Pointer, Program
+from cinn.lowering.program import Buffer, Launch, LibraryCall, Nested, Pointer, Program
 
 MAX_POINTERS = 500  # Older toolchains allow 4 KB of arguments.
 _MAX_KERNELS = 16
@@ -45,7 +45,7 @@ class Grid:
         return any(launch.overwrites for launch in self.launches)
 
 
-Step: TypeAlias = Grid | LibraryCall
+Step: TypeAlias = Grid | LibraryCall | memory.Placed
 
 
 def plan(program: Program) -> list[Step]:
@@ -55,6 +55,7 @@ def plan(program: Program) -> list[Step]:
     for wave in memory.waves(program.instructions):
         instructions = program.instructions[wave.start : wave.stop]
         steps += [call for call in instructions if isinstance(call, LibraryCall)]
+        steps += [memory.Placed(nested, plan) for nested in instructions if isinstance(nested, Nested)]
         for group in _groups([launch for launch in instructions if isinstance(launch, Launch)]):
             launches = [launch for run in group.values() for launch in run]
             in_place = any(not set(launch.reads).isdisjoint(launch.writes) for launch in launches)
@@ -66,13 +67,21 @@ def plan(program: Program) -> list[Step]:
     return steps
 
 
+def _at_any_depth(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for body in step.bodies if isinstance(step, memory.Placed) else ():
+            yield from _at_any_depth(body.steps)
+
+
 def functions(steps: Sequence[Step]) -> list[Function]:
     """The distinct functions, in order of first use."""
-    return list({step.function.name: step.function for step in steps if isinstance(step, Grid)}.values())
+    grids = (step for step in _at_any_depth(steps) if isinstance(step, Grid))
+    return list({grid.function.name: grid.function for grid in grids}.values())
 
 
 def routines(steps: Sequence[Step], target: str) -> dict[LibraryCall, registry.Routine]:
-    calls = [step for step in steps if isinstance(step, LibraryCall)]
+    calls = [step for step in _at_any_depth(steps) if isinstance(step, LibraryCall)]
     return {call: registry.find(call.op, target, (*call.inputs, *call.outputs)[0].dtype) for call in calls}
 
 

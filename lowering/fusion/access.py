@@ -85,6 +85,13 @@ def strided(value: Value, stored: Container[Value]) -> Strided:
     return best
 
 
+def as_dense(view: Strided, value: Value) -> Strided:
+    """`view` if a nested program can take it as its input, and otherwise `value` in memory of its own."""
+    dense = dense_strides(value.shape)
+    fits = all(size == 1 or a == b for size, a, b in zip(value.shape, view.strides, dense))
+    return view if fits and view.offset * value.dtype.itemsize % 16 == 0 else Strided(value, 0, dense)
+
+
 def as_matrices(view: Strided, shape: Sequence[int]) -> Strided | None:
     """`view` with the strides that BLAS takes (see `LibraryCall`), or None if it has no such form."""
     (rows, columns), (*batch, down, along) = shape[-2:], view.strides

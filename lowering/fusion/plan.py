@@ -15,7 +15,7 @@ from typing import Any
 
 from cinn.lowering.fusion import access
 from cinn.lowering.fusion.access import CHOICES, VIEWS
-from cinn.lowering.fusion.costs import follows_reduction, why_store
+from cinn.lowering.fusion.costs import Costs, follows_reduction
 from cinn.lowering.fusion.loops import Loops, nested
 from cinn.lowering.fusion.nests import SMALL, Call, Joiner, Loose, Nest, Step
 from cinn.lowering.fusion.prepare import COMBINE, is_across, is_unrolled
@@ -25,6 +25,7 @@ from cinn.lowering.program import Buffer
 from cinn.lowering.target import Budget
 from cinn.prim.algebra import Index, bounds, dense_strides, flatten, symbols
 from cinn.prim.constants import CONSTANT, FULL, IOTA
+from cinn.prim.control.bodies import Control
 from cinn.prim.elementwise import Elementwise
 from cinn.prim.graph import Graph
 from cinn.prim.indexing import GATHER, SCATTER
@@ -61,6 +62,7 @@ class Plan:
         self._next_ordered: Step | None = None
         self._update_depths: dict[Value, int] = {}
         self._stored = set(graph.inputs)  # What is known to be in memory, whoever else reads it.
+        self.costs = Costs(graph, self._stored, self.loops, budget)
 
         for node in graph.nodes:
             self._survey(node)
@@ -188,7 +190,7 @@ class Plan:
             most = max(len(access.cases(node, use.index)) for use in uses[:_MAX_CASES])
             if most > _MAX_CASES or (most > 1 and self._update_depths.get(node.outputs[0], 0) > _MAX_UPDATES):
                 return "it has too many pieces"
-        return why_store(node, uses, self._stored, self.loops, budget)
+        return self.costs.why_store(node, uses)
 
     def _inline(self, node: Node, use: Use) -> None:
         """Lets the use's own kernel compute `node`."""
@@ -266,6 +268,8 @@ class Plan:
             if node.primitive is MATMUL and view:
                 dense = Strided(x, 0, dense_strides(x.shape))
                 view = access.as_matrices(view, x.shape) or access.as_matrices(dense, x.shape)
+            elif isinstance(node.primitive, Control) and view:
+                view = access.as_dense(view, x)
             assert view is not None
             call.inputs.append(self._in_memory(view, call))
         for y in node.outputs:
@@ -335,7 +339,7 @@ class Plan:
             for use in self._guests(node, uses):
                 reason = self.joiner.by_rows(nest, kept, over, use.nest, self._position_of(use)) or reason
         if nest.rows is None:
-            if self._nests_serially(node, uses):
+            if self._nests_inside(node, uses):
                 self.steps.remove(nest)
                 return
             if parts or nest.across or kept == 0:
@@ -350,8 +354,8 @@ class Plan:
             own.term = term
         nest.operations += 1
 
-    def _nests_serially(self, node: Node, uses: Sequence[Use]) -> bool:
-        """Runs a short reduction as a loop at each point of its only reader, if that saves storing a large array."""
+    def _nests_inside(self, node: Node, uses: Sequence[Use]) -> bool:
+        """Runs a short reduction at each point of its only reader, if that saves storing a large array."""
         shape, axes = node.inputs[0].shape, node.params["axes"]
         lengths = [shape[axis] for axis in axes]
         if len(uses) != 1 or node.params.get("parts") or any(y in self.buffers for y in node.outputs):
@@ -360,6 +364,11 @@ class Plan:
         around = self.loops.order(use.space)
         if prod(lengths) > _MAX_SERIAL or points(around) > use.value.size or use.value.size <= 64 * SMALL:
             return False
+        if not is_across(shape, axes):
+            # A loop would gather each vector anew. Written out, the loads move out of the loops around.
+            if fits := self.costs.is_expansion(node.inputs[0]):
+                self._inline(node, use)
+            return fits
         steps = self.loops.fresh(lengths)
         over = flatten(steps, lengths)
         space = nested([*around, *self.loops.order(over)])

@@ -8,7 +8,7 @@ from functools import lru_cache
 from math import prod
 
 from cinn.lowering.kernel import Kernel, Param, Stage, Store
-from cinn.lowering.program import Buffer, Instruction, Launch, LibraryCall, Pointer, Program, View
+from cinn.lowering.program import Buffer, Instruction, Launch, LibraryCall, Nested, Pointer, Program, View
 from cinn.lowering.scalars import Builder
 from cinn.prim import dtypes
 from cinn.prim.algebra import Symbol, dense_strides, flatten, linear
@@ -20,6 +20,8 @@ def widen_products(program: Program) -> Program:
 
 
 def _widened(call: Instruction) -> Iterator[Instruction]:
+    if isinstance(call, Nested):
+        call = replace(call, bodies=tuple(map(widen_products, call.bodies)))
     if not (isinstance(call, LibraryCall) and call.op == "matmul" and call.outputs[0].dtype in dtypes.HALF):
         yield call
         return

@@ -1,0 +1,168 @@
+"""Jacobians, users' own derivatives, and checkpoints."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cinn._compiling import staged
+from cinn._transforms import transformed
+from cinn.prim.errors import DTypeError, UnsupportedError
+from cinn.tracer import jacobians, pytrees
+from cinn.tracer.control import branches, custom
+from cinn.tracer.frames import active_frame, current_frame
+from cinn.tracer.locations import user_location
+from cinn.tracer.transforms import Linearization
+
+Function = Callable[..., Any]
+Numbers = int | Sequence[int]
+
+
+def jacfwd(fun: Function, argnums: Numbers = 0, has_aux: bool = False, holomorphic: bool = False) -> Function:
+    """The Jacobian by forward mode, which suits few inputs. A block has the result's axes, then the argument's."""
+    options = argnums, has_aux, holomorphic
+    return transformed(fun, lambda *args, **kwargs: jacobians.jacobian(True, fun, args, kwargs, *options))
+
+
+def jacrev(
+    fun: Function, argnums: Numbers = 0, has_aux: bool = False, holomorphic: bool = False, allow_int: bool = False
+) -> Function:
+    """The Jacobian by reverse mode, which suits few results."""
+    options = argnums, has_aux, holomorphic, allow_int
+    return transformed(fun, lambda *args, **kwargs: jacobians.jacobian(False, fun, args, kwargs, *options))
+
+
+def hessian(fun: Function, argnums: Numbers = 0, has_aux: bool = False, holomorphic: bool = False) -> Function:
+    """The second derivatives, by forward mode over reverse mode."""
+    return jacfwd(jacrev(fun, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)
+
+
+class Pushforward:
+    """Takes a tangent for each primal, and gives that of the result. It is a tree of its residuals."""
+
+    def __init__(self, linearization: Linearization, residuals: Sequence[Any]) -> None:
+        self.linearization, self.residuals = linearization, residuals
+
+    def __call__(self, *tangents: Any) -> Any:
+        apply = self.linearization.apply
+        return staged(lambda residuals, tangents: apply(residuals, tangents), self.residuals, tangents)
+
+
+pytrees.register_node(Pushforward, lambda node: (node.residuals, node.linearization), Pushforward)
+
+
+def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> Any:
+    """`fun(*primals)` and its JVP there, as a function that does not run `fun` again; then `aux` if there is one."""
+
+    def forward(*primals: Any) -> Any:
+        value, aux, linearization, residuals = jacobians.linearize(fun, primals, has_aux)
+        pushforward = Pushforward(linearization, residuals)
+        return (value, pushforward, aux) if has_aux else (value, pushforward)
+
+    return staged(forward, *primals)
+
+
+def checkpoint(
+    fun: Function | None = None, *, prevent_cse: bool = True, policy: None = None, static_argnums: Numbers = ()
+) -> Any:
+    """Makes reverse mode keep only the arguments of `fun`, and run it again when its derivative is needed.
+
+    Python's numbers reach `fun` as they are, so `static_argnums` is never needed; `prevent_cse` changes nothing.
+    """
+    if policy is not None:
+        raise UnsupportedError("A `policy` for `checkpoint` is not supported.", user_location())
+    if fun is None:
+        return checkpoint
+    if not callable(fun):
+        raise DTypeError(f"A function is needed here, not {type(fun).__name__}.", user_location())
+
+    @functools.wraps(fun, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return fun(*args, **kwargs) if current_frame.get() is None else branches.checkpoint(fun, args, kwargs)
+
+    return call
+
+
+class _Custom:
+    def __init__(
+        self, fun: Function, nondiff_argnums: Sequence[int] = (), nondiff_argnames: Sequence[str] = ()
+    ) -> None:
+        if not callable(fun):
+            raise DTypeError(f"A function is needed here, not {type(fun).__name__}.", user_location())
+        functools.update_wrapper(self, fun, updated=())
+        names = list(inspect.signature(fun).parameters) if nondiff_argnames else []
+        if unknown := set(nondiff_argnames) - set(names):
+            raise DTypeError(f"nondiff_argnames has {unknown.pop()!r}, which is not a parameter.", user_location())
+        self.fun, self.nondiff_argnums = fun, (*nondiff_argnums, *map(names.index, nondiff_argnames))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if current_frame.get() is None:
+            return self.fun(*args, **kwargs)
+        return self._traced(self._positional(args, kwargs))
+
+    def _traced(self, args: tuple[Any, ...]) -> Any:
+        raise NotImplementedError
+
+    def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """A rule takes every argument by position, defaults included."""
+        try:
+            signature = inspect.signature(active_frame().trace.reader.callable(self.fun))
+        except (TypeError, ValueError):
+            signature = inspect.signature(lambda *args: None)
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        if by_keyword := [name for name in kwargs if name in bound.kwargs]:
+            problem = f"`{by_keyword[0]}` can only be passed by keyword, so it cannot reach a custom derivative."
+            raise DTypeError(problem, user_location())
+        return bound.args
+
+
+def _no_symbolic_zeros(wanted: bool) -> None:
+    if wanted:
+        raise UnsupportedError("`symbolic_zeros` is not supported.", user_location())
+
+
+class custom_jvp(_Custom):
+    """A function with a forward derivative of its own, from which reverse mode follows."""
+
+    jvp: Function | None = None
+
+    def defjvp(self, jvp: Function, symbolic_zeros: bool = False) -> Function:
+        """Sets the rule `jvp(*nondiff, primals, tangents) -> (result, tangent)`, which must be linear in `tangents`."""
+        _no_symbolic_zeros(symbolic_zeros)
+        self.jvp = jvp
+        return jvp
+
+    def defjvps(self, *jvps: Function | None) -> None:
+        """Sets a rule `(tangent, result, *primals) -> tangent` for each argument, or None where it is zero."""
+        if self.nondiff_argnums:
+            raise DTypeError("`defjvps` cannot be used with nondiff_argnums.", user_location())
+
+        def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+            result, follow = self(*primals), active_frame().trace.reader.callable
+            terms = [follow(rule)(t, result, *primals) for rule, t in zip(jvps, tangents) if rule]
+            if not terms:
+                return result, pytrees.tree_map(lambda _: None, result)
+            return result, pytrees.tree_map(lambda first, *rest: sum(rest, first), *terms)
+
+        self.jvp = jvp
+
+    def _traced(self, args: tuple[Any, ...]) -> Any:
+        return custom.custom_jvp(self.fun, self.jvp, args, self.nondiff_argnums)
+
+
+class custom_vjp(_Custom):
+    """A function with a reverse derivative of its own."""
+
+    fwd: Function | None = None
+    bwd: Function | None = None
+
+    def defvjp(self, fwd: Function, bwd: Function, symbolic_zeros: bool = False, optimize_remat: bool = False) -> None:
+        """Sets `fwd(*args) -> (result, residuals)` and `bwd(*nondiff, residuals, cotangent) -> cotangents`."""
+        _no_symbolic_zeros(symbolic_zeros)
+        self.fwd, self.bwd = fwd, bwd
+
+    def _traced(self, args: tuple[Any, ...]) -> Any:
+        return custom.custom_vjp(self.fun, self.fwd, self.bwd, args, self.nondiff_argnums)

@@ -1,0 +1,83 @@
+"""Shapes and dtypes without data."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from cinn.prim.errors import ShapeError
+from cinn.prim.ir import ArrayType
+from cinn.tracer import pytrees
+from cinn.tracer.calls import TracedCall
+from cinn.tracer.frames import active_frame, current_frame
+from cinn.tracer.locations import located
+from cinn.tracer.operands import is_array, plain_array
+from cinn.tracer.promotion import as_dtype
+from cinn.tracer.subtrace import Parameter, is_data, trace_function
+
+
+class ShapeDtypeStruct:
+    """Stands for an array in `eval_shape`, `make_graph` and `lower`."""
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, shape: Iterable[int], dtype: Any) -> None:
+        self.shape, self.dtype = tuple(map(operator.index, shape)), as_dtype(dtype)
+        if min(self.shape, default=0) < 0:
+            raise ShapeError(f"The shape {self.shape} has a negative size.")
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShapeDtypeStruct) and (self.shape, self.dtype) == (other.shape, other.dtype)
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype))
+
+    def __repr__(self) -> str:
+        return f"ShapeDtypeStruct(shape={self.shape}, dtype={self.dtype})"
+
+
+def _abstract(leaf: Any) -> Any:
+    if not isinstance(leaf, ShapeDtypeStruct) and (not is_array(leaf) or isinstance(leaf, np.generic)):
+        return leaf
+    array = leaf if isinstance(leaf, ShapeDtypeStruct) else plain_array(leaf)
+    return Parameter(ArrayType(array.shape, as_dtype(array.dtype)))
+
+
+@located
+def eval_shape(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """What `fun` would give, with a ShapeDtypeStruct for each array. Nothing is computed or changed."""
+    found: list[Any] = []
+
+    def trace() -> None:
+        inner = active_frame().trace.reader.callable(fun)
+        leaves, tree = pytrees.flatten((args, kwargs))
+        parameters = list(map(_abstract, leaves))
+        traced = trace_function(lambda a, k: inner(*a, **k), tree, parameters, "eval_shape", True, only_arrays=False)
+        types = iter(traced.graph.output_types)
+        found.extend([traced.tree, [ShapeDtypeStruct(*next(types)) if is_data(x) else x for x in traced.leaves]])
+
+    if current_frame.get() is None:
+        TracedCall(trace, (), {})
+    else:
+        trace()
+    return pytrees.unflatten(*found)
+
+
+def with_arrays(tree: Any) -> Any:
+    """The tree with an array for each ShapeDtypeStruct. Its pages are never touched, so it takes no memory."""
+    leaves, structure = pytrees.flatten(tree)
+    if not any(isinstance(leaf, ShapeDtypeStruct) for leaf in leaves):
+        return tree
+    return structure.unflatten([np.zeros(x.shape, x.dtype) if isinstance(x, ShapeDtypeStruct) else x for x in leaves])

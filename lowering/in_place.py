@@ -1,0 +1,108 @@
+"""Renames buffers, so that loops and branches update their values where they are instead of copying them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from cinn.lowering.kernel import Kernel, Load, Param, Stage, Store
+from cinn.lowering.memory import dependencies
+from cinn.lowering.program import Buffer, Instruction, Launch, LibraryCall, Pointer, Program, View
+from cinn.lowering.scalars import Builder
+from cinn.lowering.traffic import instruction_bytes
+from cinn.prim.algebra import Symbol, flatten
+
+
+def copy(source: Pointer, target: Buffer) -> list[Instruction]:
+    """What fills `target` from memory of its own size."""
+    size = min(target.dtype.itemsize, 8)
+    return [Launch(_copying(size, target.nbytes // size), (source, Pointer(target)))] if target.nbytes else []
+
+
+@lru_cache(maxsize=256)
+def _copying(itemsize: int, count: int) -> Kernel:
+    dtype, rows = np.dtype(f"u{itemsize}"), (Symbol("r0", count),) if count > 1 else ()
+    source, target = Param(0, dtype), Param(1, dtype, written=True)
+    index = flatten(rows, [count] * len(rows))
+    stage = Stage((), (), (Store(target, index, Builder().load(source, index)),))
+    return Kernel((source, target), rows, (stage,), along_rows=True, label="copy")
+
+
+def copied(step: Instruction) -> Buffer | None:
+    """The buffer that the step copies, if all that it does is to fill another of the same size from it."""
+    if not isinstance(step, Launch) or len(step.arguments) != 2 or len(step.kernel.stores) != 1:
+        return None
+    (store,), load = step.kernel.stores, step.kernel.stores[0].value
+    if type(store) is not Store or not isinstance(load, Load) or load.operands or load.index != store.index:
+        return None
+    source, target = step.arguments[load.param.number], step.arguments[store.param.number]
+    whole = source.buffer.nbytes == target.buffer.nbytes == instruction_bytes(step) / 2
+    return source.buffer if whole and source.offset == target.offset else None
+
+
+def renamed(step: Instruction, places: Mapping[Buffer, Pointer]) -> Instruction:
+    def moved(old: Pointer) -> Pointer:
+        new = places.get(old.buffer)
+        return old if new is None else Pointer(new.buffer, new.offset + old.offset)
+
+    def views(old: Sequence[View]) -> tuple[View, ...]:
+        return tuple(view._replace(start=moved(view.start)) for view in old)
+
+    if isinstance(step, Launch):
+        return replace(step, arguments=tuple(map(moved, step.arguments)))
+    if isinstance(step, LibraryCall):
+        return replace(step, inputs=views(step.inputs), outputs=views(step.outputs))
+    return replace(step, bindings=tuple(binding._replace(start=moved(binding.start)) for binding in step.bindings))
+
+
+def without_last_copies(steps: Sequence[Instruction], copies: set[Instruction]) -> list[Instruction]:
+    """Drops each of the `copies` that is the last use of an internal buffer, whose writers then fill the target."""
+    last_use = {buffer: step for step in steps for buffer in (*step.reads, *step.writes)}
+    places: dict[Buffer, Pointer] = {}
+    dropped = set()
+    for step in reversed(steps):
+        source = copied(step) if step in copies else None
+        if source and source.role == "internal" and last_use[source] is step:
+            (target,) = step.writes
+            places[source] = places.get(target, Pointer(target))
+            dropped.add(step)
+    return [renamed(step, places) for step in steps if step not in dropped]
+
+
+def starts_as_copy(program: Program, source: Buffer, target: Buffer) -> bool:
+    first = next((step for step in program.instructions if target in step.writes), None)
+    return first is not None and copied(first) is source
+
+
+def sharing(program: Program, source: Buffer, target: Buffer) -> Program | None:
+    """The program with its output `target` in the memory of its input `source`, or None if it needs both at once."""
+    steps = list(program.instructions)
+    if starts_as_copy(program, source, target):
+        steps.remove(next(step for step in steps if target in step.writes))
+    writers = [number for number, step in enumerate(steps) if target in step.writes]
+    early = {number for number, step in enumerate(steps) if source in step.reads}
+    after = dependencies(steps)
+    for number in reversed(range(len(steps))):
+        if number in early:
+            early |= after[number]
+    if not early.isdisjoint(writers):
+        return None
+    first = writers[0] if writers else len(steps)
+    order = sorted(range(len(steps)), key=lambda number: number >= first and number not in early)
+    moved = [renamed(steps[number], {source: Pointer(target)}) for number in order]
+    for step in moved:
+        if target in step.writes and isinstance(step, Launch):
+            step.overwrites = True
+    inputs = tuple(target if buffer is source else buffer for buffer in program.inputs)
+    return replace(program, inputs=inputs, instructions=tuple(moved))
+
+
+def sharing_by_copy(program: Program, source: Buffer, target: Buffer) -> Program:
+    """As `sharing`, for a program that does need both: the result is made elsewhere, and then copied."""
+    spare = Buffer("internal", target.shape, target.dtype)
+    steps = [renamed(step, {target: Pointer(spare), source: Pointer(target)}) for step in program.instructions]
+    inputs = tuple(target if buffer is source else buffer for buffer in program.inputs)
+    return replace(program, inputs=inputs, instructions=(*steps, *copy(Pointer(spare), target)))

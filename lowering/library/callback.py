@@ -1,0 +1,21 @@
+"""The routine behind `cinn.debug.callback`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cinn.lowering import registry
+from cinn.lowering.library.routines import HOSTS
+from cinn.prim import dtypes
+from cinn.prim.control.callback import CALLBACK
+
+
+@registry.register(CALLBACK.name, HOSTS, dtypes.ALL)
+def _on_host(inputs: Sequence[Any], outputs: Sequence[Any], function: Callable[..., Any]) -> None:
+    CALLBACK.evaluate(*inputs, function=function)
+
+
+@registry.register(CALLBACK.name, ["cuda"], dtypes.ALL)
+def _on_gpu(inputs: Sequence[Any], outputs: Sequence[Any], function: Callable[..., Any]) -> None:
+    CALLBACK.evaluate(*(array.get() for array in inputs), function=function)

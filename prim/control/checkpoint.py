@@ -1,0 +1,78 @@
+"""A graph whose intermediate values reverse mode computes again instead of keeping them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from cinn.prim import autodiff
+from cinn.prim.batching import batch
+from cinn.prim.control.bodies import (
+    Control,
+    Flags,
+    given,
+    joint_graph,
+    negated,
+    paired,
+    pick,
+    quiet,
+    spread,
+    unpaired,
+    unrecorded,
+)
+from cinn.prim.errors import ShapeError
+from cinn.prim.evaluator import evaluate
+from cinn.prim.graph import Graph, build
+from cinn.prim.ir import ArrayType, Dim, Tangent, Value
+
+
+class Checkpoint(Control):
+    """Runs `body`. One that is `apart` is compiled as a unit, so that it shares no work with the rest of the graph."""
+
+    name = "checkpoint"
+
+    def infer(self, *inputs: ArrayType, body: Graph, apart: bool) -> list[ArrayType]:
+        if list(inputs) != body.input_types:
+            raise ShapeError(f"A checkpoint was traced for {body.inputs}, not for {inputs}.")
+        return body.output_types
+
+    def evaluate(self, *arrays: Any, body: Graph, apart: bool) -> list[Any]:
+        return evaluate(body, *arrays)
+
+    def expansion(self, params: dict[str, Any]) -> Graph | None:
+        return None if params["apart"] else params["body"]
+
+    def jvp(self, tangents: Sequence[Tangent], inputs: Sequence[Value], params: dict[str, Any]) -> tuple[Any, Any]:
+        results = self.bind(*inputs, **params)
+        joint, present = joint_graph(quiet(params["body"]), given(tangents))
+
+        def slopes(*both: Value) -> list[Any]:
+            with unrecorded():
+                return pick(unpaired(joint(*both), present)[1], present)
+
+        with unrecorded():
+            found = self.bind(*paired(inputs, tangents), body=build(slopes, joint.input_types), apart=params["apart"])
+        return results, spread(found, present)
+
+    def transpose(
+        self, cotangents: Sequence[Tangent], linear: Flags, *inputs: Value, body: Graph, apart: bool
+    ) -> Sequence[Tangent]:
+        known, present = pick(inputs, negated(linear)), given(cotangents)
+        found: list[bool] = []
+
+        def backward(*values: Value) -> list[Any]:
+            arguments = spread(pick(inputs, linear), linear, values)
+            results = autodiff.transpose(body, arguments, linear, spread(values[len(known) :], present))
+            found.extend(given(results))
+            return pick(results, found)
+
+        operands: list[Any] = [*known, *pick(cotangents, present)]
+        graph = build(backward, [x.type for x in operands])
+        return spread(self.bind(*operands, body=graph, apart=True), found)
+
+    def batch(self, size: Dim, batched: Flags, *inputs: Value, body: Graph, apart: bool) -> list[Value]:
+        mapped = build(lambda *values: batch(body, size, values), [x.type for x in inputs])
+        return self.bind(*inputs, body=mapped, apart=apart)
+
+
+CHECKPOINT = Checkpoint()

@@ -1,0 +1,192 @@
+"""The choice of one of several graphs at run time."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from cinn.prim import autodiff, dtypes
+from cinn.prim.batching import batch, batched_flags
+from cinn.prim.constants import full, full_like, instantiate, uniform_value
+from cinn.prim.control.bodies import (
+    Control,
+    Flags,
+    closed,
+    dependent_outputs,
+    given,
+    is_harmless,
+    joint_graph,
+    negated,
+    paired,
+    pick,
+    split,
+    spread,
+    tangent_flags,
+    unpaired,
+    unrecorded,
+)
+from cinn.prim.control.callback import has_callback
+from cinn.prim.control.scan import one_by_one, widened
+from cinn.prim.elementwise import cast, eq, select, stop_gradient
+from cinn.prim.errors import ShapeError
+from cinn.prim.evaluator import evaluate
+from cinn.prim.graph import Graph, build
+from cinn.prim.indexing import gather
+from cinn.prim.ir import ArrayType, Dim, Tangent, Value
+from cinn.prim.layout import all_batched, broadcast
+from cinn.prim.reductions import arg_reduce, reduce
+
+Branches = tuple[Graph, ...]
+
+
+class Cond(Control):
+    """Applies `branches[index]` to the other inputs. `index` is an int64 scalar, and must be in range."""
+
+    name = "cond"
+
+    def infer(self, index: ArrayType, *operands: ArrayType, branches: Branches) -> list[ArrayType]:
+        gives = branches[0].output_types
+        fit = all(branch.input_types == list(operands) and branch.output_types == gives for branch in branches)
+        if not fit or index != ArrayType((), dtypes.int64):
+            raise ShapeError(f"The branches do not all take {operands} and give {gives}, or the index is {index}.")
+        return gives
+
+    def evaluate(self, index: Any, *arrays: Any, branches: Branches) -> list[Any]:
+        return evaluate(branches[int(index)], *arrays)
+
+    def fold(self, index: Value, *operands: Value, branches: Branches) -> list[Value] | None:
+        known = 0 if len(branches) == 1 else uniform_value(index)
+        return None if known is None else branches[known](*operands)
+
+    def jvp(self, tangents: Sequence[Tangent], inputs: Sequence[Value], params: dict[str, Any]) -> tuple[Any, Any]:
+        present = given(tangents)
+        each = [joint_graph(branch, present[1:]) for branch in params["branches"]]
+        results = [any(flags) for flags in zip(*(found for _, found in each))]
+
+        def completed(joint: Graph, found: Flags, *operands: Value) -> list[Value]:
+            values, slopes = unpaired(joint(*operands), found)
+            return paired(values, spread(pick(map(instantiate, slopes, values), results), results))
+
+        branches = tuple(build(partial(completed, joint, found), joint.input_types) for joint, found in each)
+        outputs, _ = self.separate(paired(inputs, tangents), tangent_flags(present), {"branches": branches})
+        return unpaired(outputs, results)
+
+    def separate(self, inputs: Sequence[Value], linear: Flags, params: dict[str, Any]) -> tuple[list[Value], Flags]:
+        if linear[0]:
+            return super().separate(inputs, linear, params)
+        (index, *operands), branches = inputs, params["branches"]
+        linear_out = [any(flags) for flags in zip(*(dependent_outputs(branch, linear[1:]) for branch in branches))]
+        halves = [split(branch, linear[1:], linear_out, [True] * len(operands)) for branch in branches]
+        count = linear_out.count(False)
+        # Only one branch runs, so the residuals of different branches share their places.
+        places = [_numbered(half.residuals) for half in halves]
+        slots = list(dict.fromkeys(slot for own in places for slot in own))
+
+        def forward(graph: Graph, own: list[tuple[ArrayType, int]]) -> list[Value]:
+            outputs = graph(*operands)
+            residuals = dict(zip(own, outputs[count:]))
+            return [*outputs[:count], *(instantiate(residuals.get(slot), slot[0]) for slot in slots)]
+
+        known = switch(index, [partial(forward, half.known, own) for half, own in zip(halves, places)])
+        saved = dict(zip(slots, known[count:]))
+        with unrecorded():
+            rest = [
+                partial(half.linear, *operands, *(saved[slot] for slot in own)) for half, own in zip(halves, places)
+            ]
+            return spread(switch(index, rest), linear_out, known), linear_out
+
+    def transpose(
+        self, cotangents: Sequence[Tangent], linear: Flags, index: Value, *operands: Value, branches: Branches
+    ) -> Sequence[Tangent]:
+        def backward(branch: Graph) -> list[Value]:
+            found = autodiff.transpose(branch, operands, linear[1:], cotangents)
+            return pick(map(instantiate, found, operands), linear[1:])
+
+        if linear[0]:
+            return super().transpose()
+        return spread(switch(index, [partial(backward, branch) for branch in branches]), linear)
+
+    def batch(self, size: Dim, batched: Flags, index: Value, *operands: Value, branches: Branches) -> list[Value]:
+        if not batched[0]:
+            each = [closed(partial(batch, branch, size, operands)) for branch in branches]
+            originals = branches[0].outputs
+            wanted = [any(flags) for flags in zip(*(batched_flags(originals, graph.outputs) for graph, _ in each))]
+
+            def evened(graph: Graph, captured: list[Value]) -> list[Value]:
+                return widened(size, wanted, originals, graph(*captured))
+
+            return switch(index, [partial(evened, *pair) for pair in each])
+        if any(map(has_callback, branches)):
+            return one_by_one(size, batched, [index, *operands], partial(self.bind, branches=branches))
+        if size == 0:
+            return [full((0, *y.shape), 0, y.dtype) for y in branches[0].outputs]
+        results: list[Value] = []
+        for number, branch in enumerate(branches):
+            taken = eq(index, number)
+            outputs = _where_taken(branch, taken, batched[1:], operands)
+            results = [_by_lane(taken, new, old) for new, old in zip(outputs, results or outputs)]
+        return results
+
+
+def _numbered(types: Sequence[ArrayType]) -> list[tuple[ArrayType, int]]:
+    counters: dict[ArrayType, Iterator[int]] = defaultdict(itertools.count)
+    return [(type_, next(counters[type_])) for type_ in types]
+
+
+def _by_lane(taken: Value, x: Value, y: Value) -> Value:
+    return select(broadcast(taken, x.shape, [0]), x, y)
+
+
+def _where_taken(branch: Graph, taken: Value, batched: Flags, operands: Sequence[Value]) -> list[Value]:
+    """The branch across a batch. Lanes that are not `taken` raise nothing, and add nothing to a derivative."""
+    size = taken.shape[0]
+
+    def mapped(inputs: Sequence[Value]) -> list[Value]:
+        outputs = batch(branch, size, inputs)
+        return all_batched(size, batched_flags(branch.outputs, outputs), outputs)
+
+    used = {x for node in branch.nodes for x in node.inputs}
+    shared = [x for x in pick(branch.inputs, negated(batched)) if x in used and x.dtype in dtypes.INEXACT]
+    if all(map(is_harmless, branch.nodes)) and all(x.ndim < 2 for x in shared):
+        masked = [x in used and x.dtype in dtypes.INEXACT for x in branch.inputs]
+        each = all_batched(size, [flag or not mask for flag, mask in zip(batched, masked)], operands)
+        return mapped([_by_lane(taken, x, stop_gradient(x)) if mask else x for x, mask in zip(each, masked)])
+
+    # The other lanes repeat the work of one that does take the branch, and shared matrices stay shared.
+    def borrowing() -> list[Value]:
+        lender = arg_reduce("maximum", taken, 0)
+        lent = [stop_gradient(gather(x, [lender], [0])) for x in pick(operands, batched)]
+        lanes = map(partial(_by_lane, taken), pick(operands, batched), all_batched(size, [False] * len(lent), lent))
+        return mapped(spread(lanes, batched, pick(operands, negated(batched))))
+
+    def skipping() -> list[Value]:
+        return all_batched(size, [False] * len(branch.outputs), [full_like(y, 0) for y in branch.outputs])
+
+    return cond(reduce("or", taken, [0]), borrowing, skipping)
+
+
+COND = Cond()
+
+
+def switch(index: Value, branches: Sequence[Callable[[], Sequence[Value]]]) -> list[Value]:
+    """The results of `branches[index]()`. The functions capture what they need."""
+    each = [closed(branch) for branch in branches]
+    operands = list(dict.fromkeys(x for _, captured in each for x in captured))
+    # A value from outside that every branch gives does not need the choice.
+    passed = [list(map(dict(zip(graph.inputs, captured)).get, graph.outputs)) for graph, captured in each]
+    common = [first if all(x is first for x in rest) else None for first, *rest in zip(*passed, strict=True)]
+    chosen = negated(given(common))
+
+    def over_all(graph: Graph, captured: list[Value], *inputs: Value) -> list[Value]:
+        inner = dict(zip(operands, inputs))
+        return pick(graph(*(inner[x] for x in captured)), chosen)
+
+    graphs = tuple(build(partial(over_all, *pair), [x.type for x in operands]) for pair in each)
+    return spread(COND.bind(index, *operands, branches=graphs), chosen, pick(common, given(common)))
+
+
+def cond(predicate: Value, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> list[Value]:
+    return switch(cast(predicate, dtypes.int64), [if_false, if_true])

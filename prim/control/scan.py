@@ -1,0 +1,212 @@
+"""The loop of a fixed length, which reads a row of each scanned array and writes a row of each stacked result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from cinn.prim import autodiff
+from cinn.prim.batching import batch, batched_flags
+from cinn.prim.constants import full, full_like, instantiate, uniform_value
+from cinn.prim.control.bodies import Flags, closed, given, negated, pick, split, spread, unrecorded
+from cinn.prim.control.loops import Loop, hoisted, settled_batched, settled_linear
+from cinn.prim.elementwise import add
+from cinn.prim.errors import ShapeError
+from cinn.prim.evaluator import evaluate
+from cinn.prim.graph import Graph, ancestors
+from cinn.prim.indexing import SCATTER
+from cinn.prim.ir import ArrayType, Dim, Tangent, Value
+from cinn.prim.layout import all_batched, move_axis, reshape
+from cinn.prim.reductions import MATMUL, matmul, matrix_transpose
+
+Step = Callable[[list[Value], list[Value]], Sequence[Value]]
+_MOST_TERMS = 32  # of a sum that is looked into
+
+
+class Scan(Loop):
+    """Gives the last carries, and then each other output of `body`, stacked. With `reverse`, rows go last to first."""
+
+    name = "scan"
+
+    def infer(
+        self, *inputs: ArrayType, body: Graph, length: Dim, reverse: bool, carries: int, scanned: int
+    ) -> list[ArrayType]:
+        takes, gives = body.input_types, body.output_types
+        takes[carries : carries + scanned] = [_stacked(length, x) for x in takes[carries : carries + scanned]]
+        if list(inputs) != takes or gives[:carries] != takes[:carries]:
+            raise ShapeError(f"A loop whose body takes {body.inputs} and gives {body.outputs} cannot take {inputs}.")
+        return [*gives[:carries], *(_stacked(length, y) for y in gives[carries:])]
+
+    def evaluate(self, *arrays: Any, body: Graph, length: int, reverse: bool, carries: int, scanned: int) -> list[Any]:
+        state, xs, invariants = _parts(arrays, carries, scanned)
+        stacks = [np.empty((length, *y.shape), y.dtype) for y in body.outputs[carries:]]
+        for row in reversed(range(length)) if reverse else range(length):
+            results = evaluate(body, *state, *(x[row, ...] for x in xs), *invariants)
+            state = results[:carries]
+            for stack, result in zip(stacks, results[carries:]):
+                stack[row] = result
+        return [*state, *stacks]
+
+    def fold(self, *inputs: Value, body: Graph, length: Dim, carries: int, **_: Any) -> list[Value] | None:
+        if length != 0:
+            return None
+        return [*inputs[:carries], *(full((0, *y.shape), 0, y.dtype) for y in body.outputs[carries:])]
+
+    def separate(self, inputs: Sequence[Value], linear: Flags, params: dict[str, Any]) -> tuple[list[Value], Flags]:
+        body, count, scanned = params["body"], params["carries"], params["scanned"]
+        linear, linear_out = settled_linear(body, count, linear)
+        halves = split(body, linear, linear_out, [number >= count for number in range(len(inputs))])
+        init, xs, invariants = _parts(inputs, count, scanned)
+        carried, moving, _ = _parts(linear, count, scanned)
+
+        def forward(state: list[Value], rows: list[Value]) -> list[Value]:
+            return halves.known(*spread(state, negated(carried)), *spread(rows, negated(moving)), *invariants)
+
+        def along(state: list[Value], rows: list[Value]) -> list[Value]:
+            return halves.linear(*spread(state, carried), *rows[:scanned], *invariants, *rows[scanned:])
+
+        order = params["length"], params["reverse"]
+        known = scan(forward, pick(init, negated(carried)), pick(xs, negated(moving)), *order)
+        with unrecorded():
+            results = scan(along, pick(init, carried), [*xs, *known[linear_out.count(False) :]], *order)
+        return spread(results, linear_out, known), linear_out
+
+    def transpose(
+        self, cotangents: Sequence[Tangent], linear: Flags, *inputs: Value, **params: Any
+    ) -> Sequence[Tangent]:
+        body, count, scanned = params["body"], params["carries"], params["scanned"]
+        flags = settled_linear(body, count, linear)[0]
+        if not all(flags[:count]):  # A carry that is not linear, such as a counter, cannot run backwards.
+            seeds = [Value(x.type) if flag else None for x, flag in zip(inputs, linear)]
+            with unrecorded():
+                outputs, _ = self.separate([x if s is None else s for x, s in zip(inputs, seeds)], linear, params)
+            return autodiff.pullback(seeds, outputs)(cotangents)
+
+        init, xs, invariants = _parts(inputs, count, scanned)
+        _, moving, summed = _parts(flags, count, scanned)
+        present, sums = given(cotangents[count:]), [_Sum(x) for x in pick(invariants, summed)]
+        fixed = pick(xs, negated(moving))
+
+        def backward(state: list[Value], rows: list[Value]) -> list[Value]:
+            unknown = map(Value, pick(body.input_types[count:], moving))
+            arguments = [*init, *spread(unknown, moving, rows), *invariants]
+            found = autodiff.transpose(body, arguments, flags, [*state[:count], *spread(rows[len(fixed) :], present)])
+            earlier, by_row, terms = _parts(found, count, scanned)
+            totals = [each.add(total, term) for each, total, term in zip(sums, state[count:], pick(terms, summed))]
+            stacked = pick(map(instantiate, by_row, body.inputs[count:]), moving)
+            return [*map(instantiate, earlier, init), *totals, *stacked, *(x for each in sums for x in each.factors)]
+
+        start = [*map(instantiate, cotangents, init), *(full_like(each.like, 0) for each in sums)]
+        rows: list[Any] = [*fixed, *pick(cotangents[count:], present)]
+        results = scan(backward, start, rows, params["length"], not params["reverse"])
+        first, totals, rest = _parts(results, count, len(sums))
+        by_row, factors = rest[: sum(moving)], iter(rest[sum(moving) :])
+        totals = [each.finish(total, [next(factors) for _ in each.factors]) for each, total in zip(sums, totals)]
+        return [*first, *spread(by_row, moving), *spread(totals, summed)]
+
+    def batch(self, size: Dim, batched: Flags, *inputs: Value, **params: Any) -> list[Value]:
+        body, count, scanned = params["body"], params["carries"], params["scanned"]
+        flags, results = settled_batched(body, count, size, batched)
+        init, xs, invariants = _parts(inputs, count, scanned)
+
+        def step(state: list[Value], rows: list[Value]) -> list[Value]:
+            outputs = batch(body, size, [*state, *rows, *invariants])
+            return widened(size, results, body.outputs, outputs)
+
+        xs = [move_axis(x, 0, 1) if flag else x for x, flag in zip(xs, batched[count:])]
+        init = widened(size, flags[:count], body.inputs[:count], init)
+        outputs = scan(step, init, xs, params["length"], params["reverse"])
+        return [move_axis(y, 1, 0) if number >= count and results[number] else y for number, y in enumerate(outputs)]
+
+
+class _Sum:
+    """The cotangent of an invariant value, summed over the steps.
+
+    A term that is a thin matrix product leaves its `factors` to be stacked, for one large product after the loop.
+    """
+
+    def __init__(self, like: Value) -> None:
+        self.like = like
+        self.factors: list[Value] = []
+
+    def add(self, total: Value, cotangent: Tangent) -> Value:
+        terms = [] if cotangent is None else [cotangent]
+        for term in terms:
+            if (node := term.made_by(add)) and len(terms) < _MOST_TERMS:
+                terms += node.inputs
+            elif (node := term.made_by(MATMUL)) and term.ndim == 2 and _is_thin(*node.inputs):
+                self.factors += [matrix_transpose(node.inputs[0]), node.inputs[1]]
+            elif (node := term.made_by(SCATTER)) and node.params["op"] == "add" and uniform_value(node.inputs[0]) == 0:
+                total = SCATTER.bind(total, *node.inputs[1:], **node.params)  # It touches only a few elements.
+            else:
+                total = total + term
+        return total
+
+    def finish(self, total: Value, stacks: Sequence[Value]) -> Value:
+        flat = [reshape(x, (x.shape[0] * x.shape[1], x.shape[2])) for x in stacks]
+        terms = [matmul(matrix_transpose(a), b) for a, b in zip(flat[::2], flat[1::2])]
+        return reduce(add, terms if terms and uniform_value(total) == 0 else [total, *terms])
+
+
+def _is_thin(a: Value, b: Value) -> bool:
+    sizes = a.size, b.size, a.shape[0] * b.shape[1]
+    return all(isinstance(size, int) for size in sizes) and sizes[2] >= max(256, (sizes[0] + sizes[1]) // 2)
+
+
+def _stacked(length: Dim, row: ArrayType) -> ArrayType:
+    return ArrayType((length, *row.shape), row.dtype)
+
+
+def _parts(items: Sequence[Any], first: int, second: int) -> tuple[list[Any], list[Any], list[Any]]:
+    return list(items[:first]), list(items[first : first + second]), list(items[first + second :])
+
+
+def widened(size: Dim, wanted: Flags, originals: Sequence[Value], values: Sequence[Value]) -> list[Value]:
+    """`values`, with a batch axis added to those that are `wanted` to have one, and still have their old rank."""
+    ready = [has or not flag for has, flag in zip(batched_flags(originals, values), wanted, strict=True)]
+    return all_batched(size, ready, values)
+
+
+SCAN = Scan()
+
+
+def scan(step: Step, init: Sequence[Value], xs: Sequence[Value], length: Dim, reverse: bool = False) -> list[Value]:
+    """Loops `step(carries, rows)`, which may capture values, and gives the new carries and then the rows to stack.
+
+    Invariant work is done before the loop, and what merely passes through the loop goes round it.
+    """
+    count, scanned = len(init), len(xs)
+    types = [*(x.type for x in init), *(ArrayType(x.shape[1:], x.dtype) for x in xs)]
+    body, captured = closed(lambda *inputs: step(list(inputs[:count]), list(inputs[count:])), types)
+    if length == 0:
+        return SCAN.bind(*init, *xs, *captured, body=body, length=0, reverse=reverse, carries=count, scanned=scanned)
+    changes = [x is not y for x, y in zip(body.inputs[:count], body.outputs)]
+    constant = spread(pick(init, negated(changes)), negated(changes))
+    body, captured = hoisted(body, [*constant, *[None] * scanned, *captured])
+    state, rows, invariants = _parts(body.inputs, sum(changes), scanned)
+    stacks = dict(zip(rows, xs))
+    fresh = [y for y in dict.fromkeys(body.outputs[count:]) if y not in stacks]
+    outputs = (*pick(body.outputs, changes), *fresh)
+    nodes, used = ancestors(outputs, nodes=[node for node in body.nodes if node.primitive.has_effects(node.params)])
+    read, needed = ([x in reached for x in group] for reached in [set(used)] for group in (rows, invariants))
+    results = SCAN.bind(
+        *pick(init, changes),
+        *pick(xs, read),
+        *pick(captured, needed),
+        body=Graph((*state, *pick(rows, read), *pick(invariants, needed)), tuple(nodes), outputs),
+        length=length,
+        reverse=reverse,
+        carries=len(state),
+        scanned=sum(read),
+    )
+    stacks.update(zip(fresh, results[len(state) :]))
+    return [*spread(results, changes, pick(init, negated(changes))), *(stacks[y] for y in body.outputs[count:])]
+
+
+def one_by_one(size: Dim, batched: Flags, inputs: Sequence[Value], apply: Callable[..., Any]) -> list[Value]:
+    """A batching rule for anything: a loop over the batch."""
+    shared = pick(inputs, negated(batched))
+    return scan(lambda _, rows: apply(*spread(rows, batched, shared)), [], pick(inputs, batched), size)

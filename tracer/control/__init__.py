@@ -1,0 +1,1 @@
+"""Traces users' functions into loops, branches, checkpoints, derivatives of their own, and callbacks."""

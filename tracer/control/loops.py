@@ -1,0 +1,165 @@
+"""`scan`, `while_loop`, `fori_loop` and `map`, inside a trace."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cinn.prim import dtypes
+from cinn.prim.checks import require
+from cinn.prim.control import scan as scans
+from cinn.prim.control import while_loop as whiles
+from cinn.prim.errors import CinnError, DTypeError, ShapeError
+from cinn.prim.ir import ArrayType, Value
+from cinn.prim.layout import concatenate, reshape, slice_axis
+from cinn.tracer import pytrees, transforms
+from cinn.tracer.control.agreement import Side, agreed, as_leaves, converted, leaf_names, same_structure
+from cinn.tracer.control.custom import derivatives_ahead
+from cinn.tracer.frames import active_frame, is_known
+from cinn.tracer.locations import located
+from cinn.tracer.operands import as_operand, as_value, static, wrap
+from cinn.tracer.promotion import result_type
+from cinn.tracer.subtrace import Parameter, is_data, is_weak, trace_function
+
+Function = Callable[..., Any]
+_SIDES = ("before a step", "after it")
+
+
+class StepLimitError(CinnError, RuntimeError):
+    """A loop did not end within its `max_steps`."""
+
+
+class _Body:
+    """`function(carry, row) -> (carry, result)`, traced again until the carry's types no longer change."""
+
+    def __init__(self, kind: str, function: Function, init: Any, row_tree: pytrees.TreeDef, rows: list[Any]) -> None:
+        leaves, self.tree = pytrees.flatten(init)
+        for leaf in leaves:
+            if not is_data(leaf):
+                raise DTypeError(f"The carry of `{kind}` may hold only arrays and numbers, not {type(leaf).__name__}.")
+        values = list(map(as_value, leaves))
+        before = list(map(Side.of, leaves, values))
+        tree = pytrees.flatten((self.tree.unflatten(leaves), row_tree.unflatten([0] * len(rows))))[1]
+        whole = f"the carry of `{kind}`"
+        while True:
+            self.parameters = [Parameter(side.value.type, side.weak) for side in before]
+            traced = self.traced = trace_function(function, tree, [*self.parameters, *rows], kind)
+            same_structure(self.tree, traced.tree.child(0), f"The carry of `{kind}`", _SIDES)
+            after = map(Side.of, traced.leaves, traced.graph.outputs)
+            found = [agreed(a, b, name, _SIDES) for a, b, name in zip(before, after, leaf_names(self.tree, whole))]
+            if found == [(side.value.type, side.weak) for side in before]:
+                break
+            before = [Side(Value(type_), weak) for type_, weak in found]
+        self.init = [converted(leaf, x, side.value.dtype) for leaf, x, side in zip(leaves, values, before)]
+
+    def step(self, state: Sequence[Value], rows: Sequence[Value] = ()) -> list[Value]:
+        outputs = self.traced.graph(*state, *rows, *self.traced.captured)
+        carries = [converted(leaf, y, x.dtype) for leaf, y, x in zip(self.traced.leaves, outputs, state)]
+        return [*carries, *outputs[len(state) :]]
+
+    def carry(self, values: Sequence[Value]) -> Any:
+        return pytrees.unflatten(self.tree, as_leaves(values, [parameter.weak for parameter in self.parameters]))
+
+
+def _count(given: Any, what: str) -> int:
+    number = static(given, what)
+    if not hasattr(number, "__index__"):
+        raise DTypeError(f"{what} must be an integer, not {number!r}.")
+    if number < 0:
+        raise ShapeError(f"{what} cannot be {number}.")
+    return operator.index(number)
+
+
+def _scanned(kind: str, xs: Any, length: Any) -> tuple[list[Value], pytrees.TreeDef, int]:
+    leaves, tree = pytrees.flatten(xs)
+    values = list(map(as_value, leaves))
+    if any(not x.ndim for x in values):
+        raise ShapeError(f"`{kind}` runs along the first axis of its arrays, but one of them has no axes.")
+    given = [] if length is None else [_count(length, f"The length of `{kind}`")]
+    sizes = list(dict.fromkeys([*given, *(x.shape[0] for x in values)]))
+    if len(sizes) != 1:
+        found = f"the lengths {' and '.join(map(str, sizes))}" if sizes else "no array and no `length`"
+        raise ShapeError(f"`{kind}` needs one length, but got {found}.")
+    return values, tree, sizes[0]
+
+
+@located
+def scan(function: Function, init: Any, xs: Any, length: Any, reverse: Any, kind: str = "scan") -> tuple[Any, Any]:
+    values, tree, length = _scanned(kind, xs, length)
+    inner = active_frame().trace.reader.callable(function)
+
+    def paired(carry: Any, row: Any) -> tuple[Any, Any]:
+        result = inner(carry, row)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise DTypeError("The function given to `scan` must return a pair: the carry, and a result or None.")
+        return result[0], result[1]
+
+    body = _Body(kind, paired, init, tree, [Parameter(ArrayType(x.shape[1:], x.dtype)) for x in values])
+    results = scans.scan(body.step, body.init, values, length, bool(reverse))
+    count = len(body.init)
+    return body.carry(results[:count]), pytrees.unflatten(body.traced.tree.child(1), wrap(results[count:]))
+
+
+@located
+def while_loop(test: Function, function: Function, init: Any, max_steps: Any, kind: str = "while_loop") -> Any:
+    limit = None if max_steps is None else _count(max_steps, "`max_steps`")
+    inner = active_frame().trace.reader.callable(function)
+    body = _Body(kind, lambda carry, _: (inner(carry), None), init, pytrees.flatten(None)[1], [])
+    arguments = pytrees.flatten((body.tree.unflatten([0] * len(body.init)),))[1]
+    tested = trace_function(test, arguments, body.parameters, kind)
+    if not tested.tree.is_leaf() or tested.graph.output_types != [ArrayType((), dtypes.bool_)]:
+        got = tested.graph.outputs[0].type if tested.tree.is_leaf() else pytrees.describe(tested.tree)
+        raise DTypeError(f"The condition of `{kind}` must give one bool, not {got}.", advice="Use .any() or .all().")
+
+    def with_verdict(state: Sequence[Value]) -> list[Value]:
+        return [*tested.graph(*state, *tested.captured), *state]
+
+    unfinished, *results = whiles.while_loop(
+        lambda state: with_verdict(body.step(state[1:])), with_verdict(body.init), limit
+    )
+    if limit is not None:
+        require(~unfinished, f"`while_loop` did not end within max_steps={limit}.", StepLimitError, "Allow more steps.")
+    return body.carry(results)
+
+
+@located
+def fori_loop(lower: Any, upper: Any, function: Function, init: Any) -> Any:
+    limits = [as_value(lower), as_value(upper)]
+    if any(x.shape or x.dtype not in dtypes.INTEGER for x in limits):
+        raise DTypeError(f"The limits of `fori_loop` must be integers, not {limits[0].type} and {limits[1].type}.")
+    dtype = result_type(as_operand(lower), as_operand(upper))
+    if dtype not in dtypes.INTEGER:
+        raise DTypeError(f"No integer dtype holds both limits of `fori_loop`: {limits[0].type} and {limits[1].type}.")
+    first = lower if is_weak(lower) and is_weak(upper) else wrap(as_value(lower, dtype))
+    inner = active_frame().trace.reader.callable(function)
+
+    def step(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        return state[0] + 1, inner(*state)
+
+    # A new count should not cost a new trace, unless a derivative may need a loop of a fixed length.
+    if all(is_known(x, guard=derivatives_ahead() > 0) for x in limits):
+        length = max(int(static(upper)) - int(static(lower)), 0)
+        return scan(lambda state, _: (step(state), None), (first, init), None, length, False, "fori_loop")[0][1]
+    return while_loop(lambda state: state[0] < upper, step, (first, init), None, "fori_loop")[1]
+
+
+@located
+def map_(function: Function, xs: Any, batch_size: Any) -> Any:
+    inner = active_frame().trace.reader.callable(function)
+    if batch_size is None:
+        return scan(lambda _, row: (None, inner(row)), None, xs, None, False, "map")[1]
+    values, tree, length = _scanned("map", xs, None)
+    size = _count(batch_size, "`batch_size`") or max(length, 1)
+    whole = length - length % size
+
+    def together(rows: Any) -> Any:
+        return transforms.vmap(inner, (rows,), {}, 0, 0, None)
+
+    batches = [reshape(slice_axis(x, 0, 0, whole), (whole // size, size, *x.shape[1:])) for x in values]
+    stacks, result_tree = pytrees.flatten(map_(together, pytrees.unflatten(tree, wrap(batches)), None))
+    results = [reshape(y, (whole, *y.shape[2:])) for y in map(as_value, stacks)]
+    if whole < length:
+        rest = together(pytrees.unflatten(tree, wrap([slice_axis(x, 0, whole, length - whole) for x in values])))
+        results = [concatenate([y, as_value(more)], 0) for y, more in zip(results, pytrees.flatten(rest)[0])]
+    return pytrees.unflatten(result_tree, wrap(results))
