@@ -19,7 +19,7 @@ from cinn.tracer.frames import active_frame, concrete, current_frame, is_known
 from cinn.tracer.locations import located, user_location
 from cinn.tracer.masks import Selection
 from cinn.tracer.operands import as_operand, as_value, is_array, known_array, static
-from cinn.tracer.promotion import can_cast, convert
+from cinn.tracer.promotion import can_cast, convert, kind_of
 from cinn.tracer.scalars import DEFAULT_DTYPES, PythonScalar, Weak, computed
 from cinn.tracer.table import TABLE, MissingError, lookup
 from cinn.tracer.tracer import Tracer
@@ -77,6 +77,8 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[...,
                 return TABLE["full"](x.shape, special == "ne")
             return NotImplemented
         if type(x) is not Tracer or x.weak is None:
+            if special == "pow" and x.dtype is dtypes.bool_ and not reflected and _is_two(other):
+                return TABLE["square"](x)  # NumPy's shortcut, whose dtype differs from that of `power`.
             return TABLE[name](*operands)
         if isinstance(other, list | tuple):  # Python repeats or compares the sequence.
             return python(*(static(item) if item is x else item for item in operands))
@@ -92,6 +94,11 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[...,
         return tuple(map(weakened, result)) if isinstance(result, tuple) else weakened(result)
 
     return method
+
+
+def _is_two(x: Any) -> bool:
+    number = as_operand(x) if is_number(x) else None
+    return kind_of(number) is int and type(number) is not Weak and static(x) == 2
 
 
 def _is_arithmetic(x: Any) -> bool:
@@ -250,13 +257,7 @@ def _format(x: Tracer, spec: str) -> str:
 
 
 def _part(name: str) -> property:
-    def get(x: Any) -> Any:
-        if not is_number(x):
-            return lookup(name)(x)
-        result = in_python(operator.attrgetter(name), x)
-        return weakened(lookup(name)(x)) if result is NotImplemented else result
-
-    return property(get, lambda x, value: lookup(name)(x).__setitem__(..., value))
+    return property(lambda x: lookup(name)(x), lambda x, value: lookup(name)(x).__setitem__(..., value))
 
 
 def _refuse_pickling(x: Tracer, _: int) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import builtins
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +20,7 @@ from cinn.prim.elementwise import cast, eq, ne, select
 from cinn.prim.errors import ConcretizationError, ShapeError, UnsupportedError
 from cinn.prim.ir import Value
 from cinn.tracer.promotion import Operand, convert, kind_of, promote
-from cinn.tracer.scalars import Weak
+from cinn.tracer.scalars import PythonScalar, Weak, computed
 from cinn.tracer.table import function, ufunc
 
 # Larger powers by products would be more than 4 ulp off.
@@ -74,13 +76,26 @@ def conjugate(x: Value) -> Value:
     return e.complex_(e.real(x), -e.imag(x)) if x.dtype in dtypes.COMPLEX else x
 
 
+def _part_of_number(number: Operand, name: str) -> Operand:
+    """The parts of a Python number are Python numbers."""
+    if isinstance(number, PythonScalar):
+        return computed(operator.attrgetter(name), [number])
+    if isinstance(number, Weak):
+        return Weak((real if name == "real" else imag)(number.value))
+    return getattr(number, name)
+
+
 @function("real", view=True)
-def real(val: Value) -> Value:
+def real(val: Operand) -> Any:
+    if not isinstance(val, Value):
+        return _part_of_number(val, "real")
     return e.real(val) if val.dtype in dtypes.COMPLEX else val
 
 
 @function("imag", view=True)
-def imag(val: Value) -> Value:
+def imag(val: Operand) -> Any:
+    if not isinstance(val, Value):
+        return _part_of_number(val, "imag")
     return e.imag(val) if val.dtype in dtypes.COMPLEX else full_like(val, 0)
 
 
@@ -179,6 +194,10 @@ def clip(
         least, greatest = dtypes.limits(a.dtype)
         low = None if type(low) is int and low <= least else low
         high = None if type(high) is int and high >= greatest else high
+        if isinstance(low, PythonScalar) and low.python_type is int:
+            low = computed(builtins.max, [low, least])
+        if isinstance(high, PythonScalar) and high.python_type is int:
+            high = computed(builtins.min, [high, greatest])
     if low is None or high is None or a.dtype == dtypes.bool_:
         raised = a if low is None else maximum(a, low)
         return raised if high is None else minimum(raised, high)
