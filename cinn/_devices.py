@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 from cinn.prim.errors import TargetError
@@ -12,9 +13,10 @@ from cinn.tracer.operands import host_array, is_array, is_cupy_array, plain_arra
 
 
 def block_until_ready(x: Any) -> Any:
-    """Waits until the arrays of the tree `x` have been computed, and gives it back."""
+    """Waits for the current stream of each GPU that holds an array of the tree `x`, and gives the tree back."""
     for device in {leaf.device.id: leaf.device for leaf in pytrees.flatten(x)[0] if is_cupy_array(leaf)}.values():
-        device.synchronize()
+        with device:
+            sys.modules["cupy"].cuda.get_current_stream().synchronize()
     return x
 
 
@@ -39,10 +41,7 @@ def device_put(x: Any, device: str | None = None) -> Any:
 
 
 def _to_gpu(leaf: Any) -> Any:
-    try:
-        import cupy
+    from cinn.lowering.cuda import device
 
-        cupy.cuda.runtime.getDeviceCount()
-    except (ImportError, RuntimeError) as error:
-        raise TargetError(f"The target 'cuda' needs CuPy and a GPU: {error}") from error
-    return cupy.asarray(leaf)
+    device.current()  # It says what is missing, if anything is.
+    return device.cupy().asarray(leaf)

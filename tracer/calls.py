@@ -107,7 +107,7 @@ class TracedCall:
         # An argument that is written back may as well be computed where it is.
         aliases |= {n: arrays.index(read.value) for n, read in enumerate(epilogue.written, epilogue.result_count)}
         self.graph = Graph(graph.inputs, graph.nodes, graph.outputs, aliases)
-        self.on_device = reader.on_device or (trace.uses_cupy and not arrays)
+        self.on_device = reader.on_device
         self._devices = [is_cupy_array(read.array) for read in reader.arrays] + [False] * len(scalars)
         self._inputs = ", ".join(trace.inputs[value].expression for value in (*arrays, *scalars))
         self._epilogue, self.array_count = epilogue.lines, len(arrays)

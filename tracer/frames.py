@@ -54,7 +54,7 @@ class Trace:
         self.differentiated: set[Value] = set()
         self.autodiff: Any = autodiff  # Checks against JAX put theirs in its place.
         self.derivatives = 0  # how many have been begun
-        self.layout_matters = self.uses_cupy = False
+        self.layout_matters = False
         self.root = Frame("jit", self)
 
     def release(self) -> None:

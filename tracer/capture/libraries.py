@@ -54,13 +54,10 @@ class Library(ModuleType):
     def __getattr__(self, name: str) -> Any:
         path = f"{self.__name__}.{name}"
         found = getattr(self.__wrapped__, name)
-        if path.startswith("cupy") and (frame := current_frame.get()):
-            frame.trace.uses_cupy = True
         if isinstance(found, type):
             return class_stand_in(found) if _has_stand_in(found) and is_callee(sys._getframe(1)) else found
         result = stand_in(found, path)
-        if not path.startswith("cupy"):
-            setattr(self, name, result)
+        setattr(self, name, result)
         return result
 
     def __eq__(self, other: object) -> bool:
@@ -218,7 +215,10 @@ def _math_function(name: str) -> Callable[..., Any]:
 def _has_stand_in(cls: type) -> bool:
     if cls in (np.vectorize, np.poly1d):
         return True
-    return issubclass(cls, (np.number, np.bool_, dtypes.bfloat16.type, np.matrix, np.ma.MaskedArray, *_RANDOM_STATES))
+    if issubclass(cls, np.generic) and cls.__name__ == "bfloat16":
+        return True
+    masked = (np.ma.MaskedArray,) if "numpy.ma" in sys.modules else ()  # NumPy loads that module on first use.
+    return issubclass(cls, (np.number, np.bool_, np.matrix, *masked, *_RANDOM_STATES))
 
 
 class _ScalarType:

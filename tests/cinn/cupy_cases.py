@@ -1,0 +1,41 @@
+"""The public functions on CuPy's arrays. test_cupy.py runs these in a process of their own."""
+
+import cupy
+import numpy as np
+
+import cinn
+from tests.tracer.agreement import assert_same, grid
+
+TABLE = grid(3)
+
+
+def fetched(tree):
+    assert all(isinstance(leaf, cupy.ndarray) for leaf in cinn.tree.leaves(tree))
+    return cinn.device_put(cinn.block_until_ready(tree), "cpu")
+
+
+def test_results_are_where_the_arguments_were():
+    f = cinn.jit(lambda x, rate: (x * rate + TABLE, x.sum()))
+    on_device = cinn.device_put(grid(3), "cuda")
+    for rate in (2.0, 3.0):
+        assert_same(fetched(f(on_device, rate)), (grid(3) * rate + TABLE, grid(3).sum()))
+        assert type(f(grid(3), rate)[0]) is np.ndarray
+    assert f.cache_info().misses == 2 and "__global__" in f.lower(on_device, 1.0).source
+
+
+def test_a_cupy_program_is_written_back():
+    def step(u):
+        assert isinstance(u, cupy.ndarray)
+        flux = cupy.zeros(len(u))
+        flux[1:] = u[1:] - u[:-1]
+        u += flux
+
+    u = cupy.asarray(np.array([1.0, 2.0, 4.0]))
+    cinn.jit(step)(u)
+    assert u.get().tolist() == [1, 3, 6]
+
+
+def test_plain_grad_and_the_library_work_on_the_device():
+    x = cupy.asarray(np.array([-1.0, 2.0]))
+    assert fetched(cinn.grad(lambda x: (x**2).sum() if x.max() > 0 else x.sum())(x)).tolist() == [-2, 4]
+    assert fetched(cinn.nn.relu(x)).tolist() == [0, 2]
