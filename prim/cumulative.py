@@ -21,7 +21,7 @@ class Cumulative(Primitive):
     name = "cumulative"
 
     def infer(self, x: ArrayType, op: str, axis: int) -> ArrayType:
-        if x.dtype not in ELEMENTWISE[op].accepts - dtypes.HALF:
+        if x.dtype in dtypes.HALF or x.dtype not in ELEMENTWISE[op].accepts:
             raise DTypeError(f"Cannot accumulate {x} with `{op}`.")
         if not 0 <= axis < len(x.shape):
             raise ShapeError(f"Cannot accumulate {x} along axis {axis}.")

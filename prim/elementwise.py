@@ -30,7 +30,7 @@ class Elementwise(Primitive):
         self,
         name: str,
         function: Rule,
-        accepts: frozenset[DType],
+        accepts: dtypes.Family,
         *partials: Rule | None,
         gives: Callable[[DType], DType] | None = None,
         transposes: Sequence[Rule | None] = (),

@@ -42,7 +42,7 @@ def test_every_package_is_installed():
 def test_heavy_libraries_are_imported_only_when_needed():
     script = """
 import sys, numpy as np, cinn, cinn.testing
-loaded = lambda: sorted({"jax", "cupy", "scipy", "llvmlite"} & set(sys.modules))
+loaded = lambda: sorted({"jax", "cupy", "scipy", "llvmlite", "ml_dtypes"} & set(sys.modules))
 f = cinn.jit(cinn.grad(lambda x: cinn.numpy.sum(cinn.nn.relu(x))), target="cpu")
 cinn.make_graph(f)(np.ones(3))
 print(loaded())

@@ -24,7 +24,7 @@ _SAMPLES: dict[Any, Any] = {int: 0, float: 0.0, complex: 0j}
 
 def as_dtype(spec: Any) -> DType:
     """The dtype that `spec` names, in native byte order."""
-    dtype: DType = np.dtype(spec)
+    dtype: DType = dtypes.bfloat16 if type(spec) is str and spec == "bfloat16" else np.dtype(spec)
     if not dtype.isnative:
         dtype = dtype.newbyteorder()
     if dtype not in dtypes.ALL:
@@ -44,10 +44,10 @@ def kind_of(x: Operand) -> Any:
 def _as_float16(kinds: Sequence[Any]) -> tuple[list[Any], bool]:
     """NumPy has no rules for bfloat16, so float16 stands in for it; the two together make float32."""
     strong = [kind for kind in kinds if isinstance(kind, np.dtype)]
-    if dtypes.bfloat16 not in strong:
+    if not any(map(dtypes.is_bfloat16, strong)):
         return list(kinds), False
     stand_in = dtypes.float32 if dtypes.float16 in strong else dtypes.float16
-    return [stand_in if isinstance(kind, np.dtype) and kind == dtypes.bfloat16 else kind for kind in kinds], True
+    return [stand_in if dtypes.is_bfloat16(kind) else kind for kind in kinds], True
 
 
 @functools.lru_cache(4096, typed=True)

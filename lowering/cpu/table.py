@@ -186,10 +186,10 @@ def _step_cycles(work: Placed) -> float:
 
 def canonical(dtype: DType) -> DType:
     """The one object that arrays of this dtype ordinarily share, which the native guard compares by address."""
-    return _CANONICAL[dtype]
+    return dtypes.bfloat16 if dtypes.is_bfloat16(dtype) else _CANONICAL[dtype]
 
 
-_CANONICAL = {dtype: dtype for dtype in dtypes.ALL}
+_CANONICAL = {dtype: dtype for dtype in dtypes.ALL.others}
 
 
 class _Callback:

@@ -19,7 +19,7 @@ from cinn.prim.errors import TargetError, UnsupportedError
 WORKSPACE_BYTES = 32 * 2**20  # what cuBLAS recommends for Hopper
 
 # The values of cudaDataType_t, cublasComputeType_t, cublasOperation_t, cublasGemmAlgo_t and cublasMath_t.
-_DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
+_DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F, _COMPUTE_64F = 68, 70  # Unlike CUBLAS_COMPUTE_32F_FAST_TF32, these keep all of the inputs' bits.
 _PLAIN, _TRANSPOSED = 0, 1
 _DEFAULT_ALGORITHM = -1
@@ -42,7 +42,7 @@ class Product:
     def __init__(self, dtype: DType, shapes: Sequence[Sequence[int]], strides: Sequence[Sequence[int]]) -> None:
         *batch, self._m, self._k = shapes[0]
         self._n = shapes[1][-1]
-        self._type, self._itemsize = _DATA_TYPES[dtype], dtype.itemsize
+        self._type, self._itemsize = _DATA_TYPES[dtype.name], dtype.itemsize
         self._compute = _COMPUTE_64F if dtype == dtypes.float64 else _COMPUTE_32F
         self._one, self._zero = map(ctypes.c_double if dtype == dtypes.float64 else ctypes.c_float, (1, 0))
         self._left, self._right = (_orientation(shapes[side][-1], *strides[side][-2:]) for side in range(2))

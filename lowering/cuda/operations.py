@@ -15,7 +15,6 @@ from cinn.prim.errors import UnsupportedError
 _TYPES = {
     dtypes.bool_: "bool",
     dtypes.float16: "f16",
-    dtypes.bfloat16: "bf16",
     dtypes.float32: "float",
     dtypes.float64: "double",
     **{dtype: f"{dtype.kind}{8 * dtype.itemsize}" for dtype in dtypes.INTEGER},
@@ -53,12 +52,12 @@ _MATH |= {"abs": "fabs", "rem": "fmod"}
 
 
 def value_type(dtype: DType) -> str:
-    return _TYPES[dtype]
+    return "bf16" if dtypes.is_bfloat16(dtype) else _TYPES[dtype]
 
 
 def memory_type(dtype: DType) -> str:
     """A bool in memory may be any byte, which C++'s may not."""
-    return "u8" if dtype == dtypes.bool_ else _TYPES[dtype]
+    return "u8" if dtype == dtypes.bool_ else value_type(dtype)
 
 
 def literal(value: np.generic, dtype: DType) -> str:
@@ -69,13 +68,13 @@ def literal(value: np.generic, dtype: DType) -> str:
         number = int(value)
         # A negative literal is a positive one, negated, and the least integer has no positive counterpart.
         if number == np.iinfo(dtype).min and number < -(2**15):
-            return f"{_TYPES[dtype]}({number + 1} - 1)"
-        return str(number) if dtype == dtypes.int32 else f"{_TYPES[dtype]}({number}{'u' * (number >= 2**63)})"
+            return f"{value_type(dtype)}({number + 1} - 1)"
+        return str(number) if dtype == dtypes.int32 else f"{value_type(dtype)}({number}{'u' * (number >= 2**63)})"
     bits = int(np.asarray(value, dtype).view(f"u{dtype.itemsize}"))
     if dtype in dtypes.HALF:
-        return f"{_TYPES[dtype]}{{{bits:#06x}}} /* {value} */"
+        return f"{value_type(dtype)}{{{bits:#06x}}} /* {value} */"
     if not np.isfinite(value):
-        return f"bitcast<{_TYPES[dtype]}>({bits:#x}{'u' if dtype == dtypes.float32 else 'ull'}) /* {value} */"
+        return f"bitcast<{value_type(dtype)}>({bits:#x}{'u' if dtype == dtypes.float32 else 'ull'}) /* {value} */"
     suffix = "f" * (dtype == dtypes.float32)
     decimal = str(value)
     if Decimal(decimal) == Decimal(float(value)):
@@ -88,7 +87,7 @@ def apply(op: str, operands: Sequence[str], source: DType, result: DType) -> str
     if op == "cast":
         return _cast(operands[0], source, result)
     if op == "bitcast":
-        return f"bitcast<{_TYPES[result]}>({operands[0]})"
+        return f"bitcast<{value_type(result)}>({operands[0]})"
     table = _BOOL if source == dtypes.bool_ else _INTEGER if source in dtypes.INTEGER else _FLOAT
     if op in table or op in _ANY:
         return (table.get(op) or _ANY[op]).format(*operands)
@@ -106,8 +105,8 @@ def _cast(x: str, source: DType, result: DType) -> str:
         return f"{x} != 0"
     if result in dtypes.HALF:
         narrowed = {dtypes.float32: x, dtypes.float64: f"round_to_odd({x})"}.get(source, f"float({x})")
-        return f"to_{_TYPES[result]}({narrowed})"
+        return f"to_{value_type(result)}({narrowed})"
     if source in dtypes.FLOAT and result in dtypes.INTEGER:
         through = {dtypes.uint64: "u64", dtypes.int64: "i64", dtypes.uint32: "i64"}.get(result, "i32")
         x = f"to_{through}({x})"
-    return f"{_TYPES[result]}({x})"
+    return f"{value_type(result)}({x})"

@@ -26,7 +26,6 @@ from cinn.tracer.table import TABLE, original
 from cinn.tracer.tracer import Tracer
 
 _PACKAGES = {"numpy", "cupy", "cupyx", "scipy", "math", "random", "jax"}
-_RANDOM_STATES = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 _INDEXED = ("r_", "c_", "mgrid", "ogrid")
 _MATH_NAMES = {
     **{name: name for name in ("exp", "exp2", "expm1", "log2", "log10", "log1p", "sqrt", "cbrt", "sin", "cos", "tan")},
@@ -36,6 +35,13 @@ _MATH_NAMES = {
     **{"pow": "power", "erf": "scipy.special.erf", "erfc": "scipy.special.erfc", "gamma": "scipy.special.gamma"},
     "lgamma": "scipy.special.gammaln",
 }
+
+
+def _random_states() -> tuple[type, ...]:
+    """NumPy loads its `random` on first use, and until then nothing can be of its classes."""
+    if "numpy.random" not in sys.modules:
+        return (random.Random,)
+    return np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random
 
 
 def _as_numpy(path: str) -> str:
@@ -122,7 +128,7 @@ _SUBMODULES = {"linalg", "fft", "special", "scipy", "signal", "ndimage", "lib", 
 
 
 def _is_generator(thing: Any) -> bool:
-    return isinstance(thing, _RANDOM_STATES) or type(thing).__module__.startswith("cupy.random")
+    return isinstance(thing, _random_states()) or type(thing).__module__.startswith("cupy.random")
 
 
 def _is_at_home(function: Any, module: str, name: str) -> bool:
@@ -218,7 +224,7 @@ def _has_stand_in(cls: type) -> bool:
     if issubclass(cls, np.generic) and cls.__name__ == "bfloat16":
         return True
     masked = (np.ma.MaskedArray,) if "numpy.ma" in sys.modules else ()  # NumPy loads that module on first use.
-    return issubclass(cls, (np.number, np.bool_, np.matrix, *masked, *_RANDOM_STATES))
+    return issubclass(cls, (np.number, np.bool_, np.matrix, *masked, *_random_states()))
 
 
 class _ScalarType:
@@ -241,7 +247,7 @@ def class_stand_in(cls: type) -> Any:
     """What to call in place of one of those packages' classes."""
     if not _has_stand_in(cls):
         return cls
-    if issubclass(cls, _RANDOM_STATES):
+    if issubclass(cls, _random_states()):
         return _Random(cls)
     return (
         _ScalarType(cls) if issubclass(cls, np.generic) else TABLE.get(cls.__name__) or untraceable(cls.__name__, cls)

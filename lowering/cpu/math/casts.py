@@ -7,7 +7,7 @@ import math
 from cinn.lowering.cpu.host import HOST
 from cinn.lowering.cpu.math.lanes import Lanes, select
 from cinn.prim import dtypes
-from cinn.prim.dtypes import FLOAT, HALF, INTEGER, SIGNED, DType, bfloat16, bool_, float16, float32, float64
+from cinn.prim.dtypes import FLOAT, HALF, INTEGER, SIGNED, DType, bool_, float16, float32, float64
 
 
 def cast(x: Lanes, source: DType, target: DType) -> Lanes:
@@ -15,7 +15,7 @@ def cast(x: Lanes, source: DType, target: DType) -> Lanes:
         return x
     if source in HALF:
         x = _from_float16(x) if source == float16 else _from_bfloat16(x)
-        if source == bfloat16 and target in INTEGER:  # Out of range, ml_dtypes gives 0.
+        if source != float16 and target in INTEGER:  # Out of range, ml_dtypes gives 0.
             least, greatest = dtypes.limits(target)
             x = select((x >= least) & (x < greatest + 1), x, 0)
         return cast(x, float32, target)
@@ -57,7 +57,7 @@ def _truncate_signed(x: Lanes, width: int) -> Lanes:
 
 def _before_second_rounding(x: Lanes, source: DType, target: DType) -> Lanes:
     """A float32 that rounds to half precision as `x` itself would: an inexact one is rounded to odd."""
-    if source != float64 and (source == float32 or source.itemsize < 4 or target != bfloat16):
+    if source != float64 and (source == float32 or source.itemsize < 4 or not dtypes.is_bfloat16(target)):
         return cast(x, source, float32)  # Exact, for all that does not overflow float16.
     if not x.is_float and x.width == 64:
         short = (abs(x) if source in SIGNED else x).compare("ult", 1 << 53)
