@@ -21,7 +21,7 @@ Array = Callable[[Frame, Reg], Reg]
 
 _ENOUGH_UNITS = 16
 _RUN = 256  # The most points that one running sum takes in before it is added to a sum of such sums.
-_TRANSPOSED_TILE = 64
+_TRANSPOSED_TILE = 32
 
 
 class ByRows:
@@ -60,7 +60,7 @@ class ByRows:
     def _choose_tile(self) -> int:
         extent, lanes = self.along.extent, self.lanes
         if self.crosswise:
-            return _TRANSPOSED_TILE
+            return min(_TRANSPOSED_TILE, extent + -extent % lanes)
         if not self.reduces and not self.outer:
             return lanes  # Consecutive units run as one range.
         most = extent / -(-_ENOUGH_UNITS // points(self.outer))
@@ -82,8 +82,11 @@ class ByRows:
             return
         counters = [Symbol(symbol.name, count) for symbol, count in zip(self.outer, self.counts)]
         tile = Symbol("tile", self.tiles)
+        order = [*counters, *[tile] * (self.tiles > 1)]
+        if self.crosswise:  # The next unit then goes on along the lines that this one turned around.
+            order.append(order.pop(self.outer.index(self.crosswise)))
         with f.loop(first, last) as loop:
-            at = frame.unflatten(loop.index, [*counters, *[tile] * (self.tiles > 1)])
+            at = frame.unflatten(loop.index, order)
             span: Span = (0, extent)
             if self.tiles > 1:
                 start = f.binary("mul", at[tile], self.tile)
@@ -205,12 +208,12 @@ class ByRows:
             with frame.f.loop(*((0, column.extent) if depth else first)) as loop:
                 self._columns(frame.inside({column: loop.index}), span, stage, first, totals, depth + 1)
             return
-        loads = [] if self.crosswise else streamed_loads(stage.roots, self.along)
+        loads = streamed_loads(stage.roots, self.along)
 
         def point(inner: Frame) -> None:
             for load in loads:
                 ahead = load.index + self._lookahead(load, stage)
-                accesses.prefetch(frame.f, accesses.address_of(inner, load.param, ahead), 1)
+                accesses.prefetch(frame.f, accesses.address_of(inner, load.param, ahead), 2 if self.crosswise else 1)
             for reduction, arrays in zip(stage.reductions, totals):
                 self._add(inner, reduction, arrays, [inner.wide(operand) for operand in reduction.operands])
             accesses.stores(inner, stage.stores)
@@ -219,6 +222,8 @@ class ByRows:
 
     def _lookahead(self, load: Load, stage: Stage) -> int:
         """How many elements beyond a load lies the one that it will reach a little later."""
+        if self.crosswise:
+            return (stride(load.index, self.crosswise) or 0) * self.lanes
         ahead = LOOKAHEAD // load.dtype.itemsize
         step = stride(load.index, stage.columns[-1]) if stage.columns and self.tiles > 1 else None
         return step * -(-ahead // self.tile) if step else ahead
@@ -235,13 +240,7 @@ class ByRows:
             with f.loop(*span) as loop:
                 line = frame.inside({self.along: loop.index}).vectorised(crosswise, block, lanes, active)
                 if load.param.bulky:
-                    accesses.prefetch(
-                        f,
-                        accesses.address_of(
-                            line, load.param, load.index + self.tile * (stride(load.index, self.along) or 0)
-                        ),
-                        2,
-                    )
+                    accesses.prefetch(f, accesses.address_of(line, load.param, load.index + 2 * lanes), 2)
                 place = squares(frame, f.binary("mul", f.binary("sub", loop.index, i64(span[0])), lanes))
                 accesses.write(f, load.dtype, place, line.value(load))
             with f.loop(0, self.tile * lanes, lanes * lanes) as loop:

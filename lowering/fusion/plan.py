@@ -420,16 +420,19 @@ class Plan:
         for nest, sink in updaters[1:]:
             nest.producers.append(self._copy(base, sink.buffer))
         nest, sink = updaters[0]
-        uses = self._uses[base]
         readers = {reader.find() for reader in self._readers[base]}
-        others = [step for step in {*readers, *(use.nest.find() for use in uses)} if step is not nest]
-        clashes = nest in readers or any(self._clashes(use, sink) for use in uses if use.nest is nest)
-        if base in self.buffers or clashes or any(step.may_follow([nest]) for step in others):
-            nest.producers.append(self._copy(base, sink.buffer))
-        else:
+        others = [step for step in {*readers, *(use.nest.find() for use in self._uses[base])} if step is not nest]
+        if nest not in readers and self._can_overwrite(base, nest, sink, others):
             self.buffers[base] = sink.buffer
             self._readers[base].append(nest)
             nest.producers += others
+        else:
+            nest.producers.append(self._copy(base, sink.buffer))
+
+    def _can_overwrite(self, base: Value, nest: Nest, sink: Sink, readers: Sequence[Step]) -> bool:
+        if base in self.buffers or any(self._clashes(use, sink) for use in self._uses[base] if use.nest is nest):
+            return False
+        return not any(reader.may_follow([nest]) for reader in readers)
 
     def _clashes(self, use: Use, sink: Sink) -> bool:
         """Whether a kernel's read might meet what another of its points writes."""

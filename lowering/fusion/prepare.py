@@ -8,10 +8,10 @@ from math import prod
 from cinn.lowering.target import Budget
 from cinn.prim import dtypes
 from cinn.prim.constants import full, iota
-from cinn.prim.elementwise import bitcast, cast, eq, ne, nextafter, select, stop_gradient
+from cinn.prim.elementwise import Elementwise, bitcast, cast, eq, ne, nextafter, select, stop_gradient
 from cinn.prim.graph import Graph, rebind, rewrite
 from cinn.prim.ir import ArrayType, Node, Primitive, Shape, Value
-from cinn.prim.layout import Axes, broadcast, reshape
+from cinn.prim.layout import RESHAPE, TRANSPOSE, Axes, broadcast, reshape
 from cinn.prim.reductions import ARG_REDUCE, MATMUL, REDUCE, kept_axes
 
 SHORT = 4  # An axis up to this long is unrolled and not looped over.
@@ -104,7 +104,16 @@ def _combine(state: list[Value], op: str, axes: Axes, budget: Budget) -> list[Va
 
 def _is_no_library_product(a: Value, b: Value) -> bool:
     (m, k), n = a.shape[-2:], b.shape[-1]
-    return a.dtype not in dtypes.FLOAT or k == 1 or m * n == 1 or m * n * k <= _TINY_PRODUCT or 0 in a.shape
+    if a.dtype not in dtypes.FLOAT or k == 1 or m * n == 1 or m * n * k <= _TINY_PRODUCT or 0 in a.shape:
+        return True
+    # A matrix that is computed only to meet a few vectors need never be stored.
+    return min(m, n) <= SHORT and _is_computed(a if n <= m else b)
+
+
+def _is_computed(x: Value) -> bool:
+    while x.node and x.node.primitive in (RESHAPE, TRANSPOSE):
+        x = x.node.inputs[0]
+    return x.node is not None and isinstance(x.node.primitive, Elementwise)
 
 
 def _product_as_sum(a: Value, b: Value, budget: Budget) -> Value:
