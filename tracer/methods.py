@@ -157,6 +157,8 @@ def _array_function(_: Any, function: Any, types: Any, args: Any, kwargs: Any) -
 
 
 def _array_namespace(_: Any, api_version: str | None = None) -> Any:
+    if api_version not in (None, *(f"{year}.12" for year in range(2021, 2026))):
+        raise ShapeError(f"Version {api_version!r} of the array API standard is not supported.")
     return importlib.import_module("cinn.numpy")  # The protocol hands users the public module.
 
 

@@ -64,6 +64,8 @@ def original(name: str) -> Any:
     path = name.split(".")
     if path[0] == "ndarray":
         return None
+    if name in ("r_", "c_", "mgrid", "ogrid"):
+        return getattr(np, name).__getitem__
     found = importlib.import_module(".".join(path[:2])) if path[0] == "scipy" else np
     for part in path[2:] if path[0] == "scipy" else path:
         found = getattr(found, part, None)  # type: ignore[assignment]
@@ -95,7 +97,19 @@ class Function:
         if has_tracer([*args, *kwargs.values()]):
             raise escaped()
         theirs = None if self.name.startswith(("scipy.", "random.")) else original(self.name)
-        return theirs(*args, **kwargs) if theirs else evaluate_call(self, args, kwargs)
+        if theirs is None or (kwargs and not self._added_keywords.isdisjoint(kwargs)):
+            return evaluate_call(self, args, kwargs)
+        return theirs(*args, **kwargs)
+
+    @functools.cached_property
+    def _added_keywords(self) -> set[str]:
+        """The parameters that JAX or the array API standard has, and NumPy's function lacks."""
+        try:
+            theirs = inspect.signature(original(self.name)).parameters
+        except (TypeError, ValueError):
+            return set()
+        ours = self.__signature__.parameters.values()
+        return {p.name for p in ours if p.kind == p.KEYWORD_ONLY and p.name not in theirs}
 
     @located
     def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

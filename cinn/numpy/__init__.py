@@ -11,6 +11,8 @@ from typing import Any
 import numpy as _numpy
 
 from cinn._exports import exports as _exports
+from cinn.numpy._inspection import NamespaceInfo as __array_namespace_info__  # noqa: F401
+from cinn.numpy._inspection import finfo, iinfo, isdtype, issubdtype  # noqa: F401
 from cinn.prim import dtypes as _dtypes
 from cinn.tracer.capture import callees as _callees
 from cinn.tracer.capture import libraries as _libraries
@@ -19,6 +21,10 @@ from cinn.tracer.numpy.updates import At as at  # noqa: F401
 from cinn.tracer.table import MissingError as _MissingError
 
 _from_table, __dir__ = _exports(__name__, "")
+
+__array_api_version__ = "2025.12"
+float_, complex_, ComplexWarning = _numpy.float64, _numpy.complex128, _numpy.exceptions.ComplexWarning
+r_, c_, mgrid, ogrid = (_libraries.stand_in(x) for x in (_numpy.r_, _numpy.c_, _numpy.mgrid, _numpy.ogrid))
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ from cinn.prim.errors import ShapeError, UnsupportedError
 from cinn.prim.ir import ELEMENTWISE, Value
 from cinn.prim.reductions import arg_reduce, identity, reduce
 from cinn.tracer.axes import as_axes, as_axis
-from cinn.tracer.promotion import Operand, convert, inexact
+from cinn.tracer.promotion import Operand, convert, inexact, promote
 from cinn.tracer.table import function
 
 _ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
@@ -152,6 +152,9 @@ def mean(
     return with_kept_axes(cast(result, x.dtype if dtype is None else dtype), a, axes, keepdims)
 
 
+mean_ = mean  # for where a parameter hides that name
+
+
 def _spread_measure(name: str, finish: Callable[[Value], Value]) -> Callable[..., Value]:
     @function(name)
     def measure(
@@ -163,6 +166,7 @@ def _spread_measure(name: str, finish: Callable[[Value], Value]) -> Callable[...
         keepdims: bool = False,
         *,
         where: Value | None = None,
+        mean: Value | None = None,
         correction: float | None = None,
     ) -> Value:
         if correction is not None and ddof:
@@ -170,10 +174,12 @@ def _spread_measure(name: str, finish: Callable[[Value], Value]) -> Callable[...
         ddof = float(ddof if correction is None else correction)
         axes = reduced_axes(a, axis)
         x = inexact(a if dtype is None or a.dtype in dtypes.COMPLEX else cast(a, dtype))
-        if where is None:
+        if where is None and mean is None:
             result = statistics.var(widen(x), axes=axes, ddof=ddof)
         else:
-            centred = select(_mask(where, a), widen(x) - mean(widen(x), axes, keepdims=True, where=where), 0)
+            where = full((), True, dtypes.bool_) if where is None else where
+            x, centre = (x, mean_(widen(x), axes, keepdims=True, where=where)) if mean is None else promote(x, mean)
+            centred = select(_mask(where, a), widen(x) - widen(centre), 0)
             total = reduce("add", statistics.squared_modulus(centred), axes)
             result = total / e.maximum(_count(where, a, axes, total.dtype) - ddof, 0)
         result = cast(finish(result), dtypes.real_part(x.dtype) if dtype is None else dtype)

@@ -15,10 +15,10 @@ from cinn.prim.dtypes import DType
 from cinn.prim.errors import DTypeError, ShapeError, UnsupportedError
 from cinn.prim.ir import Dim, Shape, Value
 from cinn.tracer.axes import as_axes, as_axis, as_integer, as_shape
-from cinn.tracer.operands import as_operand
 from cinn.tracer.promotion import Operand, can_cast, convert, promote
 from cinn.tracer.subscripts import slice_window
-from cinn.tracer.table import Raw, function
+from cinn.tracer.table import Function, Raw, function
+from cinn.tracer.tracer import Tracer
 
 
 def _completed(x: Value, shape: Shape) -> Shape:
@@ -36,7 +36,6 @@ def _completed(x: Value, shape: Shape) -> Shape:
     return layout.with_size(shape, open_[0], total // rest)
 
 
-@function("reshape", view=True)
 def reshape(a: Value, shape: Any, order: str = "C") -> Value:
     sizes = _completed(a, as_shape(shape, unknown=True))
     if order == "F":
@@ -46,9 +45,20 @@ def reshape(a: Value, shape: Any, order: str = "C") -> Value:
     return layout.reshape(a, sizes)
 
 
-@function("ndarray.reshape", view=True)
-def _reshape_method(a: Value, *shape: Any, order: str = "C") -> Value:
-    return reshape(a, shape[0] if len(shape) == 1 else shape, order)
+_reshaped_view = Function("reshape", reshape, view=True)
+
+
+@function("reshape", new=True)
+def _reshape(a: Raw, shape: Raw, order: str = "C", *, copy: bool | None = None) -> Any:
+    result = _reshaped_view.apply((a, shape, order), {})
+    if copy is False and type(a) is Tracer and result.storage is not a.storage:
+        raise ShapeError(f"{a!r} cannot be given the shape {result.shape} without a copy.")
+    return result.read() if copy else result
+
+
+@function("ndarray.reshape", new=True)
+def _reshape_method(a: Raw, *shape: Raw, order: str = "C", copy: bool | None = None) -> Any:
+    return _reshape(a, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
 
 @function("ravel", view="contiguous")
@@ -77,7 +87,7 @@ def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
     return layout.transpose(a, [{first: second, second: first}.get(axis, axis) for axis in range(a.ndim)])
 
 
-@function("matrix_transpose", "ndarray.mT", view=True)
+@function("matrix_transpose", "linalg.matrix_transpose", "ndarray.mT", view=True)
 def matrix_transpose(x: Value) -> Value:
     return swapaxes(x, -1, -2)
 
@@ -215,60 +225,3 @@ def split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
 def unstack(x: Value, *, axis: int = 0) -> tuple[Value, ...]:
     axis = as_axis(axis, x.ndim)
     return tuple(squeeze(layout.slice_axis(x, axis, n, 1), axis) for n in range(x.shape[axis]))
-
-
-def _pairs(given: Any, rank: int, what: str) -> list[Any]:
-    """A (before, after) pair for each axis, from what NumPy allows: a number, a pair, or pairs."""
-
-    def nested(x: Any) -> Any:
-        return [nested(item) for item in x] if isinstance(x, list | tuple) or getattr(x, "shape", None) else [x]
-
-    def is_number(x: Any) -> bool:
-        return not isinstance(x[0], list)
-
-    rows = nested(given)
-    rows = [[rows]] if is_number(rows) else [rows] if is_number(rows[0]) else rows
-    if len(rows) not in (1, rank) or any(len(row) not in (1, 2) or not all(map(is_number, row)) for row in rows):
-        raise ShapeError(f"The {what} of `pad` do not fit an array with {rank} axes.")
-    return [(row[0][0], row[-1][0]) for row in (rows * rank if len(rows) == 1 else rows)]
-
-
-def _border(x: Value, axis: int, width: int, after: bool, mode: str) -> list[Value]:
-    """The pieces that continue `x` beyond one end of `axis`, in order."""
-    size = x.shape[axis]
-    if mode == "edge" or size == 1:
-        edge = layout.slice_axis(x, axis, size - 1 if after else 0, 1)
-        return [layout.broadcast_to(edge, layout.with_size(x.shape, axis, width))]
-    pieces, length = [], size - (mode == "reflect")
-    for turn, done in enumerate(range(0, width, length)):
-        count, skip = min(length, width - done), size - length
-        mirrored = mode != "wrap" and turn % 2 == 0
-        start = skip if after else length - count
-        pieces.append(layout.slice_axis(flip(x, axis) if mirrored else x, axis, start, count))
-    return pieces if after else pieces[::-1]
-
-
-@function("pad")
-def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values: Raw = 0) -> Value:
-    if isinstance(pad_width, dict):
-        chosen = {as_axis(axis, array.ndim): width for axis, width in pad_width.items()}
-        pad_width = [_pairs(chosen.get(axis, 0), 1, "widths")[0] for axis in range(array.ndim)]
-    widths = [as_shape(pair) for pair in _pairs(pad_width, array.ndim, "widths")]
-    if mode in ("constant", "empty"):
-        fills = _pairs(constant_values, array.ndim, "constant values")
-        if len({id(fill) for pair in fills for fill in pair}) == 1:
-            return layout.pad(array, widths, convert(as_operand(fills[0][0]), array.dtype))
-        for axis, ((before, after), pair) in enumerate(zip(widths, fills)):
-            for width, fill in zip(((before, 0), (0, after)), pair):
-                one_side = layout.with_size(((0, 0),) * array.ndim, axis, width)
-                array = layout.pad(array, one_side, convert(as_operand(fill), array.dtype))
-        return array
-    if mode not in ("edge", "reflect", "symmetric", "wrap"):
-        raise UnsupportedError(f"The mode {mode!r} of `pad` is not supported.")
-    for axis, (before, after) in enumerate(widths):
-        if before or after:
-            if array.shape[axis] == 0:
-                raise ShapeError(f"The empty axis {axis} cannot be extended in the mode {mode!r}.")
-            pieces = [*_border(array, axis, before, False, mode), array, *_border(array, axis, after, True, mode)]
-            array = layout.concatenate(pieces, axis)
-    return array

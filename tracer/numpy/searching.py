@@ -1,0 +1,180 @@
+"""Searching sorted arrays, partitions, and the positions of nonzero elements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from cinn.prim import dtypes, layout
+from cinn.prim import elementwise as e
+from cinn.prim.constants import constant, full, iota
+from cinn.prim.elementwise import cast, eq, ne, select
+from cinn.prim.errors import DTypeError, ShapeError
+from cinn.prim.indexing import scatter
+from cinn.prim.ir import Value
+from cinn.tracer.axes import as_shape
+from cinn.tracer.numpy.cumulative import cumsum
+from cinn.tracer.numpy.elementwise import greater_equal
+from cinn.tracer.numpy.indexing import flat_or_along
+from cinn.tracer.numpy.known import deciding_shape, require
+from cinn.tracer.numpy.manipulation import picked, reordered
+from cinn.tracer.numpy.reductions import all_, sum_
+from cinn.tracer.numpy.shapes import at_least, flip, ravel, stack
+from cinn.tracer.operands import as_value
+from cinn.tracer.promotion import promote
+from cinn.tracer.table import TABLE, Raw, function
+
+# Comparing with every element of a table this short is cheaper than the gathers of a binary search.
+_LONGEST_SCANNED = 12
+_GIVE_A_SIZE = "Keep the full shape and use a mask with np.where, or give the function in cinn.numpy a `size`."
+
+
+def element(x: Value, position: int) -> Value:
+    return layout.reshape(layout.slice_axis(x, 0, position % x.size, 1), ())
+
+
+def sorts_before(x: Value, y: Value) -> Value:
+    """The order of `np.sort`, in which NaN comes last."""
+    if x.dtype not in dtypes.COMPLEX:
+        return (x < y) | (ne(y, y) & eq(x, x)) if x.dtype in dtypes.FLOAT else x < y
+    ranks = [
+        2 * cast(ne(e.real(z), e.real(z)), dtypes.int8) + cast(ne(e.imag(z), e.imag(z)), dtypes.int8) for z in (x, y)
+    ]
+    by_parts = (e.real(x) < e.real(y)) | (~(e.real(y) < e.real(x)) & (e.imag(x) < e.imag(y)))
+    return select(eq(*ranks), by_parts, ranks[0] < ranks[1])
+
+
+@function("searchsorted")
+def searchsorted(a: Value, v: Value, side: str = "left", sorter: Value | None = None, *, method: str = "scan") -> Value:
+    """JAX's `method` is a hint that does not change the result."""
+    if a.ndim != 1:
+        raise ShapeError(f"`searchsorted` needs a vector to search, not {a.type}.")
+    if side not in ("left", "right"):
+        raise ShapeError(f"`side` must be 'left' or 'right', not {side!r}.")
+    if sorter is not None:
+        if sorter.dtype not in dtypes.INTEGER or sorter.shape != a.shape:
+            raise ShapeError(f"{sorter.type} is not an order of the elements of {a.type}.")
+        sorter = cast(sorter, dtypes.int64)
+        require((sorter >= 0) & (sorter < a.size), "A position in `sorter` is out of range.")
+        a = picked(a, sorter, 0)
+    a, v = map(e.stop_gradient, promote(a, v))
+
+    def passes(entry: Value) -> Value:
+        return sorts_before(entry, v) if side == "left" else ~sorts_before(v, entry)
+
+    found, left = full(v.shape, 0, dtypes.int64), a.size
+    if left <= _LONGEST_SCANNED:
+        return sum((cast(passes(element(a, n)), dtypes.int64) for n in range(left)), found)
+    while left:  # The answer is between `found` and `found + left`.
+        step = (left + 1) // 2
+        entry = element(a, step - 1) if left == a.size else picked(a, found + (step - 1), 0)
+        found, left = select(passes(entry), found + (left - left // 2), found), left // 2
+    return found
+
+
+@function("digitize")
+def digitize(x: Value, bins: Value, right: bool = False) -> Value:
+    if x.dtype in dtypes.COMPLEX:
+        raise DTypeError("`digitize` needs real numbers.")
+    if bins.ndim != 1:
+        raise ShapeError(f"The bins of `digitize` must be a vector, not {bins.type}.")
+    side = "left" if right else "right"
+    if bins.size < 2:
+        return searchsorted(bins, x, side)
+    earlier, later = (layout.slice_axis(bins, 0, start, bins.size - 1) for start in (0, 1))
+    rising = all_(greater_equal(later, earlier))
+    require(rising | all_(greater_equal(earlier, later)), "The bins of `digitize` must increase or decrease.")
+    places = searchsorted(select(rising, bins, flip(bins)), x, side)
+    return select(rising, places, bins.size - places)
+
+
+def true_places(mask: Value, size: int | None, name: str) -> tuple[Value, Value | None]:
+    """The flat positions of the true elements, and, with a `size`, which of that many positions are real."""
+    if size is None:
+        return constant(np.flatnonzero(deciding_shape(mask, name, _GIVE_A_SIZE)), dtypes.int64), None
+    shape, flat = as_shape(size), ravel(mask)
+    ranks = select(flat, cumsum(cast(flat, dtypes.int64)) - 1, -1)
+    return scatter(full(shape, 0, dtypes.int64), iota(flat.shape), [ranks], [0]), iota(shape) < sum_(flat)
+
+
+def filled(x: Value, real: Value | None, fill: Any, axis: int = 0) -> Value:
+    """`x` with `fill` wherever along `axis` the vector `real` is false."""
+    if real is None or fill is None:
+        return x
+    return select(layout.broadcast(real, x.shape, [axis]), x, as_value(fill, x.dtype))
+
+
+def unravelled(flat: Value, shape: tuple[int, ...]) -> tuple[Value, ...]:
+    places = []
+    for size in shape[:0:-1]:
+        places.append(e.rem(flat, size))
+        flat = e.quot(flat, size)
+    return (flat, *places[::-1])[: len(shape)]
+
+
+def _nonzero(name: str, a: Value, size: int | None, fill_value: Any) -> tuple[Value, ...]:
+    fills = fill_value if isinstance(fill_value, tuple) else (fill_value,) * a.ndim
+    if len(fills) != a.ndim:
+        raise ShapeError(f"`fill_value` must be a number, or a tuple with one for each axis of {a.type}.")
+    flat, real = true_places(ne(a, 0), size, name)
+    return tuple(filled(places, real, fill) for places, fill in zip(unravelled(flat, a.shape), fills))
+
+
+@function("nonzero")
+def nonzero(a: Value, *, size: int | None = None, fill_value: Raw = None) -> tuple[Value, ...]:
+    if not a.ndim:
+        raise ShapeError("`nonzero` needs an array with at least one axis.")
+    return _nonzero("nonzero", a, size, fill_value)
+
+
+@function("flatnonzero")
+def flatnonzero(a: Value, *, size: int | None = None, fill_value: Raw = None) -> Value:
+    return _nonzero("flatnonzero", ravel(a), size, fill_value)[0]
+
+
+@function("argwhere")
+def argwhere(a: Value, *, size: int | None = None, fill_value: Raw = None) -> Value:
+    return layout.slice_axis(stack(_nonzero("argwhere", at_least(1, a), size, fill_value), 1), 1, 0, a.ndim)
+
+
+@function("cinn.where", new=True)
+def _where(condition: Raw, x: Raw = None, y: Raw = None, *, size: int | None = None, fill_value: Raw = None) -> Any:
+    if x is None and y is None:
+        return nonzero(as_value(condition), size=size, fill_value=fill_value)
+    if size is not None or fill_value is not None:
+        raise ShapeError("`size` and `fill_value` are for `where` with one argument.")
+    return TABLE["where"](condition, x, y)
+
+
+@function("compress")
+def compress(
+    condition: Value,
+    a: Value,
+    axis: int | None = None,
+    out: None = None,
+    *,
+    size: int | None = None,
+    fill_value: Raw = 0,
+) -> Value:
+    if condition.ndim != 1:
+        raise ShapeError(f"The condition of `compress` must be a vector, not {condition.type}.")
+    x, axis = flat_or_along(a, axis)
+    length = x.shape[axis]
+    if size is None:
+        places = np.arange(length).compress(deciding_shape(ne(condition, 0), "compress", _GIVE_A_SIZE))
+        return reordered(x, places, axis)
+    if condition.size > length:
+        raise ShapeError(f"The condition {condition.type} is longer than axis {axis} of {x.type}.")
+    flat, real = true_places(ne(condition, 0), size, "compress")
+    return filled(picked(x, flat, axis), real, fill_value, axis)
+
+
+@function("ndarray.compress")
+def _compress_method(a: Value, condition: Value, axis: int | None = None, out: None = None) -> Value:
+    return compress(condition, a, axis)
+
+
+@function("extract")
+def extract(condition: Value, arr: Value, *, size: int | None = None, fill_value: Raw = 0) -> Value:
+    return compress(ravel(condition), arr, size=size, fill_value=fill_value)
