@@ -24,6 +24,7 @@ from cinn.lowering.cpu.work import Footprint, Step
 from cinn.lowering.kernel import Kernel
 from cinn.lowering.memory import Placed, plan_workspace
 from cinn.lowering.program import Buffer, Launch, Nested, Program
+from cinn.lowering.tiny_loops import merge_tiny_loops
 from cinn.prim import dtypes
 from cinn.prim.errors import DTypeError, ShapeError, TargetError
 
@@ -32,7 +33,7 @@ class CpuExecutable:
     """A compiled program. `work` is what it runs, and `arena_bytes` the memory that a call needs besides outputs."""
 
     def __init__(self, program: Program) -> None:
-        program, threads = widen_products(program), thread_count()
+        program, threads = _adapted(program), thread_count()
         self._inputs = program.inputs
         compiled, self.kernels_compiled = kernel_cache.compile_kernels(program.kernels, threads)
         self._compiled = list(compiled.values())
@@ -71,6 +72,10 @@ def _conform(value: Any, buffer: Buffer, number: int) -> np.ndarray:
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative and array.size:
         return array.view(dtype)
     return np.array(array, dtype, order="C").view(dtype)
+
+
+def _adapted(program: Program) -> Program:
+    return merge_tiny_loops(widen_products(program))
 
 
 def _work(compiled: Mapping[Kernel, Compiled], threads: int, program: Program) -> list[Any]:
@@ -116,7 +121,7 @@ class CpuTarget:
     budget = BUDGET
 
     def source(self, program: Program) -> str:
-        return kernel_cache.source(map(generate, widen_products(program).kernels))
+        return kernel_cache.source(map(generate, _adapted(program).kernels))
 
     def compile(self, program: Program) -> CpuExecutable:
         return CpuExecutable(program)

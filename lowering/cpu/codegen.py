@@ -14,9 +14,11 @@ from cinn.lowering.cpu.by_columns import ByColumns
 from cinn.lowering.cpu.by_rows import ByRows
 from cinn.lowering.cpu.emit import Function, Reg
 from cinn.lowering.cpu.frame import Frame
+from cinn.lowering.cpu.repeated import write_repeated
 from cinn.lowering.cpu.sweep import lanes_for, work
 from cinn.lowering.kernel import Kernel, Scalar, Scatter, points
 from cinn.lowering.target import Budget
+from cinn.lowering.tiny_loops import Repeated
 
 # These depend on the machine and not on CINN_NUM_THREADS, so that the number of threads never changes a result.
 _CORES = os.cpu_count() or 1
@@ -49,6 +51,10 @@ def generate(kernel: Kernel) -> KernelCode:
     f = Function(f"void @{kernel.name}(ptr %arguments, i64 %first, i64 %last, ptr noalias %scratch) nounwind")
     arguments, first, last = Reg("ptr", "%arguments"), Reg("i64", "%first"), Reg("i64", "%last")
     pointers = [f.let("ptr", f"load ptr, {f.address('ptr', arguments, param.number)}") for param in kernel.params]
+    if isinstance(kernel, Repeated):
+        write_repeated(kernel, Frame(f, pointers, accesses.Patterns(kernel)))
+        f.do("ret void")
+        return KernelCode(kernel.name, f.text(), f.preamble, 1, None, kernel.steps * (2 + kernel.work / 2), 0)
     schedule = ByRows(kernel) if kernel.along_rows and kernel.rows else ByColumns(kernel)
     units, rows_per_unit = schedule.units, schedule.rows_per_unit
     if any(isinstance(store, Scatter) for store in kernel.stores):  # Its points may collide, so one thread runs all.

@@ -52,6 +52,7 @@ class Loop:
     index: Reg
     values: list[Reg]
     next: Sequence[Reg] = ()
+    goes_on: Reg | None = None  # The body may set it, to end the loop early.
 
 
 @dataclass
@@ -148,7 +149,10 @@ class Function:
             f"  {phi.name} = phi {phi.type} [{first.name}, %{before}], [{later.name}, %{self.block}]"
             for phi, first, later in edges
         ]
-        self.do(f"br {self.compare('icmp slt', following, stop)}, label %{head}, label %{head}.end")
+        more = self.compare("icmp slt", following, stop)
+        self.do(
+            f"br {self.binary('and', more, loop.goes_on) if loop.goes_on else more}, label %{head}, label %{head}.end"
+        )
         self.start(f"{head}.end")
         loop.values = list(loop.next)
 
