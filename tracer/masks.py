@@ -91,8 +91,8 @@ class Selection:
         return layout.broadcast(self.mask, self.full.shape, range(self.axis, self.axis + self.mask.ndim))
 
     def guarded(self) -> Value:
-        """`full`, through which no derivative passes outside the mask, where it could be NaN."""
-        return select(self.spread_mask(), self.full, 1) if self.dtype in dtypes.INEXACT else self.full
+        """`full` with ones outside the mask, where its own values could raise, or give NaN to a derivative."""
+        return select(self.spread_mask(), self.full, 1)
 
     def matches(self, mask: Value, axis: int, shape: Shape) -> bool:
         return self._tracer is None and (axis, shape) == (self.axis, self.full.shape) and _same(mask, self.mask)

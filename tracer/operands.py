@@ -85,6 +85,8 @@ def as_value(x: Any, dtype: DType | None = None) -> Value:
             raise ShapeError("The items of a sequence must have one shape to make an array.")
         dtype = common_dtype(*{item.dtype for item in items})
         return layout.concatenate([layout.reshape(convert(item, dtype), (1, *item.shape)) for item in items], 0)
+    if hasattr(type(x), "stands_for_node") and hasattr(type(x), "__array__"):  # An array-like class of the user's.
+        return as_value(x.__array__(), dtype)
     if x is None or isinstance(x, dict | set) or callable(x):
         raise DTypeError(f"An array is needed here, not {type(x).__name__}.")
     array = np.asarray(host_array(x) if is_array(x) else x, dtype)

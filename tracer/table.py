@@ -120,6 +120,8 @@ class Function:
             return self.apply(args, kwargs)
         except (UnsupportedError, ConcretizationError):
             theirs = None if self.name.startswith("random.") else original(self.name)
+            if self.name.startswith("ufunc."):
+                args = (args[0].ufunc, *args[1:])
             if theirs is None or (result := on_known_values(theirs, args, kwargs)) is NotImplemented:
                 raise
             return result
@@ -169,11 +171,14 @@ class Function:
             return as_views(result, parents, self.view == "contiguous")
         if out is not None:
             return store_result(self.name, out, as_value(result), "unsafe" if "dtype" in converters else "same_kind")
-        return wrap(result, not self.new, not self.new and self.name not in _IN_C_ORDER and _any_permuted(args))
+        permuted = self.name.startswith(_IN_ANY_ORDER) or (self.name not in _IN_C_ORDER and _any_permuted(args))
+        return wrap(result, not self.new, permuted)
 
 
 _NOT_GIVEN = np._NoValue
+# In NumPy, the results of other functions are in C order if their arguments are.
 _IN_C_ORDER = {"matmul", "dot"}
+_IN_ANY_ORDER = ("einsum", "apply_along_axis", "delete", "linspace", "logspace", "geomspace", "scipy.linalg.")
 _IGNORED = {"device", "like", "subok", "precision"}
 
 
@@ -295,7 +300,7 @@ def function(*names: str, view: bool | str = False, new: bool = False) -> Callab
     """Puts a function on Values into the table.
 
     With `view`, its results share memory with the argument that they come from; with "contiguous", only if that is.
-    With `new`, they are arrays in C order, even at rank 0, where other functions give immutable scalars.
+    With `new`, they are arrays even at rank 0, where other functions give immutable scalars.
     """
 
     def register(implementation: F) -> F:

@@ -125,6 +125,7 @@ class Tracer:
         if self.scalar:
             return result
         if (if_contiguous or index_map.regroups) and not self._can_view(index_map, if_contiguous, result.storage):
+            result.permuted = result.ndim > 1 and (index_map.permutes or bool(result.storage.maybe_shared))
             return result
         result = self.viewed_at(result._value, index_map)
         result.permuted |= index_map.permutes and result.ndim > 1

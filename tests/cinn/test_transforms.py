@@ -35,6 +35,10 @@ def test_derivatives_nest_to_any_order():
     assert f(0.5) == -math.sin(0.5)
 
 
+def test_an_exponent_that_is_an_argument_is_exact_at_zero():
+    assert cinn.grad(cinn.grad(lambda x, n: x**n))(0.0, 1) == 0
+
+
 def test_a_python_float_stays_weak_under_grad():
     def f(scale):
         y = np.ones(2, np.float32) * scale

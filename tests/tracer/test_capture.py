@@ -68,6 +68,9 @@ class Base:
     def doubled(cls, x):
         return cls(2 * x)
 
+    def __array__(self, dtype=None, copy=None):
+        return self.weights
+
     def __call__(self, x):
         return self.apply(x)
 
@@ -135,6 +138,7 @@ def filled(x, make=imported_zeros):
         lambda x: dataclasses.replace(Frozen(x), data=x + 1).box(),
         lambda x: copy.copy(MODEL).apply(x),
         lambda x: [boxed(x * k) for k in range(2)],
+        lambda x: np.sin(Base(x)),
         importing,
         with_a_local_class,
         filled,
@@ -184,6 +188,7 @@ def test_math_and_builtins_take_traced_scalars():
         (lambda x: x * TABLE, THIS, "TABLE", np.ones(3), 1),
         (lambda x: x * TABLE, THIS, "TABLE", np.ones((2, 3)), 2),
         (lambda x: x[: int(TABLE[0])], THIS, "TABLE", np.full(3, 2.0), 2),
+        (lambda x: boxed(x), boxed, "__code__", (lambda x: -x).__code__, 2),
         (lambda x: abs(x), THIS, "abs", lambda x: x + 9, 2),
         (lambda x: helpers_elsewhere.scaled_pair(x), helpers_elsewhere, "SCALE", 7.0, 2),
         (lambda x: MODEL(x), MODEL, "weights", np.ones(3), 1),

@@ -135,6 +135,8 @@ class FunctionCopier:
             return self.copies[function]
         reader, script, code = self.reader, self.reader.script, function.__code__
         space = self.globals(function.__globals__) if own_globals else function.__globals__
+        # Reloading tools replace the code of a function in place.
+        script.require(f"{script.pin(function)}.__code__ is {script.pin(code)}", f"the code of `{function.__name__}`")
         cells, unfilled = [], []
         for name, real in zip(code.co_freevars, function.__closure__ or ()):
             held = _held(real)

@@ -118,7 +118,13 @@ def reciprocal(x: Value) -> Value:
     return e.quot(1, x) if x.dtype in dtypes.INTEGER else 1 / x
 
 
-@ufunc("power", "pow")
+def _with_known_exponent(x: Operand, y: Operand) -> tuple[Operand, Operand]:
+    """A trace that is used once loses nothing by knowing a small exponent, and its derivatives stay finite at 0."""
+    small = isinstance(y, PythonScalar) and y.trace.once and y.number in range(_LONGEST_PRODUCT + 1)
+    return x, y.number if small else y
+
+
+@ufunc("power", "pow", prepare=_with_known_exponent)
 def power(x: Value, y: Value) -> Value:
     exponent = uniform_value(y)
     if exponent is None and x.dtype in dtypes.SIGNED:
