@@ -57,14 +57,11 @@ def test_plain_grad_allows_any_control_flow():
     assert_same(cinn.grad(f)(np.array([1.0, 2.0])), np.array([6.0, 32.0]))
 
 
-def test_plain_grad_compiles_nothing_for_a_new_number():
-    from cinn._compiling import compiler
-
+def test_plain_grad_compiles_nothing_for_a_new_number(monkeypatch):
     f = cinn.grad(lambda x, rate: (x * x * rate).sum())
     f(grid(3), 0.1)
-    count = len(compiler()._lowered)
+    monkeypatch.setattr("cinn.lowering.compiler.lower", lambda *_: pytest.fail("it compiled again"))
     assert_same(f(grid(3), 0.5), grid(3))
-    assert len(compiler()._lowered) == count
 
 
 @pytest.mark.parametrize("leak", [lambda x: x.__float__() * x, lambda x: math.fsum([x, x])])

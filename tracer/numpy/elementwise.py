@@ -21,7 +21,7 @@ from cinn.prim.errors import ConcretizationError, ShapeError, UnsupportedError
 from cinn.prim.ir import Value
 from cinn.tracer.promotion import Operand, convert, kind_of, promote
 from cinn.tracer.scalars import PythonScalar, Weak, computed
-from cinn.tracer.table import function, ufunc
+from cinn.tracer.table import TABLE, function, ufunc
 
 # Larger powers by products would be more than 4 ulp off.
 _LONGEST_PRODUCT = 8
@@ -97,6 +97,13 @@ def imag(val: Operand) -> Any:
     if not isinstance(val, Value):
         return _part_of_number(val, "imag")
     return e.imag(val) if val.dtype in dtypes.COMPLEX else full_like(val, 0)
+
+
+@function("angle")
+def angle(z: Value, deg: bool = False) -> Value:
+    parts = (e.imag(z), e.real(z)) if z.dtype in dtypes.COMPLEX else (0, z)
+    radians: Value = TABLE["arctan2"].on_values(*parts)  # type: ignore[attr-defined]
+    return radians * (180 / math.pi) if deg else radians
 
 
 @ufunc("sign")

@@ -17,5 +17,6 @@ ROWS = [
         for name in ("arctan2", "hypot", "copysign", "logaddexp", "logaddexp2")
     ),
     Op("of other dtypes", lambda xp, x: xp.exp(x), dtypes=("int8", "int32", "bool", "float16", "bfloat16"), order=0),
+    Op("angle", lambda xp, z: (xp.angle(z), xp.angle(z.real, deg=True)), dtypes=("complex64", "complex128")),
     Op("nextafter", lambda xp, x, y: xp.nextafter(x, y), "a,b b", FLOATS, order=0, ulps=0),
 ]
