@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
+    from cinn._custom_ops import custom_op as custom_op
+    from cinn._custom_ops import register_kernel as register_kernel
     from cinn._derivatives import checkpoint as checkpoint
     from cinn._derivatives import custom_jvp as custom_jvp
     from cinn._derivatives import custom_vjp as custom_vjp
@@ -29,6 +32,7 @@ Array: TypeAlias = Any  # For annotations: NumPy's array, CuPy's, or the tracer 
 
 # Each public name, by the module that defines it. A module is loaded when one of its names is first used.
 _NAMES = {
+    "cinn._custom_ops": ("custom_op", "register_kernel"),
     "cinn._derivatives": ("checkpoint", "custom_jvp", "custom_vjp", "hessian", "jacfwd", "jacrev", "linearize"),
     "cinn._devices": ("block_until_ready", "device_put"),
     "cinn._jit": ("jit", "make_graph"),
@@ -39,11 +43,13 @@ _NAMES = {
 }
 _MODULES = (
     "debug",
+    "distributed",
     "errors",
     "lax",
     "nn",
     "numpy",
     "ops",
+    "random",
     "scipy",
     "testing",
     "tree",
@@ -51,6 +57,9 @@ _MODULES = (
 )
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = ["Array", *_HOMES, *_MODULES]
+
+if os.environ.get("PMI_SIZE", "1") != "1":  # Under MPICH, a rank may fail even before it has used `distributed`.
+    importlib.import_module("cinn.prim.launcher").end_job_on_exception()
 
 
 def __getattr__(name: str) -> Any:

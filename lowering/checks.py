@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from cinn.lowering import registry
 from cinn.prim import dtypes
 from cinn.prim.checks import CHECK, PROVIDED, Complaint
 from cinn.prim.constants import full
-from cinn.prim.elementwise import ne, select
+from cinn.prim.control.bodies import contains
+from cinn.prim.control.callback import CALLBACK
+from cinn.prim.control.cond import COND, switch
+from cinn.prim.control.scan import SCAN, parts, scan
+from cinn.prim.control.while_loop import WHILE, while_loop
+from cinn.prim.elementwise import eq, ne, select
 from cinn.prim.graph import Graph, build, interpret, map_subgraphs, rebind, subgraphs
 from cinn.prim.ir import ArrayType, Node, Primitive, Value
 from cinn.prim.reductions import reduce
@@ -56,15 +62,17 @@ def gather_checks(graph: Graph) -> Graph:
     sites: dict[Complaint, int] = {}
 
     def reporting(*inputs: Value) -> list[Value]:
-        outputs, status = _with_status(graph, inputs, sites)
+        outputs, status = _with_status(graph, inputs, sites, [])
         REPORT.bind(*status, complaints=tuple(sites))
         return outputs
 
     return replace(build(reporting, graph.input_types), aliases=graph.aliases)
 
 
-def _with_status(graph: Graph, inputs: Sequence[Value], sites: dict[Complaint, int]) -> tuple[list[Value], Status]:
-    statuses: list[Status] = []
+def _with_status(
+    graph: Graph, inputs: Sequence[Value], sites: dict[Complaint, int], statuses: list[Status]
+) -> tuple[list[Value], Status]:
+    """Applies the graph after checks that gave the `statuses`."""
     checked: set[Value] = set()
 
     def rule(node: Node, values: list[Value]) -> Sequence[Value]:
@@ -76,12 +84,50 @@ def _with_status(graph: Graph, inputs: Sequence[Value], sites: dict[Complaint, i
                 site = sites.setdefault(replace(complaint, location=complaint.location or node.location), len(sites))
                 statuses.append(Status(_worst(fault), full((), site, dtypes.uint64)))
             return passed
-        if any(map(has_checks, subgraphs(node))):
+        if contains(node, lambda inner: inner.primitive is CALLBACK):  # Python must not see what follows a fault.
+            if statuses:
+                REPORT.bind(*_first(statuses), complaints=tuple(sites))
+                statuses.clear()
             return node.primitive.listed(node.primitive.bind(*values, **map_subgraphs(node.params, gather_checks)))
+        may_hang = statuses and contains(node, lambda inner: inner.primitive is WHILE)
+        if may_hang or any(map(has_checks, subgraphs(node))):
+            *results, fault, site = _threaded(node, values, sites, _first(statuses))
+            statuses[:] = [Status(fault, site)]
+            return results
         return rebind(node, values)
 
     outputs = interpret(graph, inputs, rule)
     return outputs, _first(statuses)
+
+
+def _threaded(node: Node, inputs: list[Value], sites: dict[Complaint, int], status: Status) -> list[Value]:
+    """The results of a loop, a branch or a checkpoint, and then the status after it. A fault ends a `while`."""
+
+    def run(graph: Graph, values: Sequence[Value], before: Sequence[Value]) -> list[Value]:
+        outputs, after = _with_status(graph, values, sites, [Status(*before)])
+        return [*outputs, *after]
+
+    params = node.params
+    if node.primitive is COND:
+        return switch(inputs[0], [partial(run, branch, inputs[1:], status) for branch in params["branches"]])
+    if node.primitive not in (SCAN, WHILE):
+        body = build(lambda *xs: run(params["body"], xs[:-2], xs[-2:]), [x.type for x in (*inputs, *status)])
+        return node.primitive.bind(*inputs, *status, **params | {"body": body})  # type: ignore[no-any-return]
+    count = params["carries"]
+    init, xs, invariants = parts(inputs, count, params.get("scanned", 0))
+
+    def step(state: list[Value], rows: Sequence[Value] = ()) -> list[Value]:
+        outputs = run(params["body"], [*state[:count], *rows, *invariants], state[count:])
+        return [*outputs[:count], *outputs[-2:], *outputs[count:-2]]
+
+    def unless_failed(state: list[Value]) -> list[Value]:
+        return [state[0] & eq(state[-2], 0), *state[1:]]
+
+    if node.primitive is WHILE:
+        start = unless_failed([*init, *status])
+        return while_loop(lambda state: unless_failed(step(state)), start, params["max_steps"], hoist=True)
+    results = scan(step, [*init, *status], xs, params["length"], params["reverse"])
+    return [*results[:count], *results[count + 2 :], *results[count : count + 2]]
 
 
 def _worst(fault: Value) -> Value:

@@ -120,14 +120,14 @@ class Composite:
                 tangent = rule([next(given) if there else None for there in present], result, *inputs, **params)
                 return [result, instantiate(tangent, result)]
 
-            return _unlocated(both, [*types, *(type_ for type_, there in zip(types, present) if there)])
+            return unlocated(both, [*types, *(type_ for type_, there in zip(types, present) if there)])
 
-        body = _unlocated(lambda *inputs: [self.decomposition(*inputs, **params)], types)
+        body = unlocated(lambda *inputs: [self.decomposition(*inputs, **params)], types)
         self.bodies.add(body)
         return Label(self.name, items), body, Derivative(jvp_graph) if rule else None
 
 
-def _unlocated(function: Callable[..., Sequence[Value]], types: Sequence[ArrayType]) -> Graph:
+def unlocated(function: Callable[..., Sequence[Value]], types: Sequence[ArrayType]) -> Graph:
     """A graph that many lines share; its nodes take the location of whichever call expands it."""
     token = current_location.set(None)
     try:

@@ -1,5 +1,21 @@
-"""Special functions, as in `jax.scipy.special`."""
+"""Special functions, as in `jax.scipy.special`, and all of SciPy's other ufuncs."""
+
+from typing import Any
+
+import numpy as _numpy
 
 from cinn._exports import exports as _exports
+from cinn.prim.special import scipy_ufunc as _scipy_ufunc
+from cinn.tracer.numpy.special import library_entry as _library_entry
+from cinn.tracer.table import MissingError as _MissingError
 
-__getattr__, __dir__ = _exports(__name__, "scipy.special.")
+_from_table, __dir__ = _exports(__name__, "scipy.special.")
+
+
+def __getattr__(name: str) -> Any:
+    try:
+        return _from_table(name)
+    except _MissingError:
+        if name.startswith("_") or not isinstance(_scipy_ufunc(name), _numpy.ufunc):
+            raise
+    return _library_entry(name)

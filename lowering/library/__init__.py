@@ -4,3 +4,5 @@ from cinn.lowering.library import callback as callback
 from cinn.lowering.library import fourier as fourier
 from cinn.lowering.library import linalg as linalg
 from cinn.lowering.library import ordering as ordering
+from cinn.lowering.library import special as special
+from cinn.lowering.library import transfers as transfers

@@ -92,11 +92,7 @@ def cholesky(
 ) -> Value:
     _finite(strict and check_finite, a)
     a = matrices(a)
-    whole = from_triangle(a, bool(lower))
-    if not strict:  # JAX reads one triangle too, but differentiates as if the matrix were symmetrised.
-        symmetric = primitives.hermitian_part(a)
-        whole = e.stop_gradient(whole) + select(isfinite(symmetric), symmetric - e.stop_gradient(symmetric), 0)
-    factor = linalg.lower_factor(strict, whole)
+    factor = linalg.lower_factor(strict, from_triangle(a, bool(lower)) if strict else a if lower else adjoint(a))
     return factor if lower else adjoint(factor)
 
 
