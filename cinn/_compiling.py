@@ -12,7 +12,8 @@ from cinn.tracer.calls import TracedCall, run_once
 from cinn.tracer.frames import current_frame
 
 if TYPE_CHECKING:
-    from cinn.lowering.compiler import Compiler
+    from cinn.lowering.compiler import Compiler, Lowered
+    from cinn.prim.graph import Graph
 
 
 @functools.cache
@@ -21,6 +22,14 @@ def compiler() -> Compiler:
     from cinn.lowering.compiler import Compiler
 
     return Compiler()
+
+
+def lower_anew(graph: Graph, target: str, arch: str | None = None) -> Lowered:
+    """For a person to read: a shared program has the source lines of the first function with that structure."""
+    from cinn.lowering.compiler import Lowered
+    from cinn.lowering.target import find_target
+
+    return Lowered(graph, find_target(target, arch))
 
 
 def choose_target(target: str | None, traced: TracedCall) -> str:

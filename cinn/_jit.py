@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cinn._compiling import choose_target, compiler, jit_is_disabled
+from cinn._compiling import choose_target, compiler, jit_is_disabled, lower_anew
 from cinn._shapes import with_arrays
 from cinn.prim.errors import DTypeError, UnsupportedError
 from cinn.prim.graph import Graph
@@ -36,6 +36,7 @@ class CacheInfo(NamedTuple):
 class _Entry(NamedTuple):
     run: Run
     traced: TracedCall
+    lowered: Any  # The compiler shares it with other functions for as long as one of them holds it.
 
 
 def _miss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -113,7 +114,7 @@ class Jitted:
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: list[Run]) -> Any:
         if jit_is_disabled():
             return self._function(*args, **kwargs)
-        signature = (*kwargs, *(_outline(x) for x in (*args, *kwargs.values())))
+        signature = (*kwargs, *(_outline(x, key in self._static) for key, x in (*enumerate(args), *kwargs.items())))
         while True:
             for entry in self._entries.get(signature, ()):
                 if entry.run not in tried:
@@ -138,8 +139,9 @@ class Jitted:
     def _compile(self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Entry, Any]:
         traced = self.trace(*args, **kwargs)
         traced.depend_on_environment("CINN_TARGET", "CINN_DISABLE_JIT")
-        executable = compiler().compile(traced.graph, choose_target(self._options["target"], traced))
-        entry = _Entry(traced.runner(executable, executable.try_call), traced)
+        lowered = compiler().lend(traced.graph, choose_target(self._options["target"], traced))
+        executable = lowered.compile()
+        entry = _Entry(traced.runner(executable, executable.try_call), traced, lowered)
         self._misses += 1
         self._kernels_compiled += _newly_compiled(executable)
         self._entries[signature] = [entry, *self._entries.pop(signature, ())][:_MOST_TRACES]
@@ -158,7 +160,7 @@ class Jitted:
         """The program for these arguments, which is not run. It needs no device."""
         traced = self.trace(*map(with_arrays, args), **with_arrays(kwargs))
         target = choose_target(target or self._options["target"], traced)
-        return Lowered(traced, compiler().lower(traced.graph, target, arch))
+        return Lowered(traced, lower_anew(traced.graph, target, arch))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -176,8 +178,11 @@ class Jitted:
         return f"<cinn.jit of {self._function!r}>"
 
 
-def _outline(x: Any) -> Any:
+def _outline(x: Any, is_static: bool) -> Any:
+    """Narrows the search for a trace; its guards decide."""
     kind = type(x)
+    if is_static and kind in (int, float, str):
+        return x
     return (kind, x.shape, x.dtype) if kind is np.ndarray or is_cupy_array(x) else kind
 
 

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 from cinn.lowering import printing, source_override
 from cinn.lowering.donation import Donating, donate
@@ -20,7 +21,9 @@ from cinn.lowering.traffic import bytes_moved
 from cinn.prim.graph import Graph
 from cinn.prim.passes import decompose, simplify
 
-_UNNAMED_LIMIT = 256
+RECENT_PROGRAMS = 256
+RECENT_BYTES = 256 << 20  # of their constants
+_Key = tuple[str, str, str | None]
 
 
 @contextmanager
@@ -60,6 +63,11 @@ class Lowered:
         return bytes_moved(self._program)
 
     @cached_property
+    def constant_bytes(self) -> int:
+        buffers = {buffer for program in self._program.programs for buffer in program.buffers}
+        return sum(buffer.nbytes for buffer in buffers if buffer.role == "constant")
+
+    @cached_property
     def source(self) -> str:
         """CUDA C or LLVM IR."""
         return self._target.source(self._program)
@@ -92,8 +100,10 @@ class Compiler:
 
     def __init__(self) -> None:
         self._graphs: dict[str, Graph] = {}
-        self._lowered: dict[tuple[str, str, str | None], Lowered] = {}
-        self._unnamed: OrderedDict[tuple[str, str, str | None], None] = OrderedDict()
+        self._living: WeakValueDictionary[_Key, Lowered] = WeakValueDictionary()
+        self._named: dict[_Key, Lowered] = {}
+        self._recent: OrderedDict[_Key, Lowered] = OrderedDict()
+        self._recent_bytes = 0
         self._lock = threading.Lock()
 
     def add_graph(self, graph: Graph) -> str:
@@ -108,16 +118,27 @@ class Compiler:
 
     def lower(self, key_or_graph: str | Graph, target: str = "cpu", arch: str | None = None) -> Lowered:
         graph = self.find_graph(key_or_graph) if isinstance(key_or_graph, str) else _checked(key_or_graph)
-        key = (graph.key, target, arch)
-        lowered = self._lowered.get(key) or Lowered(graph, find_target(target, arch))
+        key, lowered = (graph.key, target, arch), self.lend(graph, target, arch)
         with self._lock:
-            self._unnamed[key] = None
-            self._unnamed.move_to_end(key)
-            while len(self._unnamed) > _UNNAMED_LIMIT:
-                oldest = self._unnamed.popitem(last=False)[0]
-                if oldest[0] not in self._graphs:
-                    del self._lowered[oldest]
-            return self._lowered.setdefault(key, lowered)
+            if graph.key in self._graphs:
+                return self._named.setdefault(key, lowered)
+            if key not in self._recent:
+                self._recent[key] = lowered
+                self._recent_bytes += lowered.constant_bytes
+            self._recent.move_to_end(key)
+            while len(self._recent) > RECENT_PROGRAMS or (self._recent_bytes > RECENT_BYTES and len(self._recent) > 1):
+                old_key, old = self._recent.popitem(last=False)
+                self._recent_bytes -= old.constant_bytes
+                if old_key[0] in self._graphs:
+                    self._named[old_key] = old
+        return lowered
+
+    def lend(self, graph: Graph, target: str, arch: str | None = None) -> Lowered:
+        """As `lower`, but the program lives, and is shared, only for as long as some caller holds on to the result."""
+        key = (graph.key, target, arch)
+        lowered = self._living.get(key) or Lowered(graph, find_target(target, arch))
+        with self._lock:
+            return self._living.setdefault(key, lowered)
 
     def compile(self, key_or_graph: str | Graph, target: str = "cpu", arch: str | None = None) -> Executable:
         """The same graph and target give the same object. It takes the graph's inputs and gives a tuple."""

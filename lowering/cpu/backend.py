@@ -18,7 +18,7 @@ from cinn.lowering.cpu.host import HOST, thread_count
 from cinn.lowering.cpu.kernel_cache import Compiled
 from cinn.lowering.cpu.matmul import plan as matmul
 from cinn.lowering.cpu.matmul.half import widen_products
-from cinn.lowering.cpu.runtime import runtime
+from cinn.lowering.cpu.runtime import loading_meanwhile, runtime
 from cinn.lowering.cpu.table import Table, canonical
 from cinn.lowering.cpu.work import Footprint, Step
 from cinn.lowering.kernel import Kernel
@@ -35,7 +35,8 @@ class CpuExecutable:
     def __init__(self, program: Program) -> None:
         program, threads = _adapted(program), thread_count()
         self._inputs = program.inputs
-        compiled, self.kernels_compiled = kernel_cache.compile_kernels(program.kernels, threads)
+        with loading_meanwhile():
+            compiled, self.kernels_compiled = kernel_cache.compile_kernels(program.kernels, threads)
         self._compiled = list(compiled.values())
         self.work = _work(compiled, threads, program)
         plan = plan_workspace(self.work)
@@ -87,7 +88,7 @@ def _steps(program: Program, compiled: Mapping[Kernel, Compiled], threads: int) 
     for instruction in program.instructions:
         if isinstance(instruction, Launch):
             kernel = instruction.kernel
-            code, library, _ = compiled[kernel]
+            code, library = compiled[kernel].code, compiled[kernel].library
             yield Step(
                 function=library[code.name],
                 code=library,

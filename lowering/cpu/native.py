@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import ctypes.util
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import llvmlite
@@ -22,6 +21,9 @@ from cinn.prim.errors import CompileError
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
+
+# The small code model addresses constants relative to the code, which saves a register and an instruction.
+_OPTIONS = (2, "pic", "small")
 
 LOCK = threading.RLock()
 _library_numbers = itertools.count()
@@ -74,18 +76,45 @@ def object_codes(sources: Sequence[str]) -> list[bytes]:
             binaries[number] = _translate(sources[number], as_object=True)
 
     with LOCK, ExitStack() as running:
-        with suppress(RuntimeError):  # The system may refuse a thread.
-            for number in range(1, len(sources)):
-                helper = threading.Thread(target=translate, args=(number,))
-                helper.start()
-                running.callback(helper.join)
+        for number in range(1, len(sources)):
+            _start(partial(translate, number), running)
         translate(0)
     return [binary or object_code(source) for binary, source in zip(binaries, sources)]
 
 
+def identity() -> str:
+    """All that object code depends on besides its source."""
+    return repr((llvmlite.__version__, llvm.llvm_version_info, HOST.triple, HOST.cpu, HOST.llvm_features, _OPTIONS))
+
+
+@contextmanager
+def caching_meanwhile(source: str) -> Iterator[dict[str, bytes]]:
+    """Gets a module's object code on another thread. Afterwards the dict has it under `source`, unless that failed."""
+    key, found = identity() + source, {}
+
+    def translate() -> None:
+        with suppress(CompileError):
+            found[source] = _translate(source, as_object=True)
+            disk_cache.store(key, found[source])
+
+    with LOCK, ExitStack() as running:
+        if binary := disk_cache.load(key):
+            found[source] = binary
+        else:
+            _start(translate, running)
+        yield found
+
+
+def _start(job: Callable[[], None], running: ExitStack) -> None:
+    with suppress(RuntimeError):  # The system may refuse a thread.
+        helper = threading.Thread(target=job)
+        helper.start()
+        running.callback(helper.join)
+
+
 def cached_object_codes(sources: Sequence[str]) -> list[bytes]:
     """As `object_codes`, through the disk cache."""
-    compiler = f"{llvmlite.__version__} {llvm.llvm_version_info} {HOST.triple} {HOST.cpu} {HOST.llvm_features}\n"
+    compiler = identity()
     found = {source: binary for source in sources if (binary := disk_cache.load(compiler + source))}
     if missing := [source for source in sources if source not in found]:
         for source, binary in zip(missing, object_codes(missing)):
@@ -138,9 +167,8 @@ def _machine() -> Iterator[tuple[Any, str]]:
         if HOST.triple != llvm.get_process_triple():
             llvm.initialize_all_targets()
             llvm.initialize_all_asmprinters()
-        # The small code model addresses constants relative to the code, which saves a register and an instruction.
         target = llvm.Target.from_triple(HOST.triple)
-        machine = target.create_target_machine(HOST.cpu, HOST.llvm_features, 2, "pic", "small")
+        machine = target.create_target_machine(HOST.cpu, HOST.llvm_features, *_OPTIONS)
         lent = machine, str(machine.target_data)
     try:
         yield lent
@@ -151,7 +179,9 @@ def _machine() -> Iterator[tuple[Any, str]]:
 @cache
 def _linker() -> Any:
     if not hasattr(ctypes.CDLL(None), "fmod"):
-        ctypes.CDLL(ctypes.util.find_library("m"), ctypes.RTLD_GLOBAL)
+        from ctypes.util import find_library
+
+        ctypes.CDLL(find_library("m"), ctypes.RTLD_GLOBAL)
     # JITLink keeps a module's sections together, as the small code model needs.
     linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
     linker._owned = True  # Never disposed of: at exit the pool's threads are still running its code.

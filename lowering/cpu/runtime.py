@@ -8,7 +8,8 @@ import os
 import sys
 import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,10 +37,10 @@ _NUMPY_API = {"PyArray_Type": 2, "PyArray_Return": 76, "PyArray_NewFromDescr": 9
 class Runtime:
     """There is one, and it is never unloaded: arrays and threads refer to its code until the process ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, binary: bytes | None = None) -> None:
         if sysconfig.get_config_var("Py_GIL_DISABLED") or sys.maxsize < 2**32 or os.name != "posix":
             raise TargetError("The cpu target needs a 64-bit CPython with the GIL, on Linux or macOS.")
-        (binary,) = native.cached_object_codes([source()])
+        binary = binary or native.cached_object_codes([source()])[0]
         library = self._library = native.Library(binary, _EXPORTS, _numpy_api())
         _python_api("Py_IncRef", None, ctypes.py_object)(library)
 
@@ -71,6 +72,19 @@ def runtime() -> Runtime:
         if _runtime is None:
             _runtime = Runtime()
         return _runtime
+
+
+@contextmanager
+def loading_meanwhile() -> Iterator[None]:
+    """With an empty cache, the runtime is compiled while the first program's kernels are."""
+    global _runtime
+    if _runtime is not None:
+        yield
+        return
+    with native.LOCK:
+        with native.caching_meanwhile(text := source()) as found:
+            yield
+        _runtime = _runtime or Runtime(found.get(text))
 
 
 def source() -> str:

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from cinn.lowering import disk_cache, source_override
 from cinn.lowering.cuda import codegen, nvrtc, simulator
@@ -50,8 +51,8 @@ class Binaries(NamedTuple, Generic[T]):
     compiled: int
 
 
-_cubins: Recent[bytes] = Recent()
-_modules: Recent[simulator.Module] = Recent()
+_cubins: Recent[bytes] = Recent(256)
+_modules: WeakValueDictionary[str, simulator.Module] = WeakValueDictionary()  # those of living programs
 
 
 def exchange_source(functions: Sequence[Function]) -> EditedFile | None:
@@ -100,10 +101,18 @@ def simulated(functions: Sequence[Function], edited: EditedFile | None = None) -
             module = simulator.Module(edited.text, sorted(edited.names), edited.path.name)
         code, compiled = dict.fromkeys(edited.names, module), module.compiled * len(edited.names)
     code.update({f.name: known for f in functions if f.name not in code and (known := _modules.get(f.key))})
-    if new := [function for function in functions if function.name not in code]:
-        module = simulator.Module(codegen.source(new), [function.name for function in new])
-        code.update({function.name: _modules.put(function.key, module) for function in new})
-        compiled += module.compiled * len(new)
+    if rest := [function for function in functions if function.name not in code]:
+        compiler = simulator.identity() + codegen.prelude()
+        keys = {function: compiler + function.key for function in rest}
+        images = disk_cache.load_all(keys.values())
+        if new := [function for function in rest if keys[function] not in images]:
+            image = simulator.build(codegen.source(new), [function.name for function in new])
+            disk_cache.store([keys[function] for function in new], image)
+            images.update(dict.fromkeys(map(keys.__getitem__, new), image))
+            compiled += len(new)
+        modules = {image: simulator.Module.from_image(image) for image in set(images.values())}
+        for function, key in keys.items():
+            code[function.name] = _modules[function.key] = modules[images[key]]
     return Binaries(code, compiled)
 
 

@@ -7,7 +7,6 @@ import threading
 import weakref
 from typing import Any
 
-from cinn.lowering.cuda.binaries import Recent
 from cinn.prim.errors import CinnError, TargetError
 
 _EXTRAS = "Install cinn with the extra that fits your driver: cinn[cuda12] or cinn[cuda13]."
@@ -70,7 +69,7 @@ class Device:
         self.number, self.arch = number, f"sm_{major}{minor}"
         self.name = checked(cuda.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
         self._context = checked(cuda.cuDevicePrimaryCtxRetain(handle))
-        self._modules: Recent[Owned] = Recent()
+        self._modules: weakref.WeakValueDictionary[bytes, Owned] = weakref.WeakValueDictionary()
         self.per_thread = threading.local()
 
     def enter(self) -> None:
@@ -82,9 +81,8 @@ class Device:
     def function(self, cubin: bytes, name: str) -> tuple[Any, Owned]:
         """A kernel's handle, and the module that must outlive it."""
         cuda = driver()
-        module = self._modules.get_or_make(
-            cubin, lambda: Owned(checked(cuda.cuModuleLoadData(cubin)), cuda.cuModuleUnload)
-        )
+        if (module := self._modules.get(cubin)) is None:
+            module = self._modules[cubin] = Owned(checked(cuda.cuModuleLoadData(cubin)), cuda.cuModuleUnload)
         return checked(cuda.cuModuleGetFunction(module.handle, name.encode())), module
 
     def side_streams(self, count: int) -> list[Any]:

@@ -23,6 +23,7 @@ from cinn.lowering import disk_cache
 from cinn.prim.errors import CinnError, CompileError, TargetError
 
 _HERE = Path(__file__).parent
+_HEADER = _HERE / "simulator.h"
 _COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-fcf-protection=none", "-ffp-contract=off")
 _KERNEL_FLAGS = (
     "-O0",  # The optimiser would split or drop accesses, and so hide misaligned ones.
@@ -87,27 +88,46 @@ def counting() -> Iterator[list[Counts]]:
         _recorded.reset(token)
 
 
+def identity() -> str:
+    """All that the result of `build` depends on besides its source."""
+    return repr((_compiler(), _KERNEL_FLAGS, hashlib.sha256(_runtime()[1]).digest(), _HEADER.read_text()))
+
+
+def build(source: str, names: Iterable[str], filename: str = "kernels.cu") -> bytes:
+    """A shared library of the kernels `names` of a CUDA source."""
+    with tempfile.TemporaryDirectory(prefix="cinn-") as folder:
+        Path(folder, filename).write_text(source + "".join(f"\nSIMULATE({name})" for name in names), encoding="utf-8")
+        Path(folder, "runtime.so").write_bytes(_runtime()[1])
+        sources = ("-include", _HEADER, "-x", "c++", f"./{filename}", "-x", "none", "runtime.so")
+        _compile(*_KERNEL_FLAGS, *sources, "-o", "built.so", folder=folder)
+        return Path(folder, "built.so").read_bytes()
+
+
 class Module:
     """The kernels `names` of a CUDA source. `compiled` is false if they were found on disk."""
 
     def __init__(self, source: str, names: Iterable[str], filename: str = "kernels.cu") -> None:
-        runtime, runtime_image = _runtime()
-        text = source + "".join(f"\nSIMULATE({name})" for name in names)
-        header = _HERE / "simulator.h"
-        key = repr((_KERNEL_FLAGS, hashlib.sha256(runtime_image).digest(), header.read_text(), text))
+        key = repr((identity(), source, names := list(names)))
         image = disk_cache.load(key)
         self.compiled = image is None
+        if image is None:
+            disk_cache.store(key, image := build(source, names, filename))
+        self._load(image)
+
+    @classmethod
+    def from_image(cls, image: bytes) -> Module:
+        """Loads what `build` gave."""
+        module = cls.__new__(cls)
+        module.compiled = False
+        module._load(image)
+        return module
+
+    def _load(self, image: bytes) -> None:
+        runtime, _ = _runtime()
         with tempfile.TemporaryDirectory(prefix="cinn-") as folder:
             # The loader takes a path that it has seen for the same library, so the path must depend on the contents.
-            library = Path(folder, hashlib.sha256(key.encode()).hexdigest()[:16] + ".so")
-            if image is None:
-                Path(folder, filename).write_text(text, encoding="utf-8")
-                Path(folder, "runtime.so").write_bytes(runtime_image)
-                sources = ("-include", header, "-x", "c++", f"./{filename}", "-x", "none", "runtime.so")
-                _compile(*_KERNEL_FLAGS, *sources, "-o", library, folder=folder)
-                disk_cache.store(key, image := library.read_bytes())
-            else:
-                library.write_bytes(image)
+            library = Path(folder, hashlib.sha256(image).hexdigest()[:16] + ".so")
+            library.write_bytes(image)
             with _lock:
                 self._handle = runtime.sim_open(bytes(library), image)
                 if not self._handle:
@@ -132,11 +152,21 @@ class Module:
             recorded.append(Counts(*counts))
 
 
-def _compile(*arguments: str | Path, folder: str) -> None:
+def _compiler() -> tuple[str, str]:
+    """The path of g++, and its version."""
     compiler = shutil.which("g++")
     if compiler is None or sys.platform != "linux":
         raise TargetError("The target 'cuda-sim' needs Linux and g++.", advice="Install g++ 11 or later.")
-    command = [compiler, *_COMMON_FLAGS, *arguments]
+    return compiler, _version(compiler)
+
+
+@functools.lru_cache(4)
+def _version(compiler: str) -> str:
+    return subprocess.run([compiler, "--version"], capture_output=True, text=True, errors="replace").stdout
+
+
+def _compile(*arguments: str | Path, folder: str) -> None:
+    command = [_compiler()[0], *_COMMON_FLAGS, *arguments]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise CompileError(result.stderr.strip()[:8000])
@@ -150,7 +180,7 @@ def _runtime() -> tuple[ctypes.CDLL, bytes]:
 @functools.cache
 def _load_runtime() -> tuple[ctypes.CDLL, bytes]:
     source = _HERE / "simulator.cpp"
-    key = repr((platform.machine(), platform.libc_ver(), _COMMON_FLAGS, source.read_text()))
+    key = repr((platform.machine(), platform.libc_ver(), _compiler(), _COMMON_FLAGS, source.read_text()))
     name = f"libcinnsim-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
     image = disk_cache.load(key)
     with tempfile.TemporaryDirectory(prefix="cinn-") as folder:  # Kernels find the loaded copy by its soname.

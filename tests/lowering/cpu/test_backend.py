@@ -17,7 +17,6 @@ import numpy as np
 import pytest
 
 from cinn.lowering import registry
-from cinn.lowering.cpu import kernel_cache
 from cinn.lowering.cpu.backend import CpuExecutable
 from cinn.lowering.cpu.runtime import runtime
 from cinn.lowering.kernel import Kernel, Param, Stage, Store
@@ -347,13 +346,12 @@ def test_a_library_calls_exception_propagates_and_its_views_stay_valid(size):
     assert not view.any() and not view.flags.writeable
 
 
-def test_kernels_are_shared_between_programs_and_freed_with_the_last(monkeypatch):
-    monkeypatch.setattr(kernel_cache, "MAX_KERNELS", 1)
+def test_kernels_are_shared_between_programs_and_freed_with_the_last():
     first, second = adder((7771,)), adder((7771,))
     assert (first.kernels_compiled, second.kernels_compiled) == (1, 0)
     library, call = weakref.ref(first.work[0].code), second.try_call
+    assert first.work[0].code is second.work[0].code
     del first, second
-    adder((7772,))
     gc.collect()
     assert (call(*np.ones((2, 7771), np.float32))[0] == 2).all()
     del call
