@@ -33,7 +33,7 @@ def lstm_grad(fw: Any, scale: int) -> Workload:
 
 
 def ode_solve(fw: Any, scale: int) -> Workload:
-    """10,000 Runge-Kutta steps of one Lorenz system, by `scan`. It measures the cost of a step, so it does not scale."""
+    """10,000 Runge-Kutta steps of one Lorenz system, by `scan`. It times the step, and so does not scale."""
     xp = fw.numpy
     dt = 0.002
 

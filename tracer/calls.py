@@ -20,10 +20,11 @@ from cinn.tracer.capture import objects
 from cinn.tracer.capture.ownership import Role, claim
 from cinn.tracer.capture.reader import Reader
 from cinn.tracer.frames import Trace, current_frame
-from cinn.tracer.locations import user_location
+from cinn.tracer.locations import failing_line, user_location
 from cinn.tracer.operands import is_array, is_cupy_array, plain_array
 from cinn.tracer.results import Epilogue, can_write, overlapping, written_first
 from cinn.tracer.script import MISS
+from cinn.tracer.tracer import Tracer
 
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 _PARAMETERS = ("args", "kwargs")
@@ -62,6 +63,11 @@ class TracedCall:
         except (ValueError, TypeError) as error:  # A library that fails to convert a tracer may hide our reason.
             if isinstance(error.__cause__, ConcretizationError):
                 raise error.__cause__ from None
+            if "JAX" in str(error) and f"{Tracer.__module__}.Tracer" in str(error):
+                problem = "One of JAX's functions was given a value that cinn is tracing."
+                raise UnsupportedError(
+                    problem, failing_line(error), "Import it from cinn, and not from jax."
+                ) from error
             raise
         finally:
             current_location.reset(outer[1])

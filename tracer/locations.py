@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
@@ -41,6 +42,12 @@ def user_location() -> Location | None:
     while frame is not None and _passed_over(frame.f_code.co_filename):
         frame = frame.f_back
     return frame and Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def failing_line(error: BaseException) -> Location | None:
+    """The user's last line on the way to an exception."""
+    places = [Location(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return next((place for place in reversed(places) if not _passed_over(place.file)), None)
 
 
 def located(function: F) -> F:

@@ -40,6 +40,9 @@ def plain_array(x: Any) -> Any:
             problem = f"{name} gives NumPy's operations other meanings, so it cannot be compiled."
             raise UnsupportedError(problem, advice="Pass plain arrays, for example through np.asarray.")
         return np.asarray(x)
+    if isinstance(x, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        problem = "A value that JAX is tracing has met one of cinn's functions or traced values."
+        raise UnsupportedError(problem, user_location(), "Take every transform from cinn, or every one from JAX.")
     if int(x.__dlpack_device__()[0]) in (2, 13):  # CUDA's memory, and its managed memory
         import cupy
 

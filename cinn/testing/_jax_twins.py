@@ -49,6 +49,25 @@ def _standardize(x: Any, epsilon: Any, axes: Any, centre: bool) -> Any:
     return x * lax.rsqrt(jnp.mean(x * x, axes, keepdims=True) + epsilon)
 
 
+def _scan(*arrays: Any, body: Graph, length: int, reverse: bool, carries: int, scanned: int) -> list[Any]:
+    def step(state: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+        outputs = in_jax(body)(*state, *rows, *arrays[carries + scanned :])
+        return outputs[:carries], outputs[carries:]
+
+    last, stacks = lax.scan(step, list(arrays[:carries]), list(arrays[carries : carries + scanned]), length, reverse)
+    return [*last, *stacks]
+
+
+def _while(*arrays: Any, body: Graph, carries: int, max_steps: int | None) -> Any:
+    def step(state: list[Any]) -> list[Any]:
+        return in_jax(body)(*state, *arrays[carries:])
+
+    start = list(arrays[:carries])
+    if max_steps is None:
+        return lax.while_loop(lambda state: state[0], step, start)
+    return lax.fori_loop(0, max_steps, lambda _, state: lax.cond(state[0], step, list, state), start)
+
+
 # By the name of a primitive or a composite. A primitive that is not here has its twin in `jax.numpy`, by that name.
 TWINS: dict[str, Callable[..., Any]] = {
     **{name: getattr(lax, name) for name in ("sub", "mul", "div", "neg", "eq", "ne", "lt", "le", "complex", "rem")},
@@ -70,6 +89,13 @@ TWINS: dict[str, Callable[..., Any]] = {
     "update_slice": lambda x, update, starts, steps: x.at[_window(starts, steps, update.shape)].set(update),
     "concatenate": lambda *parts, axis: jnp.concatenate(parts, axis),
     "gather": _gather,
+    "scan": _scan,
+    "while": _while,
+    "cond": lambda index, *operands, branches: lax.switch(index, list(map(in_jax, branches)), *operands),
+    "checkpoint": lambda *operands, body, apart: in_jax(body)(*operands),
+    "check": lambda fault, complaint: [],
+    "provided": lambda x, fault, complaint: x,
+    "callback": lambda *operands, function: [],
     "scatter": _scatter,
     "reduce": _reduce,
     "arg_reduce": lambda x, op, axis: (jnp.argmax if op == "maximum" else jnp.argmin)(x, axis),

@@ -77,12 +77,13 @@ class SimulatedProgram:
         run_nested(step.nested, starts, run, read, ctypes.memmove)
 
     def _launch(self, grid: Grid, memory: _Memory) -> None:
-        element_sizes: dict[Buffer, int] = {}
+        element_sizes = {} if grid.launches else {b: min(b.dtype.itemsize, 4) for b, _ in grid.arguments}
         for launch in grid.launches:
             for param, (buffer, _) in zip(launch.kernel.params, launch.arguments):
                 element_sizes[buffer] = min(param.dtype.itemsize, element_sizes.get(buffer, 8))
         written = set(grid.writes)
         spans = [Span(memory[b].ctypes.data, b.nbytes, size, b in written) for b, size in element_sizes.items()]
+        spans = _outermost(spans)
         pointers = np.array([memory[buffer].ctypes.data + offset for buffer, offset in grid.arguments], np.uint64)
         places = pointers.ctypes.data + 8 * np.arange(len(pointers), dtype=np.uint64)
         function = grid.function
@@ -104,6 +105,15 @@ def _allocate(buffer: Buffer, content: np.ndarray | None) -> np.ndarray:
     if content is not None:
         data.view(buffer.dtype).reshape(buffer.shape)[...] = content
     return data
+
+
+def _outermost(spans: Sequence[Span]) -> list[Span]:
+    """Leaves out a span that is read as a part of another, as a loop's row is of an array that its body also reads."""
+    kept: list[Span] = []
+    for span in sorted(spans, key=lambda span: -span.size):
+        if span.writable or not any(0 <= span.start - other.start <= other.size - span.size for other in kept):
+            kept.append(span)
+    return [span for span in spans if any(span is other for other in kept)]
 
 
 def _bytes_at(address: int, nbytes: int) -> np.ndarray:

@@ -89,6 +89,8 @@ def as_dense(view: Strided, value: Value) -> Strided:
     """`view` if a nested program can take it as its input, and otherwise `value` in memory of its own."""
     dense = dense_strides(value.shape)
     fits = all(size == 1 or a == b for size, a, b in zip(value.shape, view.strides, dense))
+    # A loop that read a few elements in place could not also update the array that they lie in.
+    fits &= value.size >= min(view.root.size, 1024)
     return view if fits and view.offset * value.dtype.itemsize % 16 == 0 else Strided(value, 0, dense)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from cinn.prim.control.bodies import Control, Flags, given, pick, spread
 from cinn.prim.control.cond import COND, switch
 from cinn.prim.control.loops import Loop
+from cinn.prim.control.merging import merge_scans
 from cinn.prim.control.scan import SCAN, scan
 from cinn.prim.control.while_loop import WHILE, while_loop
 from cinn.prim.graph import Graph, build, interpret, rebind
@@ -20,7 +21,13 @@ def has_control(graph: Graph) -> bool:
 
 
 def prune(graph: Graph) -> Graph:
-    """Drops unused carries, results and inputs at every depth, and moves invariant work out of loops."""
+    """Drops unused carries, results and inputs at every depth, moves invariant work out of loops, and merges scans."""
+    pruned = _pruned(graph)
+    merged = merge_scans(pruned)
+    return pruned if merged is pruned else _pruned(merged)
+
+
+def _pruned(graph: Graph) -> Graph:
     pruned = build(lambda *inputs: _Pruner().replay(graph, [True] * len(graph.outputs), inputs), graph.input_types)
     return Graph(pruned.inputs, pruned.nodes, pruned.outputs, graph.aliases)
 

@@ -157,7 +157,7 @@ def _where_taken(branch: Graph, taken: Value, batched: Flags, operands: Sequence
 
     # The other lanes repeat the work of one that does take the branch, and shared matrices stay shared.
     def borrowing() -> list[Value]:
-        lender = arg_reduce("maximum", taken, 0)
+        lender = arg_reduce("maximum", cast(taken, dtypes.uint8), 0)
         lent = [stop_gradient(gather(x, [lender], [0])) for x in pick(operands, batched)]
         lanes = map(partial(_by_lane, taken), pick(operands, batched), all_batched(size, [False] * len(lent), lent))
         return mapped(spread(lanes, batched, pick(operands, negated(batched))))

@@ -10,7 +10,7 @@ import numpy as np
 
 from cinn.prim import autodiff
 from cinn.prim.batching import batch, batched_flags
-from cinn.prim.constants import full, full_like, instantiate, uniform_value
+from cinn.prim.constants import full, full_like, instantiate, refilled, uniform_value
 from cinn.prim.control.bodies import Flags, closed, given, negated, pick, split, spread, unrecorded
 from cinn.prim.control.loops import Loop, hoisted, settled_batched, settled_linear
 from cinn.prim.elementwise import add
@@ -19,7 +19,7 @@ from cinn.prim.evaluator import evaluate
 from cinn.prim.graph import Graph, ancestors
 from cinn.prim.indexing import SCATTER
 from cinn.prim.ir import ArrayType, Dim, Tangent, Value
-from cinn.prim.layout import all_batched, move_axis, reshape
+from cinn.prim.layout import BROADCAST, all_batched, broadcast, move_axis, reshape
 from cinn.prim.reductions import MATMUL, matmul, matrix_transpose
 
 Step = Callable[[list[Value], list[Value]], Sequence[Value]]
@@ -41,7 +41,7 @@ class Scan(Loop):
         return [*gives[:carries], *(_stacked(length, y) for y in gives[carries:])]
 
     def evaluate(self, *arrays: Any, body: Graph, length: int, reverse: bool, carries: int, scanned: int) -> list[Any]:
-        state, xs, invariants = _parts(arrays, carries, scanned)
+        state, xs, invariants = parts(arrays, carries, scanned)
         stacks = [np.empty((length, *y.shape), y.dtype) for y in body.outputs[carries:]]
         for row in reversed(range(length)) if reverse else range(length):
             results = evaluate(body, *state, *(x[row, ...] for x in xs), *invariants)
@@ -59,8 +59,8 @@ class Scan(Loop):
         body, count, scanned = params["body"], params["carries"], params["scanned"]
         linear, linear_out = settled_linear(body, count, linear)
         halves = split(body, linear, linear_out, [number >= count for number in range(len(inputs))])
-        init, xs, invariants = _parts(inputs, count, scanned)
-        carried, moving, _ = _parts(linear, count, scanned)
+        init, xs, invariants = parts(inputs, count, scanned)
+        carried, moving, _ = parts(linear, count, scanned)
 
         def forward(state: list[Value], rows: list[Value]) -> list[Value]:
             return halves.known(*spread(state, negated(carried)), *spread(rows, negated(moving)), *invariants)
@@ -85,8 +85,8 @@ class Scan(Loop):
                 outputs, _ = self.separate([x if s is None else s for x, s in zip(inputs, seeds)], linear, params)
             return autodiff.pullback(seeds, outputs)(cotangents)
 
-        init, xs, invariants = _parts(inputs, count, scanned)
-        _, moving, summed = _parts(flags, count, scanned)
+        init, xs, invariants = parts(inputs, count, scanned)
+        _, moving, summed = parts(flags, count, scanned)
         present, sums = given(cotangents[count:]), [_Sum(x) for x in pick(invariants, summed)]
         fixed = pick(xs, negated(moving))
 
@@ -94,7 +94,7 @@ class Scan(Loop):
             unknown = map(Value, pick(body.input_types[count:], moving))
             arguments = [*init, *spread(unknown, moving, rows), *invariants]
             found = autodiff.transpose(body, arguments, flags, [*state[:count], *spread(rows[len(fixed) :], present)])
-            earlier, by_row, terms = _parts(found, count, scanned)
+            earlier, by_row, terms = parts(found, count, scanned)
             totals = [each.add(total, term) for each, total, term in zip(sums, state[count:], pick(terms, summed))]
             stacked = pick(map(instantiate, by_row, body.inputs[count:]), moving)
             return [*map(instantiate, earlier, init), *totals, *stacked, *(x for each in sums for x in each.factors)]
@@ -102,7 +102,7 @@ class Scan(Loop):
         start = [*map(instantiate, cotangents, init), *(full_like(each.like, 0) for each in sums)]
         rows: list[Any] = [*fixed, *pick(cotangents[count:], present)]
         results = scan(backward, start, rows, params["length"], not params["reverse"])
-        first, totals, rest = _parts(results, count, len(sums))
+        first, totals, rest = parts(results, count, len(sums))
         by_row, factors = rest[: sum(moving)], iter(rest[sum(moving) :])
         totals = [each.finish(total, [next(factors) for _ in each.factors]) for each, total in zip(sums, totals)]
         return [*first, *spread(by_row, moving), *spread(totals, summed)]
@@ -110,7 +110,7 @@ class Scan(Loop):
     def batch(self, size: Dim, batched: Flags, *inputs: Value, **params: Any) -> list[Value]:
         body, count, scanned = params["body"], params["carries"], params["scanned"]
         flags, results = settled_batched(body, count, size, batched)
-        init, xs, invariants = _parts(inputs, count, scanned)
+        init, xs, invariants = parts(inputs, count, scanned)
 
         def step(state: list[Value], rows: list[Value]) -> list[Value]:
             outputs = batch(body, size, [*state, *rows, *invariants])
@@ -156,11 +156,19 @@ def _is_thin(a: Value, b: Value) -> bool:
     return all(isinstance(size, int) for size in sizes) and sizes[2] >= max(256, (sizes[0] + sizes[1]) // 2)
 
 
+def _only_row(x: Value) -> Value | None:
+    """The row that `x` is known to repeat."""
+    node = x.made_by(BROADCAST)
+    if node and 0 not in node.params["axes"]:
+        return broadcast(node.inputs[0], x.shape[1:], [axis - 1 for axis in node.params["axes"]])
+    return refilled(x, x.shape[1:])
+
+
 def _stacked(length: Dim, row: ArrayType) -> ArrayType:
     return ArrayType((length, *row.shape), row.dtype)
 
 
-def _parts(items: Sequence[Any], first: int, second: int) -> tuple[list[Any], list[Any], list[Any]]:
+def parts(items: Sequence[Any], first: int, second: int) -> tuple[list[Any], list[Any], list[Any]]:
     return list(items[:first]), list(items[first : first + second]), list(items[first + second :])
 
 
@@ -178,15 +186,17 @@ def scan(step: Step, init: Sequence[Value], xs: Sequence[Value], length: Dim, re
 
     Invariant work is done before the loop, and what merely passes through the loop goes round it.
     """
+    varies = [_only_row(x) is None for x in xs]
+    alike, xs = pick(xs, negated(varies)), pick(xs, varies)
     count, scanned = len(init), len(xs)
     types = [*(x.type for x in init), *(ArrayType(x.shape[1:], x.dtype) for x in xs)]
-    body, captured = closed(lambda *inputs: step(list(inputs[:count]), list(inputs[count:])), types)
+    body, captured = closed(lambda *v: step(list(v[:count]), spread(v[count:], varies, map(_only_row, alike))), types)
     if length == 0:
         return SCAN.bind(*init, *xs, *captured, body=body, length=0, reverse=reverse, carries=count, scanned=scanned)
     changes = [x is not y for x, y in zip(body.inputs[:count], body.outputs)]
     constant = spread(pick(init, negated(changes)), negated(changes))
     body, captured = hoisted(body, [*constant, *[None] * scanned, *captured])
-    state, rows, invariants = _parts(body.inputs, sum(changes), scanned)
+    state, rows, invariants = parts(body.inputs, sum(changes), scanned)
     stacks = dict(zip(rows, xs))
     fresh = [y for y in dict.fromkeys(body.outputs[count:]) if y not in stacks]
     outputs = (*pick(body.outputs, changes), *fresh)
