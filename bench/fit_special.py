@@ -55,7 +55,7 @@ def main() -> None:
         return "\n    ".join(textwrap.wrap(repr(table), 100))
 
     pathlib.Path(__file__).parents[1].joinpath("prim/composites/special_coefficients.py").write_text(
-        '"""Written by bench/fit_special.py. The keys are the sizes of floats, and the highest power comes first."""\n\n'
+        '"""Written by bench/fit_special.py. Keys are the sizes of floats, and the highest power comes first."""\n\n'
         "# fmt: off\n"
         "# erfinv(x) / x, with w = -log(1 - x * x). A piece is (the least w, middle, scale, coefficients), and its\n"
         "# variable is (w - middle) * scale for the first, and (sqrt(w) - middle) * scale for the others.\n"

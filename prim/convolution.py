@@ -98,7 +98,7 @@ def _patches(x: Value, geometry: Geometry) -> Value:
 
 
 def _as_matrices(x: Value, geometry: Geometry) -> Value:
-    """The patches as `[batch, group, channel and window, place]` if planar, and else `[group, place, window and channel]`."""
+    """`[batch, group, channel and window, place]` if planar, and else `[group, place, window and channel]`."""
     patches, rank = _patches(x, geometry), len(geometry.window)
     batch, *_, groups, channels = x.shape
     places, depth, window = prod(geometry.places), prod(geometry.window) * channels, range(rank + 2, 2 * rank + 2)
@@ -188,7 +188,7 @@ def padded_image(x: Value, edges: Sequence[tuple[Dim, Dim]], steps: Axes, planar
 
 
 class Convolution(Primitive):
-    """Takes the image and the weights, and gives the result; or with `weights`, the image and the result's cotangent."""
+    """From the image and the weights to the result; or, with `weights`, from the image and a result to weights."""
 
     def __init__(self, name: str, weights: bool) -> None:
         self.name, self.gives_weights = name, weights

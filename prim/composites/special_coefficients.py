@@ -1,4 +1,4 @@
-"""Written by bench/fit_special.py. The keys are the sizes of floats, and the highest power comes first."""
+"""Written by bench/fit_special.py. Keys are the sizes of floats, and the highest power comes first."""
 
 # fmt: off
 # erfinv(x) / x, with w = -log(1 - x * x). A piece is (the least w, middle, scale, coefficients), and its

@@ -104,9 +104,8 @@ def round_(x: Value, rounding_method: int = RoundingMethod.AWAY_FROM_ZERO) -> Va
 def clamp(min: Operand, x: Operand, max: Operand) -> Value:
     """As `clip`, but with slope 0 at a bound."""
     low, x, high = promote(min, x, max)
-    low = e.minimum(low, high)
     frozen = e.stop_gradient(e.minimum(e.maximum(x, low), high))
-    return select((x > low) & (x < high), x, select(x < low, low, select(x > high, high, frozen)))
+    return select((x > low) & (x < high), x, select((x < low) & (low < high), low, select(x > high, high, frozen)))
 
 
 @function("lax.complex")

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes
-
 from cinn.prim import dtypes, layout, ordering
 from cinn.prim import elementwise as e
 from cinn.prim.composites import arithmetic, threefry
@@ -102,7 +100,7 @@ def bits(key: Value, shape: Any = (), dtype: DType | None = None) -> Value:
 
 def _unit(key: Value, shape: Shape, dtype: DType) -> Value:
     """Random bits as the fraction of a number in [1, 2), less 1."""
-    fraction, unsigned = int(ml_dtypes.finfo(dtype).nmant), as_dtype(f"u{dtype.itemsize}")
+    fraction, unsigned = int(dtypes.finfo(dtype).nmant), as_dtype(f"u{dtype.itemsize}")
     drawn = bits(key, shape, unsigned if fraction >= 8 else dtypes.uint8)
     ones = e.bitcast(full((), 1, dtype), unsigned)
     return e.bitcast(cast(drawn, unsigned) >> 8 * drawn.dtype.itemsize - fraction | ones, dtype) - 1
@@ -121,7 +119,7 @@ def uniform(
 
 
 def _above_minus_one(key: Value, shape: Any, dtype: DType) -> Value:
-    return uniform(key, shape, dtype, float(ml_dtypes.finfo(dtype).epsneg) - 1)
+    return uniform(key, shape, dtype, float(dtypes.finfo(dtype).epsneg) - 1)
 
 
 def _normal_from(unit: Value) -> Value:
@@ -173,7 +171,7 @@ def _low_precision(mode: str | None) -> bool:
 def _two_draws(key: Value, shape: Shape, dtype: DType) -> tuple[Value, Value]:
     """A uniform draw, and another that fills the gap above it."""
     both = _unit(key, (2, *shape), dtype)
-    return basic_get(both, [0]), basic_get(both, [1]) * float(ml_dtypes.finfo(dtype).eps)
+    return basic_get(both, [0]), basic_get(both, [1]) * float(dtypes.finfo(dtype).eps)
 
 
 @function("random.bernoulli")
@@ -223,7 +221,7 @@ def randint(key: Value, shape: Any, minval: Value, maxval: Value, dtype: DType |
 
 
 def _positive(key: Value, shape: Any, dtype: DType | None) -> Value:
-    return uniform(key, shape, dtype, float(ml_dtypes.finfo(float_dtype(dtype)).tiny))
+    return uniform(key, shape, dtype, float(dtypes.finfo(float_dtype(dtype)).tiny))
 
 
 @function("random.gumbel")
@@ -231,7 +229,7 @@ def gumbel(key: Value, shape: Any = (), dtype: DType | None = None, mode: str | 
     if _low_precision(mode):
         return -e.log(-e.log(_positive(key, shape, dtype)))
     coarse, fine = _two_draws(key, as_shape(shape), float_dtype(dtype))
-    return -e.log(-e.log1p(-select(coarse >= 0.5, coarse, coarse + fine + float(ml_dtypes.finfo(fine.dtype).tiny))))
+    return -e.log(-e.log1p(-select(coarse >= 0.5, coarse, coarse + fine + float(dtypes.finfo(fine.dtype).tiny))))
 
 
 @function("random.categorical")
@@ -326,7 +324,7 @@ def logistic(key: Value, shape: Any = (), dtype: DType | None = None) -> Value:
 
 @function("random.cauchy")
 def cauchy(key: Value, shape: Any = (), dtype: DType | None = None) -> Value:
-    return e.tan(math.pi * (uniform(key, shape, dtype, float(ml_dtypes.finfo(float_dtype(dtype)).eps)) - 0.5))
+    return e.tan(math.pi * (uniform(key, shape, dtype, float(dtypes.finfo(float_dtype(dtype)).eps)) - 0.5))
 
 
 def parameter(x: Operand, shape: Any, dtype: DType | None) -> Value:

@@ -114,7 +114,7 @@ def _relative_entropy(x: Value, y: Value) -> Value:
 
 
 _kernel("rel_entr")(_relative_entropy)
-_kernel("kl_div")(lambda x, y: _relative_entropy(x, y) + select((x >= 0) & (y >= 0), y - x, 0))
+_kernel("kl_div")(lambda x, y: _relative_entropy(x, y) + select(((x > 0) & (y > 0)) | (eq(x, 0) & (y >= 0)), y - x, 0))
 
 
 @_kernel("gammasgn")
