@@ -1,5 +1,12 @@
 """The errors that cinn raises. Those for a shape, a type or an index are also the built-in that NumPy raises."""
 
-from cinn.prim.errors import CinnError, CompileError, ConcretizationError, TargetError, UnsupportedError
+from cinn.prim.errors import (
+    CinnError,
+    CompileError,
+    ConcretizationError,
+    DisagreementError,
+    TargetError,
+    UnsupportedError,
+)
 
-__all__ = ["CinnError", "CompileError", "ConcretizationError", "TargetError", "UnsupportedError"]
+__all__ = ["CinnError", "CompileError", "ConcretizationError", "DisagreementError", "TargetError", "UnsupportedError"]

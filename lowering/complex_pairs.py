@@ -39,6 +39,7 @@ class OnPairs(Primitive):
 
     def __init__(self, original: Node) -> None:
         self.original, self.name = original, original.primitive.name
+        self.takes_dense = original.primitive.takes_dense
 
     def infer(self, *inputs: ArrayType, **params: Any) -> list[ArrayType]:
         return [_packed_type(y.type) for y in self.original.outputs]

@@ -31,11 +31,14 @@ def register(op: str, targets: Iterable[str], dtypes: Iterable[DType]) -> Callab
     return add
 
 
+def get(op: str, target: str, dtype: DType) -> Routine | None:
+    return next((routine for family, routine in _ROUTINES.get((op, target), ()) if dtype in family), None)
+
+
 def find(op: str, target: str, dtype: DType) -> Routine:
-    for family, routine in _ROUTINES.get((op, target), ()):
-        if dtype in family:
-            return routine
+    if routine := get(op, target, dtype):
+        return routine
     families = [(key[1], family) for key, pairs in _ROUTINES.items() if key[0] == op for family, _ in pairs]
     known = sorted(f"{member} on {where!r}" for where, family in families for member in family)
-    advice = f"It has kernels for {', '.join(known)}." if known else None
+    advice = f"It has kernels for {', '.join(known)}." if known else "It has no kernels at all."
     raise UnsupportedError(f"`{op}` has no kernel for {dtype} on {target!r}.", advice=advice)

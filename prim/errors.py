@@ -53,6 +53,10 @@ class TargetError(CinnError):
     """The target is unknown, or something that it needs is missing."""
 
 
+class DisagreementError(CinnError, RuntimeError):
+    """The ranks of a job have not reached the same collective with the same shapes and dtypes."""
+
+
 class ShapeError(CinnError, ValueError):
     """Shapes or axes do not fit the operation."""
 

@@ -39,6 +39,10 @@ class Graph:
         return any(node.primitive.has_effects(node.params) for node in self.nodes)
 
     @cached_property
+    def is_local(self) -> bool:
+        return all(map(is_local, self.nodes))
+
+    @cached_property
     def key(self) -> str:
         """A digest of the structure: graphs with one key compute the same results. Locations are left out."""
         numbers = {value: number for number, value in enumerate(self.inputs)}
@@ -97,6 +101,11 @@ def _graphs(param: Any) -> list[Graph]:
 
 def subgraphs(node: Node) -> list[Graph]:
     return [graph for param in node.params.values() for graph in _graphs(param)]
+
+
+def is_local(node: Node) -> bool:
+    """Whether the node's results depend on its inputs alone, and not on other processes."""
+    return not node.primitive.multiple or (node.primitive.is_local and all(g.is_local for g in subgraphs(node)))
 
 
 def ancestors(

@@ -157,6 +157,8 @@ class Primitive:
 
     name: str
     multiple = False
+    takes_dense = False  # Its library call needs inputs in C order, aligned to 16 bytes.
+    is_local = True  # Its results depend on its inputs alone, and not on other processes.
 
     def infer(self, *inputs: Any, **params: Any) -> Any:
         """The ArrayType of the result, from the inputs' ArrayTypes. Raises if they do not fit."""

@@ -14,7 +14,7 @@ from cinn.prim import autodiff, dtypes
 from cinn.prim.elementwise import stop_gradient
 from cinn.prim.errors import CinnError, ConcretizationError, UnsupportedError
 from cinn.prim.evaluator import evaluate_value, unknown_inputs
-from cinn.prim.graph import Scope
+from cinn.prim.graph import Scope, is_local
 from cinn.prim.ir import ArrayType, Value
 from cinn.tracer.locations import user_location
 from cinn.tracer.script import Script
@@ -141,6 +141,8 @@ def _obstacle(value: Value, trace: Trace, guard: bool = True) -> Value | None:
         found = answers.get(x)
         if found is None and x.node is None and x not in trace.aliases:
             found = None if x in trace.inputs and trace.inputs[x].reveal and (guard or trace.once) else x
+        elif x.node and not trace.once and not is_local(x.node):  # No guard could watch what other ranks hold.
+            found = x
         if found is not None and found not in trace.known:
             answers[value] = found
             return found

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from cinn.prim import launcher
 from cinn.prim.errors import TargetError
 
 MAX_THREADS = 1024
@@ -105,11 +106,19 @@ def thread_count() -> int:
     """How many threads a program may use, the caller's included."""
     text = os.environ.get("CINN_NUM_THREADS", "").strip()
     if not text:
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min(allowed, cgroup_quota() or allowed, MAX_THREADS)
+        # Ranks share the launcher's cores, whether or not it has bound each to some of them.
+        ranks = launcher.ranks_on_this_machine()
+        return max(1, min(_cores(0), _cores(os.getppid() if ranks > 1 else 0) // ranks, MAX_THREADS))
     if not (text.isascii() and text.isdigit() and len(text) < 10 and 1 <= int(text) <= MAX_THREADS):
         raise TargetError(f"CINN_NUM_THREADS is {text!r}.", advice=f"Set it to an integer from 1 to {MAX_THREADS}.")
     return int(text)
+
+
+def _cores(process: int) -> int:
+    allowed = os.cpu_count() or 1
+    with suppress(AttributeError, OSError):
+        allowed = len(os.sched_getaffinity(process))
+    return min(allowed, cgroup_quota() or allowed)
 
 
 def cgroup_quota(root: Path = Path("/sys/fs/cgroup")) -> int | None:

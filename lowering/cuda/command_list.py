@@ -9,12 +9,13 @@ import numpy as np
 
 from cinn.lowering import memory, registry
 from cinn.lowering.cuda import cublas, device
-from cinn.lowering.cuda.commands import Command, KernelCommand, ProductCommand, RoutineCommand
+from cinn.lowering.cuda.commands import Command, KernelCommand, ProductCommand, RoutineCommand, TransferCommand
 from cinn.lowering.cuda.device import Device
 from cinn.lowering.cuda.nested import run_nested
 from cinn.lowering.cuda.steps import Grid, Step
 from cinn.lowering.program import Buffer, LibraryCall, Pointer
 from cinn.prim.dtypes import DType
+from cinn.prim.transfers import TRANSFER
 
 
 class Resources(NamedTuple):
@@ -63,7 +64,8 @@ def _command(step: Step, table: np.ndarray, resources: Resources) -> Command:
         return NestedCommand(step, table, resources)
     if resources.routines[step] is cublas.matmul:
         return ProductCommand(resources.gpu, step, table)
-    return RoutineCommand(resources.gpu, step, resources.routines[step], table)
+    command = TransferCommand if step.op == TRANSFER.name else RoutineCommand
+    return command(resources.gpu, step, resources.routines[step], table)
 
 
 class NestedCommand:
@@ -71,13 +73,13 @@ class NestedCommand:
 
     def __init__(self, step: memory.Placed, addresses: np.ndarray, resources: Resources) -> None:
         self._nested, self._gpu, self.addresses = step.nested, resources.gpu, addresses
-        self._bodies = [CommandList(body, resources) for body in step.bodies]
+        self.bodies = [CommandList(body, resources) for body in step.bodies]
 
     def enqueue(self, stream: Any) -> None:
         *starts, workspace, for_cublas = self.addresses.tolist()
 
         def run(number: int, addresses: Sequence[int]) -> None:
-            body = self._bodies[number]
+            body = self.bodies[number]
             body.bind([*addresses, workspace, for_cublas])  # A launch takes a copy of its arguments.
             for command in body.commands:
                 command.enqueue(stream)

@@ -63,6 +63,15 @@ class RoutineCommand:
         return cupy.ndarray(view.shape, view.dtype, cupy.cuda.MemoryPointer(memory, offset), strides)
 
 
+class TransferCommand(RoutineCommand):
+    """A transfer between ranks, which goes on the stream that it is given."""
+
+    def enqueue(self, stream: Any) -> None:
+        call = self._call
+        x, result = map(self._array, (*call.inputs, *call.outputs), self.addresses.tolist())
+        self._routine([x], [result], **call.params, stream=int(stream))
+
+
 class Command(Protocol):
     addresses: np.ndarray
 

@@ -16,7 +16,7 @@ import numpy as np
 from cinn.lowering import memory
 from cinn.lowering.cuda import arguments, binaries, cublas, device, nvrtc, steps, streams, tuning
 from cinn.lowering.cuda.command_list import CommandList, Resources
-from cinn.lowering.cuda.commands import KernelCommand, ProductCommand
+from cinn.lowering.cuda.commands import Command, KernelCommand, ProductCommand, TransferCommand
 from cinn.lowering.cuda.device import Device, DriverError, checked
 from cinn.lowering.cuda.replay import Replay
 from cinn.lowering.cuda.steps import Grid
@@ -49,28 +49,32 @@ class DeviceProgram:
         usable = arrays and all(
             type(x) is array_type and _is_ready(x) and x.data.device_id == gpu.number for x in arrays
         )
-        return self._run(gpu, arrays) if usable and arguments.match(self.program.inputs, arrays) else None
+        return self.run(gpu, arrays) if usable and arguments.match(self.program.inputs, arrays) else None
 
     def __call__(self, *arrays: Any) -> tuple[Any, ...]:
         cupy = device.cupy()
-        given = [_as_array(cupy, array) for array in arrays]
+        given = [as_array(cupy, array) for array in arrays]
         arguments.check(self.program.inputs, given)
         numbers = {array.data.device_id for array in given if isinstance(array, cupy.ndarray)}
         if len(numbers) > 1:
             problem = f"The arguments lie on different devices: {', '.join(map(str, sorted(numbers)))}."
             raise TargetError(problem, advice="Copy them to one device.")
         with cupy.cuda.Device(*numbers):
-            ready = [_on_device(cupy, array, buffer) for array, buffer in zip(given, self.program.inputs)]
-            results = self._run(device.current(), ready)
+            ready = [on_device(cupy, array, buffer) for array, buffer in zip(given, self.program.inputs)]
+            results = self.run(device.current(), ready)
             for array, copy, buffer in zip(given, ready, self.program.inputs):
                 if buffer in self.program.donated and isinstance(array, np.ndarray):
                     array[...] = copy.get()
             return results if numbers else tuple(x.get() if x.ndim else x.get()[()] for x in results)
 
-    def _run(self, gpu: Device, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    def run(self, gpu: Device, arrays: Sequence[Any]) -> tuple[Any, ...]:
         gpu.enter()
         loaded = self._loaded.get(gpu) or self._loaded.setdefault(gpu, _Loaded(self, gpu))
         return loaded.run(arrays)
+
+    def serial_commands(self, gpu: Device) -> list[Command]:
+        """The command of each step, after a first call. Later calls queue whatever this list then holds, in order."""
+        return self._loaded[gpu].serialised()
 
 
 class _Loaded:
@@ -81,7 +85,7 @@ class _Loaded:
         self._cupy, self._cuda = device.cupy(), device.driver()
         self._outputs = [(buffer.shape, buffer.dtype) for buffer in program.outputs]
         constants = [buffer for each in program.programs for buffer in each.buffers if buffer.role == "constant"]
-        self._constants = [_on_device(self._cupy, np.asarray(buffer.data), buffer) for buffer in constants]
+        self._constants = [on_device(self._cupy, np.asarray(buffer.data), buffer) for buffer in constants]
         if constants:  # A later call may use them on another stream.
             self._cupy.cuda.get_current_stream().synchronize()
 
@@ -100,7 +104,8 @@ class _Loaded:
             n: grid for n, grid in grids.items() if grid.function.name not in edited and tuning.choices(grid)
         }
         self._after = plan.after
-        self._assignment = streams.assign(plan.after, set(range(len(self._steps))) - grids.keys())
+        transfers = {n for n, command in enumerate(self._commands) if isinstance(command, TransferCommand)}
+        self._assignment = streams.assign(plan.after, set(range(len(self._steps))) - grids.keys(), transfers)
         self._events = {step: gpu.event() for waits in self._assignment.waits for step in waits}
         self._boundary = gpu.event() if any(self._assignment.streams) else None
         self._replays = len(self._steps) > 1 and all(isinstance(c, _REPLAYABLE) for c in self._commands)
@@ -124,6 +129,10 @@ class _Loaded:
             self._enqueue(stream)
             self._called = True
         return results
+
+    def serialised(self) -> list[Command]:
+        self._untuned, self._replays, self._boundary = {}, False, None
+        return self._commands
 
     def _enqueue(self, stream: Any) -> None:
         # Inside a capture of the caller's own, nothing may wait for the device or launch a graph.
@@ -185,7 +194,7 @@ def _usual_arch() -> str:
         return nvrtc.DEFAULT_ARCH
 
 
-def _as_array(cupy: Any, x: Any) -> Any:
+def as_array(cupy: Any, x: Any) -> Any:
     if isinstance(x, cupy.ndarray):
         return x
     on_gpu = hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA
@@ -196,7 +205,7 @@ def _is_ready(array: Any) -> bool:
     return bool(array.flags.c_contiguous) and array.data.ptr % VECTOR_BYTES == 0
 
 
-def _on_device(cupy: Any, array: Any, buffer: Buffer) -> Any:
+def on_device(cupy: Any, array: Any, buffer: Buffer) -> Any:
     """The array itself if kernels can read it, and else a dense, aligned copy."""
     if not isinstance(array, cupy.ndarray):
         # Flat, since for rank 0 CuPy would compile and launch a kernel.
@@ -205,8 +214,11 @@ def _on_device(cupy: Any, array: Any, buffer: Buffer) -> Any:
         raise DTypeError(f"An array on the device must be in native byte order, not {array.dtype.str}.")
     if not array.flags.c_contiguous:
         return cupy.ascontiguousarray(array)
-    if _is_ready(array):
-        return array
+    return array if _is_ready(array) else dense_copy(cupy, array)
+
+
+def dense_copy(cupy: Any, array: Any) -> Any:
+    """A copy of an array that is dense already."""
     copy = cupy.ndarray(array.shape, array.dtype)
     copy.data.copy_from_device_async(array.data, array.nbytes)
     return copy

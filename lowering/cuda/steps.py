@@ -12,6 +12,7 @@ from cinn.lowering import memory, registry
 from cinn.lowering.cuda import codegen
 from cinn.lowering.cuda.codegen import Function
 from cinn.lowering.cuda.geometry import RESIDENT_THREADS
+from cinn.lowering.cuda.user_source import UserSource
 from cinn.lowering.kernel import Kernel
 from cinn.lowering.program import Buffer, Launch, LibraryCall, Nested, Pointer, Program
 
@@ -45,6 +46,25 @@ class Grid:
         return any(launch.overwrites for launch in self.launches)
 
 
+@dataclass(eq=False)
+class UserGrid(Grid):
+    """The launch of a user's own kernel, which has no `launches`."""
+
+    call: LibraryCall
+
+    @property
+    def arguments(self) -> list[Pointer]:
+        return [view.start for view in (*self.call.inputs, *self.call.outputs)]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return self.call.reads
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return self.call.writes
+
+
 Step: TypeAlias = Grid | LibraryCall | memory.Placed
 
 
@@ -54,7 +74,7 @@ def plan(program: Program) -> list[Step]:
     steps: list[Step] = []
     for wave in memory.waves(program.instructions):
         instructions = program.instructions[wave.start : wave.stop]
-        steps += [call for call in instructions if isinstance(call, LibraryCall)]
+        steps += [step for call in instructions if isinstance(call, LibraryCall) for step in _called(call)]
         steps += [memory.Placed(nested, plan) for nested in instructions if isinstance(nested, Nested)]
         for group in _groups([launch for launch in instructions if isinstance(launch, Launch)]):
             launches = [launch for run in group.values() for launch in run]
@@ -65,6 +85,15 @@ def plan(program: Program) -> list[Step]:
                 function = together(tuple((kernel, len(run)) for kernel, run in group.items()), in_place)
             steps.append(Grid(function, launches))
     return steps
+
+
+def _called(call: LibraryCall) -> list[Step]:
+    views = (*call.inputs, *call.outputs)
+    source = views and registry.get(call.op, "cuda", views[0].dtype)
+    if not isinstance(source, UserSource):
+        return [call]
+    function = source.function(call)
+    return [UserGrid(function, (), call)] if function.blocks else []
 
 
 def _at_any_depth(steps: Sequence[Step]) -> Iterator[Step]:

@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 MAX_STREAMS = 4
+COMMUNICATION = MAX_STREAMS  # One more stream, so that no kernel queues up behind a wait for other ranks.
 
 
 class Assignment(NamedTuple):
@@ -15,15 +16,16 @@ class Assignment(NamedTuple):
     waits: list[list[int]]
 
 
-def assign(after: Sequence[set[int]], on_caller: Container[int]) -> Assignment:
+def assign(after: Sequence[set[int]], on_caller: Container[int], transfers: Container[int] = ()) -> Assignment:
     """`after` says what each step depends on. The steps in `on_caller` stay on the caller's stream."""
     plan = Assignment([], [])
-    last = [-1] * MAX_STREAMS
-    awaited = [[-1] * MAX_STREAMS for _ in last]  # the latest step of each stream that each stream has waited for
+    last = [-1] * (MAX_STREAMS + 1)
+    awaited = [[-1] * len(last) for _ in last]  # the latest step of each stream that each stream has waited for
     for number, earlier in enumerate(after):
         # Following a dependency on its own stream needs no event. Failing that, take the stream idle for longest.
-        continued = [stream for stream, step in enumerate(last) if step in earlier]
-        stream = 0 if number in on_caller else continued[0] if continued else last.index(min(last))
+        continued = [stream for stream, step in enumerate(last[:MAX_STREAMS]) if step in earlier]
+        stream = 0 if number in on_caller else continued[0] if continued else last.index(min(last[:MAX_STREAMS]))
+        stream = COMMUNICATION if number in transfers else stream
         waits = []
         for step in sorted(earlier, reverse=True):
             other = plan.streams[step]

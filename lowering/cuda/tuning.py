@@ -26,6 +26,8 @@ _winners: binaries.Recent[bytes] = binaries.Recent()
 
 def choices(grid: Grid) -> tuple[Choice, ...]:
     """None, unless the grid is one large kernel that gives the same result when it runs again."""
+    if not grid.launches:
+        return ()
     kernel = grid.launches[0].kernel
     repeatable = not grid.overwrites and set(grid.reads).isdisjoint(grid.writes)
     if len(grid.launches) > 1 or not repeatable or any(isinstance(store, Scatter) for store in kernel.stores):

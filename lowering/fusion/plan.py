@@ -268,7 +268,7 @@ class Plan:
             if node.primitive is MATMUL and view:
                 dense = Strided(x, 0, dense_strides(x.shape))
                 view = access.as_matrices(view, x.shape) or access.as_matrices(dense, x.shape)
-            elif isinstance(node.primitive, Control) and view:
+            elif (isinstance(node.primitive, Control) or node.primitive.takes_dense) and view:
                 view = access.as_dense(view, x)
             assert view is not None
             call.inputs.append(self._in_memory(view, call))

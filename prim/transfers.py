@@ -1,0 +1,93 @@
+"""The movement of one buffer between the ranks: what a collective comes down to, and how MPI does it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from cinn.prim.errors import Location, ShapeError
+from cinn.prim.ir import ArrayType, Primitive, Shape, current_effects
+from cinn.prim.world import world
+
+# The kinds whose input, and those whose result, has a leading axis with one row for each rank.
+DEALING = frozenset({"reduce_scatter", "scatter", "all_to_all"})
+COLLECTING = frozenset({"all_gather", "gather", "all_to_all"})
+# The others move bytes, whatever the dtype.
+REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
+# The kinds that have a result only on the root.
+TO_ROOT = frozenset({"reduce", "gather"})
+
+
+@dataclass(frozen=True)
+class Route:
+    """`op` is sum, prod, max or min. `lines` describe the user's call, and must be the same on all ranks."""
+
+    kind: str
+    lines: tuple[str, ...]
+    op: str = "sum"
+    root: int = 0
+    location: Location | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        return self.kind + f"[{self.op}]" * (self.kind in REDUCING)
+
+    def result_shape(self, shape: Shape) -> Shape:
+        size = world().size
+        if self.kind in DEALING and shape[:1] != (size,):
+            raise ShapeError(f"`{self.kind}` needs a row for each of the {size} ranks, not the shape {shape}.")
+        return (size,) * (self.kind in COLLECTING) + shape[self.kind in DEALING :]
+
+
+class Transfer(Primitive):
+    """It reduces only what both MPI and NCCL can: 32 or 64 bits, floats by sum or product, complex numbers by sum."""
+
+    name = "transfer"
+    takes_dense = True
+
+    def infer(self, x: ArrayType, route: Route) -> ArrayType:
+        return ArrayType(route.result_shape(x.shape), x.dtype)
+
+    def has_effects(self, params: dict[str, Any]) -> bool:
+        return True
+
+    def evaluate(self, x: Any, route: Route) -> Any:
+        result = np.zeros(route.result_shape(x.shape), x.dtype)
+        # A value that only some ranks ask for in mid-trace must not be paired with the others' real collective.
+        tracing = current_effects.get() is not None
+        through_mpi(np.require(x, requirements="CA"), result, route, ", whose value Python needs," * tracing)
+        return result
+
+
+TRANSFER = Transfer()
+
+
+def through_mpi(x: np.ndarray, result: np.ndarray, route: Route, remark: str = "") -> None:
+    """Both arrays are dense."""
+    job, kind = world(), route.kind
+    with job.lock:
+        job.agree((route.lines[0] + remark, *route.lines[1:]), route.location)
+        if not x.size:
+            return
+        given, wanted = (a.reshape(-1).view(a.real.dtype if kind in REDUCING else np.uint8) for a in (x, result))
+        comm, op, is_root = job.comm, getattr(job.mpi, route.op.upper()), job.rank == route.root
+        match kind:
+            case "all_reduce":
+                comm.Allreduce(given, wanted, op)
+            case "reduce":
+                comm.Reduce(given, wanted if is_root else None, op, route.root)
+            case "reduce_scatter":
+                comm.Reduce_scatter_block(given, wanted, op)
+            case "broadcast":
+                if is_root:
+                    wanted[:] = given
+                comm.Bcast(wanted, route.root)
+            case "all_gather":
+                comm.Allgather(given, wanted)
+            case "gather":
+                comm.Gather(given, wanted if is_root else None, route.root)
+            case "scatter":
+                comm.Scatter(given if is_root else None, wanted, route.root)
+            case "all_to_all":
+                comm.Alltoall(given, wanted)
