@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from bench.workloads import Case, normal, row_softmax, standardize
+from examples import gpt2
 
 
 def batch_norm_grad(fw: Any, scale: int) -> Case:
@@ -76,6 +79,20 @@ def attention_grad(fw: Any, scale: int) -> Case:
         return xp.sum((row_softmax(xp, q @ xp.swapaxes(k, 1, 2) / 8.0) @ v) ** 2)
 
     return fw.grad(loss, argnums=(0, 1, 2)), normal(*[(8 * scale, 256, 64)] * 3)
+
+
+def gpt2_decode(fw: Any, scale: int) -> Case:
+    """16 tokens from DistilGPT-2, one at a time, with a cache of 128. It downloads the model, and does not scale."""
+    forward, (weights, config) = gpt2.make_forward(fw), gpt2.load()
+
+    def decode(weights: Any, cache: Any, first: Any) -> Any:
+        def step(state: Any, position: Any) -> Any:
+            logits, cache = forward(weights, *state, position)
+            return (cache, logits.argmax(axis=-1)), logits[0, :100]
+
+        return fw.lax.scan(step, (cache, first), fw.numpy.arange(16))[1]
+
+    return decode, [weights, gpt2.empty_cache(config, 128), np.array([464])]
 
 
 FURTHER = [

@@ -9,7 +9,7 @@ from statistics import geometric_mean
 
 import cinn
 from bench.machine import Machine, Workload, installed
-from bench.more_workloads import FURTHER
+from bench.more_workloads import FURTHER, gpt2_decode
 from bench.report import Report
 from bench.timing import assert_agree, on_host, race, seconds
 from bench.workloads import FUSION_BOUND, WITH_MATMUL
@@ -73,7 +73,9 @@ def further(machine: Machine, report: Report) -> None:
 def loops(machine: Machine, report: Report) -> None:
     from bench.control_programs import PROGRAMS
 
-    speedups = [result["speedup"] for result in _group("Loops", PROGRAMS, machine, report, with_torch=False)]
+    speedups = [
+        result["speedup"] for result in _group("Loops", [*PROGRAMS, gpt2_decode], machine, report, with_torch=False)
+    ]
     report.bar("Loops, against jax.jit", "none under 1×", f"worst {min(speedups):.2f}×", min(speedups) >= 1)
 
 
