@@ -20,7 +20,7 @@ def scan(
 
     `f` is compiled once; `unroll` changes nothing.
     """
-    return staged(lambda init, xs: loops.scan(f, init, xs, length, reverse), init, xs)  # type: ignore[no-any-return]
+    return staged(lambda init, xs: loops.scan(f, init, xs, length, reverse), init, xs)
 
 
 def while_loop(cond_fun: Function, body_fun: Function, init_val: Any, *, max_steps: int | None = None) -> Any:

@@ -91,9 +91,9 @@ def _with_status(
             return node.primitive.listed(node.primitive.bind(*values, **map_subgraphs(node.params, gather_checks)))
         may_hang = statuses and contains(node, lambda inner: inner.primitive is WHILE)
         if may_hang or any(map(has_checks, subgraphs(node))):
-            *results, fault, site = _threaded(node, values, sites, _first(statuses))
-            statuses[:] = [Status(fault, site)]
-            return results
+            results = _threaded(node, values, sites, _first(statuses))
+            statuses[:] = [Status(*results[-2:])]
+            return results[:-2]
         return rebind(node, values)
 
     outputs = interpret(graph, inputs, rule)
@@ -112,7 +112,7 @@ def _threaded(node: Node, inputs: list[Value], sites: dict[Complaint, int], stat
         return switch(inputs[0], [partial(run, branch, inputs[1:], status) for branch in params["branches"]])
     if node.primitive not in (SCAN, WHILE):
         body = build(lambda *xs: run(params["body"], xs[:-2], xs[-2:]), [x.type for x in (*inputs, *status)])
-        return node.primitive.bind(*inputs, *status, **params | {"body": body})  # type: ignore[no-any-return]
+        return node.primitive.bind(*inputs, *status, **params | {"body": body})
     count = params["carries"]
     init, xs, invariants = parts(inputs, count, params.get("scanned", 0))
 

@@ -46,7 +46,7 @@ def _speculative_cost(branch: Graph) -> float:
             return float("inf")
         elif node.primitive not in FREE:
             cost += node.outputs[0].size * operation_cost(node.primitive.name)
-    return cost  # type: ignore[no-any-return]
+    return cost
 
 
 def _as_select(index: Value, results: list[list[Value]]) -> list[Value]:
@@ -68,7 +68,7 @@ def _aligned(inputs: list[Value], params: dict[str, Any], budget: Budget, wide: 
     scanned = range(count, count + params["scanned"])
 
     def excess(row: Value) -> int:
-        return -row.size % max(budget.alignment // row.dtype.itemsize, 1)  # type: ignore[no-any-return]
+        return -row.size % max(budget.alignment // row.dtype.itemsize, 1)
 
     def padded(x: Value, row: Value) -> Value:
         outer = x.shape[: x.ndim - row.ndim]
@@ -82,7 +82,7 @@ def _aligned(inputs: list[Value], params: dict[str, Any], budget: Budget, wide: 
         return [*outputs[:count], *(padded(y, y) for y in outputs[count:])]
 
     if not any(map(excess, (*body.inputs[count : scanned.stop], *body.outputs[count:]))):
-        return SCAN.bind(*inputs, **params)  # type: ignore[no-any-return]
+        return SCAN.bind(*inputs, **params)
     operands, types = list(inputs), body.input_types
     for n in scanned:
         operands[n] = wide[inputs[n]] if inputs[n] in wide else padded(inputs[n], body.inputs[n])

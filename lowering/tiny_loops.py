@@ -128,9 +128,9 @@ class _Writer:
             unusual = any(isinstance(store, Accumulate) for store in kernel.stores) or isinstance(kernel, Repeated)
             if unusual or size * len(kernel.scalars) > _MOST_VISITS or (launch.overwrites and len(kernel.stages) > 1):
                 raise _TooMuch
-            indirect = [x for x in kernel.scalars if isinstance(x, Load) and x.operands]
-            for access in (*indirect, *(store for store in kernel.stores if isinstance(store, Scatter))):
-                self.in_memory.add(launch.arguments[access.param.number].buffer)
+            indirect = [x.param for x in kernel.scalars if isinstance(x, Load) and x.operands]
+            indirect += [store.param for store in kernel.stores if isinstance(store, Scatter)]
+            self.in_memory.update(launch.arguments[param.number].buffer for param in indirect)
         self.rows = set(body.outputs) - set(self.swapped.values())
 
     def instructions(self) -> list[Instruction]:
@@ -225,7 +225,8 @@ class _Writer:
                         self.loaded.pop(buffer, None)
 
     def _values(self, launch: Launch, roots: Sequence[Scalar], point: Point) -> dict[Scalar, Scalar]:
-        b, made = self.b, {}
+        b = self.b
+        made: dict[Scalar, Scalar] = {}
         for x in walk(roots, opaque=Reduced):
             self._count()
             operands = [] if isinstance(x, Reduced) else [made[operand] for operand in x.operands]

@@ -117,7 +117,8 @@ def _outermost(spans: Sequence[Span]) -> list[Span]:
 
 
 def _bytes_at(address: int, nbytes: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
+    memory: Any = (ctypes.c_char * nbytes).from_address(address)
+    return np.frombuffer(memory, np.uint8)
 
 
 def _view(memory: _Memory, view: View) -> np.ndarray:

@@ -90,7 +90,7 @@ class _Pruner:
         if not isinstance(node.primitive, Loop):
             operands = pick(inputs, there)
             graph = build(lambda *values: body(spread(values, there)), [x.type for x in operands])
-            return node.primitive.bind(*operands, **params | {"body": graph})  # type: ignore[no-any-return]
+            return node.primitive.bind(*operands, **params | {"body": graph})
         count = params["carries"]
         end = count + params.get("scanned", 0)
         init, xs = pick(inputs[:count], there), pick(inputs[count:end], there[count:])

@@ -6,11 +6,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import cupy
+import ml_dtypes
 import numpy as np
 import pytest
 
+import cinn
 from cinn.lowering import registry
-from cinn.lowering.cuda import backend, cublas, device, tuning
+from cinn.lowering.cuda import backend, command_list, cublas, device, tuning
 from cinn.lowering.program import Buffer, LibraryCall, Pointer, Program, View
 from cinn.prim import dtypes
 from cinn.prim.constants import constant
@@ -193,7 +195,7 @@ def test_products_reach_cublas_as_strides(calls, dtype):
         return [matmul(a, a_t), matmul(a_t, a), matmul(window, other), matmul(b_t, b)]
 
     a, b = normal(2, 3, 32, 40, dtype=dtype), normal(40, 24, dtype=dtype)
-    tolerance = 4 * float(dtypes.ml_dtypes.finfo(dtype).eps)
+    tolerance = 4 * float(ml_dtypes.finfo(dtype).eps)
     assert_computes(compiled(products, a, b)(*upload(a, b)), products, a, b, tolerance=tolerance)
     assert not calls["cuLaunchKernel"]
 
@@ -274,3 +276,85 @@ def test_edited_kernels_run_on_the_device(monkeypatch, tmp_path):
         backend.target("cuda").compile(program)
     monkeypatch.delenv("CINN_CUSTOM_CODE_PATH")
     assert_same(backend.target("cuda").compile(program)(x)[0], x * 7)
+
+
+def test_a_loop_of_a_fixed_length_never_waits_for_the_device(monkeypatch):
+    def f(x, w, rows):
+        def step(h, row):
+            h = np.tanh(h @ w + np.arange(24.0, dtype=np.float32) * row[np.argmax(row)])
+            return cinn.lax.cond(row[0] > 0, lambda: h / 2, lambda: h), h[0, :3]
+
+        return cinn.lax.scan(step, x, rows, reverse=True)
+
+    arrays = (*square(0), normal(5, 3))
+    run = cinn.jit(f, check_bounds=False)
+    on_device = upload(*arrays)
+    monkeypatch.setattr(command_list.NestedCommand, "_read", None)
+    for _ in range(3):
+        for got, wanted in zip(run(*on_device), cinn.jit(f, target="cpu")(*arrays), strict=True):
+            assert_same(got.get(), wanted, 1e-3)
+
+
+def test_while_loops_branches_and_callbacks_run_in_order_among_other_work(capsys):
+    def f(x, y):
+        def step(state):
+            cinn.debug.print("{}", state[0])
+            return state[0] + 1, cinn.lax.cond(
+                state[0] == 1, lambda: cinn.debug.print("one") or y, lambda: state[1] @ y
+            )
+
+        return cinn.lax.while_loop(lambda state: state[0] < 3, step, (0, x * 2))[1] + (x.T @ x).sum(0)
+
+    x, y = square(0)
+    assert_same(cinn.jit(f)(*upload(x, y)).get(), y @ y + (x.T @ x).sum(0), 1e-4)
+    assert capsys.readouterr().out.split() == ["0", "1", "one", "2"]
+
+
+@needs_double
+def test_a_profile_charges_each_launch_to_its_step(monkeypatch, calls):
+    """On a clock that moves by a millisecond at each launch, and by one more at each event."""
+    driver, readings, ticks = device.driver(), {}, iter(range(10**9))
+    record, elapsed = driver.cuEventRecord, driver.cuEventElapsedTime
+
+    def recording(event, stream):
+        readings[int(event)] = 1000 * calls["cuLaunchKernel"] + next(ticks)
+        return record(event, stream)
+
+    monkeypatch.setattr(driver, "cuEventRecord", recording)
+    monkeypatch.setattr(
+        driver, "cuEventElapsedTime", lambda a, b: (elapsed(a, b)[0], (readings[int(b)] - readings[int(a)]) / 1000)
+    )
+    monkeypatch.setattr("cinn.lowering.cuda.survey.COPIED_BYTES", 4096)
+    monkeypatch.setattr("cinn.lowering.cuda.survey._MOST_PENDING", 3)
+    monkeypatch.setattr("cinn.lowering.report.rows._MOST_CALLS", 3)
+
+    def f(x):
+        x *= 2
+        return cinn.lax.fori_loop(0, 5, lambda _, y: np.tanh(y @ y), x[:8, :8] + 1)
+
+    x = cupy.asarray(np.ones((128, 128), np.float32))
+    report = cinn.profile(f, x)
+    (loop,) = [line for line in report.lines if line.kind == "loop"]
+    figures = {line.kind: (line.runs, round(line.seconds * 1000)) for line in loop.parts[0]}
+    assert figures == {"call": (5, 0), "kernel": (5, 5)} and round(loop.seconds * 1000) == 5
+    assert round(report.seconds * 1000) == sum(round(line.seconds * 1000) for line in report.top)
+    assert report.copy_bandwidth == pytest.approx(2 * 4096 / 1e-6)
+    assert (x.get() == 1).all()
+
+
+def test_a_profile_of_a_replayed_program_times_every_step(monkeypatch):
+    monkeypatch.setattr("cinn.lowering.cuda.survey.COPIED_BYTES", 4096)
+    monkeypatch.setattr("cinn.lowering.report.rows._MOST_CALLS", 3)
+    report = cinn.profile(lambda x: np.tanh(x @ x) @ x, normal(8, 8), target="cuda")
+    assert sum(line.runs for line in report.lines) == 3 and all(line.seconds > 0 for line in report.lines)
+
+
+@needs_double
+def test_a_dropped_function_unloads_its_kernels(calls):
+    gc.collect()
+    f = cinn.jit(lambda x: x * 0.8125)
+    f(*upload(normal(8, 8))).get()
+    before = calls["cuModuleUnload"]
+    del f
+    gc.collect()
+    assert calls["cuModuleUnload"] == before + 1
