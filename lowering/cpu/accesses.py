@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from cinn.lowering.cpu.arithmetic import memory_type
 from cinn.lowering.cpu.emit import Function, Reg, mangled, split_type, vector
 from cinn.lowering.cpu.host import HOST
-from cinn.lowering.kernel import Accumulate, Kernel, Load, Param, Scatter, Store
+from cinn.lowering.kernel import Accumulate, Kernel, Load, Param, Scatter, Store, walk
 from cinn.prim.algebra import Expr, Index, Symbol, stride, symbols
 from cinn.prim.dtypes import DType, bool_
 
@@ -220,7 +220,10 @@ def _store(frame: Frame, store: Store) -> None:
 
 def streams(store: Store) -> bool:
     """Whether a store should bypass the cache, which saves reading each line before it is written."""
-    return HOST.is_x86 and store.param.bulky and type(store) is Store
+    if not (HOST.is_x86 and store.param.bulky and type(store) is Store):
+        return False
+    # A gather instruction among such stores ran about ten times slower than among plain ones.
+    return not any(isinstance(scalar, Load) and scalar.operands for scalar in walk([store.value]))
 
 
 def _stream(f: Function, dtype: DType, address: Reg, raw: Reg) -> None:
