@@ -47,9 +47,17 @@ def scaled_complement(t: Any) -> Any:
     return (1 + 2 * x) * mp.erfc(x) * mp.exp(x * x)
 
 
+def bessel_pieces(order: int, tolerance: float) -> tuple[Any, ...]:
+    def smooth(x: Any) -> Any:
+        return mp.besseli(order, x) * mp.exp(-x) * mp.sqrt(1 + x) * ((1 + x) / x) ** order
+
+    return fit(lambda t: smooth(2 * (1 + t) / (1.5 - t)), tolerance), fit(lambda t: smooth(16 / (1 + t)), tolerance)
+
+
 def main() -> None:
     inverse = {size: [inverse_piece(*p, TOLERANCES[size]) for p in pieces] for size, pieces in INVERSE_PIECES.items()}
     complement = {size: fit(scaled_complement, tolerance) for size, tolerance in TOLERANCES.items()}
+    bessel = {size: [bessel_pieces(n, tolerance) for n in (0, 1)] for size, tolerance in TOLERANCES.items()}
 
     def wrapped(table: Any) -> str:
         return "\n    ".join(textwrap.wrap(repr(table), 100))
@@ -61,7 +69,10 @@ def main() -> None:
         "# variable is (w - middle) * scale for the first, and (sqrt(w) - middle) * scale for the others.\n"
         f"INVERSE_ERF = {wrapped(inverse)}\n\n"
         "# (1 + 2 * x) * erfcx(x), in the variable (x - 4) / (x + 4).\n"
-        f"SCALED_ERFC = {wrapped(complement)}\n"
+        f"SCALED_ERFC = {wrapped(complement)}\n\n"
+        "# For n of 0 and 1, exp(-x) * In(x) * sqrt(1 + x) * ((1 + x) / x)**n: up to 8 in (1.5 * x - 2) / (x + 2), and\n"
+        "# from there in 16 / x - 1.\n"
+        f"BESSEL_I = {wrapped(bessel)}\n"
     )
 
 

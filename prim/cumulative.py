@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
+
+import numpy as np
 
 from cinn.prim import autodiff, dtypes
 from cinn.prim.constants import full
@@ -13,6 +16,7 @@ from cinn.prim.ir import ELEMENTWISE, ArrayType, Dim, Primitive, Tangent, Value
 from cinn.prim.layout import slice_axis, update_slice, with_size
 
 Combine = Callable[[list[Value], list[Value]], Sequence[Value]]
+_LONG_ROW = 256
 
 
 class Cumulative(Primitive):
@@ -29,7 +33,15 @@ class Cumulative(Primitive):
 
     def evaluate(self, x: Any, op: str, axis: int, out: Any = None) -> Any:
         ufunc: Any = ELEMENTWISE[op].function
-        return ufunc.accumulate(x, axis, x.dtype, out)
+        if prod(x.shape[axis + 1 :]) < _LONG_ROW:
+            return ufunc.accumulate(x, axis, x.dtype, out)
+        # NumPy would walk down each column, against the order of memory.
+        out = np.empty(x.shape, x.dtype) if out is None else out
+        rows, results = np.moveaxis(x, axis, 0), np.moveaxis(out, axis, 0)
+        results[0] = rows[0]
+        for earlier, row, result in zip(results, rows[1:], results[1:]):
+            ufunc(earlier, row, out=result)
+        return out
 
     def fold(self, x: Value, op: str, axis: int) -> Value | None:
         return x if x.shape[axis] == 1 or 0 in x.shape else None

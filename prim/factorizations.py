@@ -9,6 +9,7 @@ import numpy as np
 
 from cinn.prim import dtypes
 from cinn.prim import elementwise as e
+from cinn.prim.composite import composite
 from cinn.prim.constants import iota
 from cinn.prim.elementwise import cast, eq, select
 from cinn.prim.errors import UnsupportedError
@@ -17,6 +18,7 @@ from cinn.prim.indexing import gather
 from cinn.prim.ir import ArrayType, Primitive, Tangent, Value, current_location
 from cinn.prim.layout import slice_axis
 from cinn.prim.linalg import (
+    SMALL,
     OnMatrices,
     adjoint,
     as_column,
@@ -26,6 +28,7 @@ from cinn.prim.linalg import (
     each_matrix,
     identity_like,
     offsets,
+    residual,
     solve,
     solve_triangular,
 )
@@ -61,7 +64,15 @@ class Cholesky(OnMatrices):
         return a
 
     def evaluate(self, a: Any, xp: Any = np) -> Any:
-        return each_matrix(lambda a: [xp.linalg.cholesky(a)], self.types_of(a), a, xp=xp)[0]
+        if xp is not np or a.shape[-1] <= SMALL:
+            return each_matrix(lambda a: [xp.linalg.cholesky(a)], self.types_of(a), a, xp=xp)[0]
+        from scipy.linalg.lapack import get_lapack_funcs
+
+        factors, potrf = np.empty(a.shape, a.dtype), get_lapack_funcs("potrf", dtype=a.dtype)
+        for index in np.ndindex(a.shape[:-2]):
+            upper, failed = potrf(a[index].T)
+            factors[index] = np.nan if failed else upper.T
+        return factors
 
     def tangent(self, tangents: Sequence[Value], factor: Value, a: Value) -> Value:
         inner = solve_triangular(factor, divide_on_right(tangents[0], adjoint(factor), False), True)
@@ -276,3 +287,16 @@ class RowOrder(Primitive):
 
 
 CHOLESKY, EIGH, EIG, QR, SVD, LU, ROW_ORDER = Cholesky(), Eigh(), Eig(), Qr(), Svd(), Lu(), RowOrder()
+
+
+@composite
+def solve_by_lu(a: Value, b: Value) -> Value:
+    """As `solve`, in steps, so that a solution and its derivatives come to share one factorisation."""
+    factors, pivots = LU.bind(a)
+    halfway = solve_triangular(factors, permuted_rows(b, ROW_ORDER.bind(pivots, rows=a.shape[-1])), True, True)
+    return solve_triangular(factors, halfway, False)
+
+
+@solve_by_lu.tangent
+def _(tangents: Sequence[Tangent], x: Value, a: Value, b: Value) -> Value:
+    return solve_by_lu(a, residual(tangents[0], tangents[1], x))

@@ -20,6 +20,9 @@ from cinn.prim.ir import ArrayType, Dim, Primitive, Tangent, Value
 from cinn.prim.layout import all_batched, broadcast_to, concatenate, move_axis, reshape, same_dtype, slice_axis
 from cinn.prim.reductions import matmul, matrix_transpose, reduce
 
+# Up to this size NumPy's loop over a stack is quickest. Larger matrices go to SciPy, which computes in single precision
+# too, and whose BLAS has threads of its own that fight with NumPy's if the two take turns.
+SMALL = 32
 LAPACK = dtypes.INEXACT - dtypes.HALF
 
 
@@ -109,7 +112,7 @@ class OnMatrices(Primitive):
         return [x, *rest] if self.multiple else x
 
 
-def _residual(da: Tangent, db: Tangent, x: Value) -> Value:
+def residual(da: Tangent, db: Tangent, x: Value) -> Value:
     """The right-hand side whose solution is the tangent of `x`."""
     if da is None:
         assert db is not None
@@ -134,7 +137,7 @@ class Solve(OnMatrices):
         return each_matrix(routine, self.types_of(a, b), a, b, xp=xp)
 
     def tangent(self, tangents: Sequence[Tangent], results: Any, a: Value, b: Value) -> list[Tangent]:
-        return [solve(a, _residual(tangents[0], tangents[1], results[0])), None]
+        return [solve(a, residual(tangents[0], tangents[1], results[0])), None]
 
     def transpose(self, cotangents: Any, linear: Sequence[bool], a: Value, b: Value) -> Sequence[Tangent]:
         return super().transpose() if linear[0] else [None, solve(matrix_transpose(a), cotangents[0])]
@@ -154,7 +157,7 @@ class SolveTriangular(OnMatrices):
 
         size = a.shape[-1]
         x = np.array(b)
-        if a.size > size**3 and size <= 32:  # Many small matrices: one step for each row, and not for each matrix.
+        if a.size > size**3 and size <= SMALL:  # Many small matrices: one step for each row, and not for each matrix.
             for row in range(size) if lower else reversed(range(size)):
                 done = slice(row) if lower else slice(row + 1, size)
                 x[..., row, :] -= np.einsum("...j,...jk->...k", a[..., row, done], x[..., done, :])
@@ -169,7 +172,7 @@ class SolveTriangular(OnMatrices):
         da, db = tangents
         if da is not None:
             da = e.select(offsets(a) <= -unit if lower else offsets(a) >= int(unit), da, 0)
-        return solve_triangular(a, _residual(da, db, x), lower, unit)
+        return solve_triangular(a, residual(da, db, x), lower, unit)
 
     def transpose(
         self, cotangent: Value, linear: Any, a: Value, b: Value, lower: bool, unit: bool

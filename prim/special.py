@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cinn.prim import elementwise as e
+from cinn.prim.composites.bessel import first_order_over_x
 from cinn.prim.composites.gamma import digamma, log_beta
-from cinn.prim.composites.normal import polynomial
 from cinn.prim.constants import full_like
 from cinn.prim.dtypes import COMPLEX, DType, float64
 from cinn.prim.elementwise import cast, eq, select
@@ -67,24 +67,6 @@ def special(function: str, *operands: Operand) -> Value:
     assert isinstance(like, Value)
     inputs = [broadcast_to(x, like.shape) if isinstance(x, Value) else full_like(like, x) for x in operands]
     return SPECIAL.bind(*inputs, function=function, dtypes=(like.dtype,))[0]  # type: ignore[no-any-return]
-
-
-def _over_x(y: Value, x: Value, sign: int) -> Value:
-    """`y / x` for the Bessel function J1 (`sign` -1) or I1, by its series where that would lose its derivatives."""
-    near = e.abs_(x) < 0.1
-    quarter = select(near, x, 0) * select(near, x, 0) * (sign / 4)
-    series = polynomial(quarter, [0.5 / (math.factorial(k) * math.factorial(k + 1)) for k in range(5, -1, -1)])
-    return select(near, series, y / select(near, 1, x))
-
-
-def _sign(x: Value) -> Value:
-    return select(x > 0, 1, select(x < 0, -1, full_like(x, 0)))
-
-
-def _scaled_i1_slope(x: Value, y: Value) -> Value:
-    near = e.abs_(x) < 0.1
-    ratio = _over_x(y, x, 1) * e.exp(select(near, -_sign(x) * x, 0))
-    return special("i0e", x) - _sign(x) * y - ratio
 
 
 def _power_log(exponent: Value, x: Value) -> Value:
@@ -152,12 +134,8 @@ _SLOPES: dict[str, Sequence[Callable[..., Value] | None]] = {
     "dawsn": [lambda x, y: 1 - 2 * x * y],
     "wofz": [lambda z, y: 1j * _ERF_SCALE - 2 * z * y],
     "spence": [lambda x, y: e.log(x) / (1 - x)],
-    "i0": [lambda x, y: special("i1", x)],
-    "i1": [lambda x, y: special("i0", x) - _over_x(y, x, 1)],
-    "i0e": [lambda x, y: special("i1e", x) - _sign(x) * y],
-    "i1e": [_scaled_i1_slope],
     "j0": [lambda x, y: -special("j1", x)],
-    "j1": [lambda x, y: special("j0", x) - _over_x(y, x, -1)],
+    "j1": [lambda x, y: special("j0", x) - first_order_over_x(y, x, -1, full_like(x, 1))],
     "y0": [lambda x, y: -special("y1", x)],
     "y1": [lambda x, y: special("y0", x) - y / x],
     "k0": [lambda x, y: -special("k1", x)],

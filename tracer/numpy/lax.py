@@ -14,6 +14,7 @@ from cinn.prim.algebra import product
 from cinn.prim.composite import composite
 from cinn.prim.composites import arithmetic, gamma, neural, normal
 from cinn.prim.composites.arithmetic import widen
+from cinn.prim.composites.bessel import bessel_i
 from cinn.prim.constants import iota
 from cinn.prim.convolution import spaced
 from cinn.prim.cumulative import flipped
@@ -61,7 +62,7 @@ def _of_floats(name: str, formula: Callable[..., Value]) -> None:
 for _name, _formula in {
     **{"erf": e.erf, "erfc": e.erfc, "erf_inv": normal.erfinv, "lgamma": e.lgamma, "digamma": gamma.digamma},
     **{"logistic": neural.sigmoid},
-    **{ours: functools.partial(special, theirs) for ours, theirs in (("bessel_i0e", "i0e"), ("bessel_i1e", "i1e"))},
+    **{f"bessel_i{order}e": functools.partial(bessel_i, order=order, scaled=True) for order in (0, 1)},
     **{ours: functools.partial(special, theirs) for ours, theirs in (("igamma", "gammainc"), ("igammac", "gammaincc"))},
     **{ours: functools.partial(special, theirs) for ours, theirs in (("betainc", "betainc"), ("zeta", "_zeta"))},
 }.items():

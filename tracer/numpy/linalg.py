@@ -17,7 +17,7 @@ from cinn.prim.composites.statistics import squared_modulus
 from cinn.prim.constants import full
 from cinn.prim.elementwise import cast, eq, ne, select
 from cinn.prim.errors import DTypeError, LinAlgError, ShapeError, UnsupportedError
-from cinn.prim.factorizations import CHOLESKY, EIG, EIGH, QR, SVD
+from cinn.prim.factorizations import CHOLESKY, EIG, EIGH, LU, QR, SVD, solve_by_lu
 from cinn.prim.fourier import scaled
 from cinn.prim.ir import Value
 from cinn.prim.linalg import adjoint, as_column, as_row, hermitian_part, identity_like, offsets
@@ -103,16 +103,27 @@ def _has_nan(x: Value, rank: int) -> Value:
     return reduce("or", ne(x, x), range(x.ndim - rank, x.ndim))
 
 
+def _as_precise_as_numpy(strict: bool, x: Value) -> Value:
+    """NumPy calls LAPACK in double precision, whatever it is given."""
+    return cast(x, np.result_type(x.dtype, np.float64)) if strict else x
+
+
 @in_both_styles("linalg.solve")
 def solve(strict: bool, a: Value, b: Value) -> Value:
     if a.ndim == 2 and b.ndim > 2:  # One factorisation serves all the right-hand sides.
         columns = layout.move_axis(b, -2, 0)
         x = solve(strict, a, layout.reshape(columns, (b.shape[-2], math.prod(columns.shape[1:]))))
         return layout.move_axis(layout.reshape(x, columns.shape), 0, -2)
-    x, singular = linalg.SOLVE.bind(*system(a, b, b.ndim == 1))
+    vector = b.ndim == 1
+    a, b = system(a, b, vector)
+    if a.shape[-1] <= linalg.SMALL:
+        x, singular = linalg.SOLVE.bind(a, b)
+    else:
+        a, wide = _as_precise_as_numpy(strict, a), _as_precise_as_numpy(strict, b)
+        x, singular = cast(solve_by_lu(a, wide), b.dtype), eq(linalg.diagonal(LU.bind(a)[0]), 0)
     if strict:
         checks.require(~singular, "Singular matrix", LinAlgError)
-    return solution(x, b.ndim == 1)
+    return solution(x, vector)
 
 
 @in_both_styles("linalg.inv")
@@ -121,7 +132,7 @@ def inv(strict: bool, a: Value) -> Value:
 
 
 def lower_factor(strict: bool, a: Value) -> Value:
-    factor = CHOLESKY.bind(a)
+    factor = cast(CHOLESKY.bind(_as_precise_as_numpy(strict, a)), a.dtype)
     if strict:
         checks.require(
             _has_nan(a, 2) | ~_has_nan(linalg.diagonal(factor), 1), "Matrix is not positive definite", LinAlgError

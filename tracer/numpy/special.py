@@ -12,6 +12,7 @@ from cinn.prim import elementwise as e
 from cinn.prim.composite import composite
 from cinn.prim.composites import arithmetic, gamma, neural, normal
 from cinn.prim.composites.arithmetic import widen
+from cinn.prim.composites.bessel import bessel_i
 from cinn.prim.composites.statistics import spread
 from cinn.prim.constants import full_like, iota, uniform_value
 from cinn.prim.elementwise import cast, eq, ne, select
@@ -71,6 +72,9 @@ for _names, _on_reals in {
     **{"log1p": e.log1p, "expm1": e.expm1, "exp2": e.exp2, "cbrt": e.cbrt},
 }.items():
     _kernel(*_names.split())(_on_reals)
+for _order in (0, 1):
+    _kernel(f"i{_order}")(functools.partial(bessel_i, order=_order, scaled=False))
+    _kernel(f"i{_order}e")(functools.partial(bessel_i, order=_order, scaled=True))
 
 
 @_kernel("log_expit")
@@ -180,7 +184,7 @@ def _factorial_in_double(n: Value, exact: bool = False) -> Value:
 
 @function("i0")
 def i0(x: Value) -> Value:
-    return cast(special("i0", *floats(x)), inexact(x).dtype)
+    return cast(bessel_i(*floats(x), order=0, scaled=False), inexact(x).dtype)
 
 
 @function("scipy.special.logsumexp", "nn.logsumexp")

@@ -33,6 +33,14 @@ def from_scipy(name, call, args, prepare=dominant, dtypes=("float64",), order=1)
 
 ROWS = [
     row("solve", "2,4,4 4"),
+    Op(
+        "large solve",
+        lambda xp, a, b: xp.linalg.solve(a / 9 + xp.eye(33)[::-1] * 5, b),
+        "33,33 33",
+        ("float64",),
+        ulps=64,
+    ),
+    row("cholesky", "33,33", positive, order=0),
     row("inv", "3,3"),
     row("cholesky", prepare=positive),
     row("det"),

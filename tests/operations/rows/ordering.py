@@ -31,6 +31,7 @@ ROWS = [
     as_in_jax("top_k long", lambda fw, x: fw.lax.top_k(x, 3), ["a,90"], KINDS, order=0),
     as_in_jax("sort_key_val", lambda fw, x, y: fw.lax.sort_key_val(x, y, 0), ["a,b", "a,b"], KINDS),
     Op("cumsum", lambda xp, x: xp.cumsum(x, 0), dtypes=MORE, special=True),
+    Op("cumsum of long rows", lambda xp, x: x.cumsum(1), "2,3,256", ("int32",)),
     Op("cumsum flat", lambda xp, x: x.cumsum(), dtypes=("float32",)),
     Op("cumprod", lambda xp, x: xp.cumprod(x * (abs(x) > 0.5), 1), "a,5", MORE),
     Op("cumulative_sum", lambda xp, x: xp.cumulative_sum(x, axis=1, include_initial=True), dtypes=KINDS),
