@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from cinn.lowering.in_place import copied, renamed
 from cinn.lowering.kernel import Load, Store, walk
 from cinn.lowering.program import Buffer, Instruction, Launch, LibraryCall, Pointer, Program
 from cinn.lowering.target import Executable
-from cinn.lowering.traffic import instruction_bytes
 from cinn.prim.algebra import Index
 
 _WORTH_REUSING = 1 << 14  # Bytes below which a fresh array costs less than the checks that reuse needs.
@@ -39,32 +39,26 @@ def donate(program: Program, aliases: Mapping[int, int]) -> tuple[Program, dict[
             continue
         if not all(isinstance(steps[number], Launch) for number in writes):
             continue
-        copy = writes[:1] if _is_copy(steps[writes[0]], old) else []
+        copy = writes[:1] if copied(steps[writes[0]]) is old else []
         first = next(iter(writes[len(copy) :]), len(steps))
         if all(number < first or (number == first and _reads_first(steps[first], old, new)) for number in readers[old]):
             honoured[output] = input_
             dropped.update(copy)
     if not honoured:
         return program, {}
-    moves = {program.outputs[output]: program.inputs[input_] for output, input_ in honoured.items()}
-    kept = tuple(_moved(step, moves) for number, step in enumerate(steps) if number not in dropped)
+    moves = {program.outputs[output]: Pointer(program.inputs[input_]) for output, input_ in honoured.items()}
+    donated = frozenset(start.buffer for start in moves.values())
+    kept = tuple(renamed(step, moves) for number, step in enumerate(steps) if number not in dropped)
+    for step in kept:
+        if isinstance(step, Launch) and not donated.isdisjoint(step.writes):
+            step.overwrites = True
     outputs = tuple(y for y in program.outputs if y not in moves)
-    return replace(program, outputs=outputs, instructions=kept, donated=frozenset(moves.values())), honoured
+    return replace(program, outputs=outputs, instructions=kept, donated=donated), honoured
 
 
 def _place(launch: Launch, access: Load | Store) -> tuple[Buffer, Index, int]:
     buffer, offset = launch.arguments[access.param.number]
     return buffer, access.index * access.param.dtype.itemsize + offset, access.param.dtype.itemsize
-
-
-def _is_copy(step: Instruction, source: Buffer) -> bool:
-    """Whether all that the step does is to copy the whole of `source`."""
-    assert isinstance(step, Launch)
-    store, *others = step.kernel.stores
-    load = store.value
-    if others or type(store) is not Store or not isinstance(load, Load) or load.operands:
-        return False
-    return _place(step, load) == (source, *_place(step, store)[1:]) and instruction_bytes(step) == 2 * source.nbytes
 
 
 def _reads_first(step: Instruction, old: Buffer, new: Buffer) -> bool:
@@ -81,18 +75,6 @@ def _reads_first(step: Instruction, old: Buffer, new: Buffer) -> bool:
         loads = (x for x in walk([store.value]) if isinstance(x, Load) and not x.operands and x not in later)
         early.update(load for load in loads if _place(step, load) == place)
     return all(x in early for x in step.kernel.scalars if isinstance(x, Load) and _place(step, x)[0] is old)
-
-
-def _moved(step: Any, moves: Mapping[Buffer, Buffer]) -> Instruction:
-    def pointer(old: Pointer) -> Pointer:
-        return Pointer(moves.get(old.buffer, old.buffer), old.offset)
-
-    if isinstance(step, Launch):
-        overwrites = step.overwrites or any(buffer in moves for buffer in step.writes)
-        return replace(step, arguments=tuple(map(pointer, step.arguments)), overwrites=overwrites)
-    if isinstance(step, LibraryCall):
-        return replace(step, inputs=tuple(view._replace(start=pointer(view.start)) for view in step.inputs))
-    return step  # type: ignore[no-any-return]
 
 
 class Donating:

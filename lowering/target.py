@@ -5,10 +5,13 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from cinn.lowering.program import Program
 from cinn.prim.errors import TargetError
+
+if TYPE_CHECKING:
+    from cinn.lowering.report.rows import Survey
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Budget:
     parts: int  # the most parts that a column accumulator is dealt out to
     max_params: int
     max_scalars: int
+    short_loop: int = 4  # the longest loop of an elementwise kernel that may be unrolled
     alignment: int = 1  # the bytes that a kernel's pointers are a multiple of, beyond their dtype's needs
 
 
@@ -54,6 +58,9 @@ class Target(Protocol):
 
     def compile(self, program: Program) -> Executable:
         """Needs no device until the result is called."""
+
+    def survey(self, program: Program) -> Survey:
+        """The steps that the target makes of the program, for `explain` and `profile`."""
 
 
 # Each module has `target(name, arch)`, and is imported when it is first asked for.

@@ -17,7 +17,9 @@ from cinn.prim.dtypes import DType, bool_
 if TYPE_CHECKING:
     from cinn.lowering.cpu.frame import Frame
 
-MAX_INTERLEAVING = 4
+LOOKAHEAD = 2048  # Bytes by which prefetches run ahead; the processor's own stop at the end of each page.
+MAX_INTERLEAVING = 4  # The widest stride at which picking from whole vectors always beats one access per lane.
+_MAX_RECORD = 16  # The widest at which it does when most of the elements in between are wanted too.
 
 
 def _variable_part(index: Index) -> tuple[Index, int]:
@@ -34,6 +36,12 @@ class Patterns:
             if isinstance(scalar, Load) and not scalar.mask and not scalar.operands:
                 variable, constant = _variable_part(scalar.index)
                 self.offsets[scalar.param, variable].add(constant)
+
+    def fills(self, load: Load, step: int) -> bool:
+        """Whether the load and its neighbours, at this stride, want enough of memory for it to be read whole."""
+        variable, constant = _variable_part(load.index)
+        neighbours = sum(abs(offset - constant) < step for offset in self.offsets[load.param, variable])
+        return 0 < step <= MAX_INTERLEAVING or (0 < step <= _MAX_RECORD and 2 * neighbours > step)
 
 
 def ramp(element: str, lanes: int) -> Reg:
@@ -126,7 +134,7 @@ def load(frame: Frame, scalar: Load) -> Reg:
         base = _addresses(frame, param, index) if step != 0 else address_of(frame, param, index)
         return read(f, dtype, f.address(element, base, offset), lanes, mask)
     if step not in (1, -1):
-        if step and 0 < step <= MAX_INTERLEAVING and not mask and not offset:
+        if step and not mask and not offset and frame.patterns.fills(scalar, step):
             return _from_memory(f, dtype, _deinterleaved(frame, scalar, step))
         addresses = _addresses(frame, param, index)
         if offset:
@@ -152,7 +160,10 @@ def _deinterleaved(frame: Frame, scalar: Load, step: int) -> Reg:
         pieces = []
         for start in range(0, count, lanes):
             mask = first_lanes(count - start, lanes) if count - start < lanes else None
-            pieces.append(_read(f, scalar.dtype, address_of(frame, param, variable + first + start), lanes, mask))
+            address = address_of(frame, param, variable + first + start)
+            pieces.append(_read(f, scalar.dtype, address, lanes, mask))
+            if param.bulky:
+                prefetch(f, f.address("i8", address, LOOKAHEAD), 1)
         frame.memo[param, variable, first] = _joined(f, pieces)
     joined = frame.memo[param, variable, first]
     return f.shuffle(joined, joined, [constant - first + lane * step for lane in range(lanes)])
@@ -168,7 +179,7 @@ def _joined(f: Function, pieces: Sequence[Reg]) -> Reg:
 
 
 def is_interleaved(index: Index, along: Symbol) -> bool:
-    return 1 < (stride(index, along) or 0) <= MAX_INTERLEAVING
+    return 1 < (stride(index, along) or 0) <= _MAX_RECORD
 
 
 def stores(frame: Frame, statements: Sequence[Store]) -> None:
@@ -199,7 +210,7 @@ def _interleave(frame: Frame, group: Sequence[Store]) -> None:
     picks = [phase * lanes + lane for lane in range(lanes) for phase in range(len(group))]
     for start in range(0, len(picks), lanes):
         piece = f.shuffle(joined, joined, picks[start : start + lanes])
-        _write(f, param.dtype, address_of(frame, param, index + start), piece, None)
+        _write_whole(f, group[0], address_of(frame, param, index + start), piece)
 
 
 def _store(frame: Frame, store: Store) -> None:
@@ -212,8 +223,8 @@ def _store(frame: Frame, store: Store) -> None:
         value, mask = _reversed(f, value), mask and _reversed(f, mask)
     if isinstance(store, Accumulate):
         (value,) = frame.combine(store.combiner, [read(f, param.dtype, address, lanes, mask)], [value])
-    if step == 1 and not mask and streams(store) and lanes * param.dtype.itemsize >= HOST.vector_bytes:
-        _stream(f, param.dtype, address, _to_memory(f, param.dtype, value))
+    if step == 1 and not mask:
+        _write_whole(f, store, address, _to_memory(f, param.dtype, value))
     else:
         write(f, param.dtype, address, value, mask)
 
@@ -226,7 +237,11 @@ def streams(store: Store) -> bool:
     return not any(isinstance(scalar, Load) and scalar.operands for scalar in walk([store.value]))
 
 
-def _stream(f: Function, dtype: DType, address: Reg, raw: Reg) -> None:
+def _write_whole(f: Function, store: Store, address: Reg, raw: Reg) -> None:
+    dtype = store.param.dtype
+    if not streams(store) or split_type(raw.type)[1] * dtype.itemsize < HOST.vector_bytes:
+        _write(f, dtype, address, raw, None)
+        return
     excess = f.binary("and", f.convert("ptrtoint", address, "i64"), HOST.vector_bytes - 1)
     label = f.fresh("stream")
     f.do(f"br {f.compare('icmp eq', excess, 0)}, label %{label}, label %{label}.cached")
@@ -234,7 +249,7 @@ def _stream(f: Function, dtype: DType, address: Reg, raw: Reg) -> None:
     f.do(f"store {raw}, {address}, align {HOST.vector_bytes}, !nontemporal !{{i32 1}}")
     f.do(f"br label %{label}.end")
     f.start(f"{label}.cached")
-    f.do(f"store volatile {raw}, {address}, align {dtype.itemsize}")
+    f.do(f"store volatile {raw}, {address}, align {dtype.itemsize}")  # Or LLVM might merge the two stores.
     f.do(f"br label %{label}.end")
     f.start(f"{label}.end")
 

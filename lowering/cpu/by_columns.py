@@ -11,7 +11,7 @@ from cinn.lowering.cpu.arithmetic import memory_type
 from cinn.lowering.cpu.emit import Reg
 from cinn.lowering.cpu.frame import Frame, State
 from cinn.lowering.cpu.host import HOST
-from cinn.lowering.cpu.sweep import LOOKAHEAD, Scratch, lanes_for, needs_whole_vectors, streamed_loads, sweep, work
+from cinn.lowering.cpu.sweep import Scratch, lanes_for, needs_whole_vectors, streamed_loads, sweep, work
 from cinn.lowering.kernel import Accumulate, Apply, Kernel, Load, Reduction, Scalar, Stage, points, walk
 from cinn.prim import dtypes
 from cinn.prim.algebra import Symbol, flatten, stride
@@ -128,7 +128,7 @@ class ByColumns:
         if len(alike) == 1 or not kernel.rows or 4 * row_bytes > HOST.l2_bytes:
             earlier = set(walk(root for n, roots in alike.items() if n < number for root in roots))
             new = set(walk(alike[number], earlier))
-            return [(load, LOOKAHEAD // load.dtype.itemsize, 1) for load in loads if load in new]
+            return [(load, accesses.LOOKAHEAD // load.dtype.itemsize, 1) for load in loads if load in new]
         # While a row is worked on in cache, memory would be idle. So the next row is fetched meanwhile, each array
         # by the stage that has most time to spare.
         spare = {n: work(roots, {*self.kept[n], *self._outside(columns[-1])}) + 1.0 for n, roots in alike.items()}

@@ -11,7 +11,7 @@ from cinn.lowering.cpu.arithmetic import memory_type
 from cinn.lowering.cpu.emit import Reg, i64, vector
 from cinn.lowering.cpu.frame import Frame, State
 from cinn.lowering.cpu.host import HOST
-from cinn.lowering.cpu.sweep import LOOKAHEAD, Scratch, lanes_for, needs_whole_vectors, streamed_loads, sweep
+from cinn.lowering.cpu.sweep import Scratch, lanes_for, needs_whole_vectors, streamed_loads, sweep
 from cinn.lowering.kernel import Kernel, Load, Reduced, Reduction, Scalar, Stage, points, walk
 from cinn.prim import dtypes
 from cinn.prim.algebra import Symbol, stride
@@ -224,7 +224,7 @@ class ByRows:
         """How many elements beyond a load lies the one that it will reach a little later."""
         if self.crosswise:
             return (stride(load.index, self.crosswise) or 0) * self.lanes
-        ahead = LOOKAHEAD // load.dtype.itemsize
+        ahead = accesses.LOOKAHEAD // load.dtype.itemsize
         step = stride(load.index, stage.columns[-1]) if stage.columns and self.tiles > 1 else None
         return step * -(-ahead // self.tile) if step else ahead
 

@@ -31,6 +31,7 @@ BUDGET = Budget(
     parts=min(16 * _CORES, 256),
     max_params=48,
     max_scalars=512,
+    short_loop=7,
 )
 
 

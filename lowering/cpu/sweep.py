@@ -17,8 +17,6 @@ from cinn.prim.dtypes import DType
 
 Body = Callable[[Frame, State], State]
 
-LOOKAHEAD = 2048  # Bytes by which prefetches run ahead; the processor's own stop at the end of each page.
-
 
 def lanes_for(kernel: Kernel, extent: int) -> int:
     """A register's worth of the narrowest type that the kernel computes in, but no more than `extent` needs."""

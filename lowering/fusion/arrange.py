@@ -177,7 +177,7 @@ def _short_loops(
 ) -> list[Symbol]:
     """The short loops that would waste vector lanes, decide a choice, or repeat costly work."""
     every = [*rows, *(symbol for space in spaces for symbol in space)]
-    long = {symbol for symbol in every if symbol.extent > SHORT}
+    long = {symbol for symbol in every if symbol.extent > (SHORT if spaces else budget.short_loop)}
     if len(long) in (0, len(every)):
         return []
     positions = [substitute(position, renaming) for position in survey.positions]
@@ -188,7 +188,8 @@ def _short_loops(
         copies = points(chosen) * symbol.extent
         if symbol in long or copies > _MAX_UNROLLING or copies * nest.operations > 2 * budget.max_scalars:
             continue
-        innermost = any(stride(position, symbol) in (1, -1) and symbols(position) & long for position in positions)
+        steps = (abs(stride(position, symbol) or 0) for position in positions if symbols(position) & long)
+        innermost = any(0 < step <= points(chosen) for step in steps)
         if innermost or symbol in choices or any(symbol not in depends and depends & long for depends in costly):
             chosen.append(symbol)
     return chosen

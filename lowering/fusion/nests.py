@@ -16,7 +16,7 @@ from cinn.prim.ir import Node, Value
 
 SMALL = 4096  # Points below which the order of memory accesses does not matter.
 _SEARCH_LIMIT = 256  # Steps that a search for a dependency may visit before it assumes one.
-_ACROSS_LENGTH = 1024  # The longest columns that are read again while still in cache.
+_ACROSS_LENGTH = 256  # The longest columns that are read again while still in cache.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -122,7 +122,7 @@ class Joiner:
             across = consumer.across if consumer.rows is not None else self._innermost(consumer) in pairs
             if columns > SHORT and across != reduction.across:
                 return "it runs through memory in another order than its reader"
-            if columns > SHORT and longest > (_ACROSS_LENGTH if across else self.budget.row_points):
+            if columns > SHORT and longest > (min(_ACROSS_LENGTH, 4 * length) if across else self.budget.row_points):
                 return "its rows are too long to keep on chip"
             if columns > SHORT and starves(rows, longest, across, self.budget):
                 return "it has too few rows to keep the machine busy"
