@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from cinn._devices import device_put as device_put
     from cinn._jit import jit as jit
     from cinn._jit import make_graph as make_graph
+    from cinn._reports import explain as explain
+    from cinn._reports import profile as profile
     from cinn._shapes import ShapeDtypeStruct as ShapeDtypeStruct
     from cinn._shapes import eval_shape as eval_shape
     from cinn._transforms import grad as grad
@@ -36,6 +38,7 @@ _NAMES = {
     "cinn._derivatives": ("checkpoint", "custom_jvp", "custom_vjp", "hessian", "jacfwd", "jacrev", "linearize"),
     "cinn._devices": ("block_until_ready", "device_put"),
     "cinn._jit": ("jit", "make_graph"),
+    "cinn._reports": ("explain", "profile"),
     "cinn._shapes": ("ShapeDtypeStruct", "eval_shape"),
     "cinn._transforms": ("grad", "jvp", "value_and_grad", "vjp", "vmap"),
     "cinn.lowering.compiler": ("Compiler",),

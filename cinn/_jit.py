@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cinn._compiling import choose_target, compiler, jit_is_disabled, lower_anew
+from cinn._retracing import RetraceWatch
 from cinn._shapes import with_arrays
 from cinn.prim.errors import DTypeError, UnsupportedError
 from cinn.prim.graph import Graph
@@ -87,6 +88,7 @@ class Jitted:
     def clear_cache(self) -> None:
         self._last: Run = _miss
         self._entries: OrderedDict[Any, list[_Entry]] = OrderedDict()
+        self._watch = RetraceWatch(self._function)
         self._hits = self._misses = self._kernels_compiled = 0
 
     def cache_info(self) -> CacheInfo:
@@ -148,6 +150,7 @@ class Jitted:
         if len(self._entries) > _MOST_SIGNATURES:
             self._entries.popitem(last=False)
         self._last = entry.run
+        self._watch.note(traced, args, kwargs, _at(self._static, len(args)))
         return entry, executable
 
     def trace(self, /, *args: Any, **kwargs: Any) -> TracedCall:

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from cinn.lowering import printing, source_override
@@ -20,6 +20,9 @@ from cinn.lowering.target import Executable, Target, find_target
 from cinn.lowering.traffic import bytes_moved
 from cinn.prim.graph import Graph
 from cinn.prim.passes import decompose, simplify
+
+if TYPE_CHECKING:
+    from cinn.lowering.report.rows import Survey
 
 RECENT_PROGRAMS = 256
 RECENT_BYTES = 256 << 20  # of their constants
@@ -42,55 +45,58 @@ class Lowered:
     """A graph as kernels and library calls for one target. Nothing here needs a device."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        self._graph, self._target = graph, target
+        self._graph, self._target, self.target_name = graph, target, target.name
         with _collector_paused():
-            self._program, self._donations = donate(lower(graph, target.budget), graph.aliases)
+            self.program, self._donations = donate(lower(graph, target.budget), graph.aliases)
         self._compiled: dict[Hashable, Executable] = {}
 
     @property
     def kernels(self) -> list[Kernel]:
         """The distinct kernels. Each has a `name`."""
-        return self._program.kernels
+        return self.program.kernels
 
     @property
     def instructions(self) -> list[Instruction]:
         """The kernel launches and library calls of one call, in a valid order."""
-        return list(self._program.instructions)
+        return list(self.program.instructions)
 
     @cached_property
     def bytes_moved(self) -> int:
         """What the instructions read from and write to memory, counting an element once per instruction."""
-        return bytes_moved(self._program)
+        return bytes_moved(self.program)
 
     @cached_property
     def constant_bytes(self) -> int:
-        buffers = {buffer for program in self._program.programs for buffer in program.buffers}
+        buffers = {buffer for program in self.program.programs for buffer in program.buffers}
         return sum(buffer.nbytes for buffer in buffers if buffer.role == "constant")
 
     @cached_property
     def source(self) -> str:
         """CUDA C or LLVM IR."""
-        return self._target.source(self._program)
+        return self._target.source(self.program)
 
     def as_text(self) -> str:
         """The primitive graph, the instructions, the kernels, and why values between kernels are stored."""
         sections = {
             "primitive graph": [str(simplify(decompose(self._graph)))],
-            "instructions": printing.instruction_lines(self._program),
+            "instructions": printing.instruction_lines(self.program),
             "kernels": [f"kernel {kernel.name}{kernel.text}" for kernel in self.kernels],
-            "not fused": self._program.refusals,
+            "not fused": self.program.refusals,
         }
         return "\n\n".join("\n".join([f"# {name}", *lines]) for name, lines in sections.items() if lines)
 
     def to_dot(self) -> str:
         """The instructions and their buffers as a Graphviz graph."""
-        return printing.to_dot(self._program)
+        return printing.to_dot(self.program)
+
+    def survey(self) -> Survey:
+        return self._target.survey(self.program)
 
     def compile(self) -> Executable:
         edits = source_override.fingerprint()
         if edits not in self._compiled:
             with _collector_paused():
-                executable: Any = self._target.compile(self._program)
+                executable: Any = self._target.compile(self.program)
             self._compiled.setdefault(edits, Donating(executable, self._donations) if self._donations else executable)
         return self._compiled[edits]
 

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-MAX_BYTES = 512 << 20
+MAX_BYTES = 500_000_000
 
 _FORMAT = b"cinn cache 1\n"
 _DIGEST_BYTES = 32

@@ -130,8 +130,13 @@ def instruction_lines(program: Program, names: dict[Buffer, str] | None = None) 
     return lines
 
 
+def printable(text: str) -> str:
+    """The user's text without what would break a line, steer a terminal or fail to be encoded."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
+
+
 def _quoted(*lines: str) -> str:
-    escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("\n", " ") for line in lines)
+    escaped = (printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
     return '"' + "\\n".join(escaped) + '"'
 
 

@@ -6,8 +6,11 @@ from collections import defaultdict
 from math import prod
 
 from cinn.lowering.kernel import Accumulate, Kernel, Load, Param, Scatter, points
-from cinn.lowering.program import Instruction, Launch, Loop, Nested, Program
+from cinn.lowering.program import Buffer, Instruction, Launch, LibraryCall, Loop, Nested, Program
 from cinn.prim.algebra import Index, bounds, symbols
+
+# The bytes that are moved, by buffer and by whether they are written.
+Traffic = dict[tuple[Buffer, bool], int]
 
 
 def _elements(kernel: Kernel) -> dict[Param, int]:
@@ -33,17 +36,27 @@ def _elements(kernel: Kernel) -> dict[Param, int]:
     return counts
 
 
-def instruction_bytes(step: Instruction) -> int:
+def traffic(step: Instruction) -> Traffic:
     """Each element that the instruction reads or writes counts once: what it reads again is taken to be on chip."""
+    moved: Traffic = defaultdict(int)
     if isinstance(step, Launch):
         elements = _elements(step.kernel)
-        pairs = zip(step.kernel.params, step.arguments)
-        return sum(min(elements[param] * param.dtype.itemsize, pointer.buffer.nbytes) for param, pointer in pairs)
+        for param, (buffer, _) in zip(step.kernel.params, step.arguments):
+            moved[buffer, param.written] += min(elements[param] * param.dtype.itemsize, buffer.nbytes)
+    else:
+        assert isinstance(step, LibraryCall), "only the instructions inside a loop or a branch move anything"
+        for written, views in ((False, step.inputs), (True, step.outputs)):
+            for v in views:
+                count = prod(n for n, stride in zip(v.shape, v.strides) if stride or not n)
+                moved[v.start.buffer, written] += count * v.dtype.itemsize
+    return dict(moved)
+
+
+def instruction_bytes(step: Instruction) -> int:
     if isinstance(step, Nested):  # A loop that may end early counts for one step, and a branch at its worst.
         steps = step.length if isinstance(step, Loop) and not step.conditional else None
         return (1 if steps is None else steps) * max(map(bytes_moved, step.bodies))
-    views = (*step.inputs, *step.outputs)
-    return sum(prod(n for n, stride in zip(v.shape, v.strides) if stride or not n) * v.dtype.itemsize for v in views)
+    return sum(traffic(step).values())
 
 
 def bytes_moved(program: Program) -> int:

@@ -101,9 +101,13 @@ def widened(dtype: DType) -> DType:
     return float32 if dtype in HALF else dtype
 
 
-def largest(dtype: DType) -> Any:
-    """The greatest finite value of a float dtype."""
-    return np.uint16(0x7F7F).view(dtype) if is_bfloat16(dtype) else np.finfo(dtype).max
+def finfo(dtype: DType) -> Any:
+    """`np.finfo`, for bfloat16 too."""
+    if not is_bfloat16(dtype):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
 
 
 def limits(dtype: DType) -> tuple[Any, Any]:

@@ -86,7 +86,10 @@ class TracedCall:
         script = self._script = trace.script
         reader = trace.reader = Reader(trace, shared)
         script.require(f"[*kwargs] == {script.pin(list(kwargs))}" if kwargs else "not kwargs", "the keyword arguments")
-        sources = [*script.unpack("args", len(args)), *(script.let(f"kwargs[{name!r}]") for name in kwargs)]
+        sources = [
+            *script.unpack("args", len(args), "the number of arguments"),
+            *(script.let(f"kwargs[{name!r}]") for name in kwargs),
+        ]
         names = [*parameter_names(function, len(args)), *kwargs]
         given: list[Any] = []
         reusable: list[int] = []
@@ -150,6 +153,10 @@ class TracedCall:
             if not _fits(x, type_, device):
                 return f"the shape, dtype or kind of {name}"
         return "nothing"
+
+    def guards_before(self, difference: str) -> int:
+        """How many guards held in a call that had this `difference`."""
+        return self._script.guards_before(difference)
 
 
 def parameter_names(function: Callable[..., Any], count: int) -> list[str]:

@@ -19,6 +19,7 @@ class Script:
         self._pins: dict[int, str] = {}
         self._names: dict[str, str] = {}
         self._required: set[str] = set()
+        self._lengths: dict[str, tuple[str, str]] = {}  # the guard that an unpacking implies
 
     def pin(self, thing: Any) -> str:
         """A name for this very object."""
@@ -36,10 +37,11 @@ class Script:
             self._prologue.append((f"{name} = {expression}", None))
         return name
 
-    def unpack(self, expression: str, count: int) -> list[str]:
+    def unpack(self, expression: str, count: int, about: str) -> list[str]:
         """Names for the items of a sequence, whose length is thereby guarded."""
         names = [f"u{len(self._prologue)}_{number}" for number in range(count)]
-        self._prologue.append((f"[{', '.join(names)}] = {expression}", None))
+        self._prologue.append((statement := f"[{', '.join(names)}] = {expression}", None))
+        self._lengths[statement] = f"len({expression}) == {count}", about
         return names
 
     def require(self, condition: str, about: str) -> None:
@@ -64,11 +66,18 @@ class Script:
         """A function that names what made a call miss, or gives None if every guard holds."""
         lines = [
             f" {line}" if about is None else f" if not ({line}): return {self.pin(about)}"
-            for line, about in self._prologue
+            for entry in self._prologue
+            for line, about in filter(None, (self._lengths.get(entry[0]), entry))
         ]
         return self._define(
             parameters, ["try:", " pass", *lines, "except Exception: return 'the structure of an input'"]
         )
+
+    def guards_before(self, about: str) -> int:
+        """The number of guards before the first one `about` this, or of all of them."""
+        entries = (e for entry in self._prologue for e in (self._lengths.get(entry[0]), entry) if e and e[1])
+        subjects = [subject for _, subject in entries]
+        return subjects.index(about) if about in subjects else len(subjects)
 
     def _define(self, parameters: Sequence[str], lines: Sequence[str]) -> Callable[..., Any]:
         defined: dict[str, Any] = {}

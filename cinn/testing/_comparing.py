@@ -25,7 +25,7 @@ def direction(like: Any, rng: np.random.Generator) -> Any:
 def precision(arrays: Sequence[Any]) -> float:
     """The machine epsilon of the coarsest of them."""
     kinds = [getattr(x, "dtype", dtypes.float64) for x in arrays if is_inexact(x)]
-    return max((2.0**-7 if dtypes.is_bfloat16(dtype) else float(np.finfo(dtype).eps) for dtype in kinds), default=0.0)
+    return max((float(dtypes.finfo(dtype).eps) for dtype in kinds), default=0.0)
 
 
 def difference(got: Any, want: Any, rtol: float, atol: float) -> str | None:

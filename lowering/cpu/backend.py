@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -28,13 +28,16 @@ from cinn.lowering.tiny_loops import merge_tiny_loops
 from cinn.prim import dtypes
 from cinn.prim.errors import DTypeError, ShapeError, TargetError
 
+if TYPE_CHECKING:
+    from cinn.lowering.report.rows import Survey
+
 
 class CpuExecutable:
     """A compiled program. `work` is what it runs, and `arena_bytes` the memory that a call needs besides outputs."""
 
     def __init__(self, program: Program) -> None:
         program, threads = _adapted(program), thread_count()
-        self._inputs = program.inputs
+        self.program, self._inputs = program, program.inputs
         with loading_meanwhile():
             compiled, self.kernels_compiled = kernel_cache.compile_kernels(program.kernels, threads)
         self._compiled = list(compiled.values())
@@ -57,12 +60,12 @@ class CpuExecutable:
         if results is None:
             if len(arrays) != len(self._inputs):
                 raise DTypeError(f"The program takes {len(self._inputs)} arrays, not {len(arrays)}.")
-            results = self.try_call(*map(_conform, arrays, self._inputs, range(len(arrays))))
+            results = self.try_call(*map(conform, arrays, self._inputs, range(len(arrays))))
             assert results is not None
         return results
 
 
-def _conform(value: Any, buffer: Buffer, number: int) -> np.ndarray:
+def conform(value: Any, buffer: Buffer, number: int) -> np.ndarray:
     """An argument as the native entry takes it, copied only if its layout demands that."""
     array = np.asarray(value)
     if array.shape != buffer.shape:
@@ -100,6 +103,7 @@ def _steps(program: Program, compiled: Mapping[Kernel, Compiled], threads: int) 
                 footprint=footprints[kernel],
                 share=Fraction(code.rows_per_unit or 1, kernel.row_count),
                 overwrites=instruction.overwrites,
+                origin=instruction,
             )
         elif isinstance(instruction, Nested):
             yield Placed(instruction, partial(_work, compiled, threads))
@@ -126,6 +130,11 @@ class CpuTarget:
 
     def compile(self, program: Program) -> CpuExecutable:
         return CpuExecutable(program)
+
+    def survey(self, program: Program) -> Survey:
+        from cinn.lowering.cpu.survey import CpuSurvey
+
+        return CpuSurvey(program)
 
 
 _TARGET = CpuTarget()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakValueDictionary
 
 from cinn.lowering import disk_cache, source_override
@@ -25,7 +26,7 @@ class Compiled:
 
 
 # The kernels of living programs. A name holds only 32 bits of hash, so the key has the text too.
-_loaded: WeakValueDictionary[tuple[str, str, object], Compiled] = WeakValueDictionary()
+_loaded: WeakValueDictionary[Any, Compiled] = WeakValueDictionary()
 
 
 def source(codes: Iterable[KernelCode]) -> str:

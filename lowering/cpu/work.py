@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from cinn.lowering.program import Buffer, Pointer
+from cinn.lowering.program import Buffer, Instruction, Pointer
 
 # In cycles: the least work that pays for calling on another thread, and for claiming a chunk.
 THREAD_COST = 12_000
@@ -85,6 +85,7 @@ class Step:
     overwrites: bool = False
     grain: int = 1  # a call on fewer units than this is inefficient
     by_rows: Step | None = None  # the same work and the same bits, in units that suit strips better
+    origin: Instruction | None = None  # what it does all or part of
 
     @property
     def reads(self) -> list[Buffer]:

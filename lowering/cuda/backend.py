@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from cinn.lowering.cuda import codegen, nvrtc, steps
 from cinn.lowering.cuda.executor import DeviceProgram
@@ -12,6 +13,9 @@ from cinn.lowering.cuda.simulated import SimulatedProgram
 from cinn.lowering.program import Program
 from cinn.lowering.target import Budget, Executable
 from cinn.prim.errors import TargetError
+
+if TYPE_CHECKING:
+    from cinn.lowering.report.rows import Survey
 
 # An H100 adds about 10 float32 numbers in the time in which it moves a byte, and moves 6 MB during a launch.
 BUDGET = Budget(
@@ -42,6 +46,11 @@ class CudaTarget:
         if self.name == "cuda-sim":
             return SimulatedProgram(program, self.arch or nvrtc.DEFAULT_ARCH)
         return DeviceProgram(program, self.arch)
+
+    def survey(self, program: Program) -> Survey:
+        from cinn.lowering.cuda.survey import CudaSurvey
+
+        return CudaSurvey(program, simulated=self.name == "cuda-sim")
 
 
 def target(name: str, arch: str | None = None) -> CudaTarget:

@@ -228,7 +228,7 @@ class Reader:
             labels = thing if is_dict else range(len(items))
             items = [
                 self.read(item, name, _item_name(about, label), role)
-                for item, name, label in zip(items, script.unpack(listed, len(items)), labels)
+                for item, name, label in zip(items, script.unpack(listed, len(items), f"the length of {about}"), labels)
             ]
         if result is None:
             return tuple.__new__(kind, items) if any(a is not b for a, b in zip(items, thing)) else thing

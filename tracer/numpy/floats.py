@@ -141,7 +141,7 @@ def nan_to_num(
     x: Raw, copy: bool = True, nan: Value | None = None, posinf: Value | None = None, neginf: Value | None = None
 ) -> Any:
     def replaced(y: Value) -> Value:
-        largest = dtypes.largest(y.dtype)
+        largest = dtypes.finfo(y.dtype).max
         for found, given, default in (
             (isnan(y), nan, 0),
             (eq(y, math.inf), posinf, largest),

@@ -87,7 +87,10 @@ class Tiling(NamedTuple):
 def steps(call: LibraryCall, threads: int) -> list[Step]:
     """The native steps of a float32 or float64 `matmul`."""
     product = _oriented(_folded(_product(call)))
-    return [_step(piece, threads) for piece in _split(product)]
+    made = [_step(piece, threads) for piece in _split(product)]
+    for step in (*made, *(step.by_rows for step in made if step.by_rows)):
+        step.origin = call
+    return made
 
 
 def _product(call: LibraryCall) -> Product:

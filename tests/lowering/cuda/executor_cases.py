@@ -330,7 +330,7 @@ def test_a_profile_charges_each_launch_to_its_step(monkeypatch, calls):
 
     def f(x):
         x *= 2
-        return cinn.lax.fori_loop(0, 5, lambda _, y: np.tanh(y @ y), x[:8, :8] + 1)
+        return cinn.lax.fori_loop(0, 5, lambda _, y: np.tanh(y @ y), x[:32, :32] + 1)
 
     x = cupy.asarray(np.ones((128, 128), np.float32))
     report = cinn.profile(f, x)
@@ -345,7 +345,7 @@ def test_a_profile_charges_each_launch_to_its_step(monkeypatch, calls):
 def test_a_profile_of_a_replayed_program_times_every_step(monkeypatch):
     monkeypatch.setattr("cinn.lowering.cuda.survey.COPIED_BYTES", 4096)
     monkeypatch.setattr("cinn.lowering.report.rows._MOST_CALLS", 3)
-    report = cinn.profile(lambda x: np.tanh(x @ x) @ x, normal(8, 8), target="cuda")
+    report = cinn.profile(lambda x: np.tanh(x @ x) @ x, normal(32, 32), target="cuda")
     assert sum(line.runs for line in report.lines) == 3 and all(line.seconds > 0 for line in report.lines)
 
 
@@ -358,3 +358,25 @@ def test_a_dropped_function_unloads_its_kernels(calls):
     del f
     gc.collect()
     assert calls["cuModuleUnload"] == before + 1
+
+
+def test_a_users_source_is_replayed_with_the_kernels_around_it(calls):
+    source = "__global__ void twice(const scalar_t* x, scalar_t* y) { y[threadIdx.x] = 2 * x[threadIdx.x]; }"
+    twice = cinn.custom_op("twice", lambda x: x)
+    cinn.register_kernel(twice, "cuda", np.float32, source, launch=lambda x: (1, x.size))
+    function = cinn.jit(lambda x: twice(x + 1) - 3, target="cuda")
+    for seed in range(3):
+        x = normal(40, seed=seed)
+        np.testing.assert_array_equal(function(cupy.asarray(x)).get(), 2 * (x + 1) - 3)
+    assert calls["cuGraphLaunch"] == 2
+
+
+def test_a_users_function_gets_and_gives_cupy_arrays():
+    def kernel(x):
+        assert isinstance(x, cupy.ndarray) and x.flags.c_contiguous
+        return cupy.asarray(np.sort(x.get()))
+
+    ordered, x = cinn.custom_op("ordered", lambda x: x), normal(40)
+    cinn.register_kernel(ordered, "cuda", np.float32, kernel)
+    result = cinn.jit(lambda x: ordered(x[::2]) + 1, target="cuda")(cupy.asarray(x))
+    np.testing.assert_array_equal(result.get(), np.sort(x[::2]) + 1)

@@ -1,0 +1,1 @@
+"""What `explain` and `profile` say about a program, and how they show it."""
