@@ -49,15 +49,16 @@ def checks() -> list[Check]:
     workers = ["-n", str(min(os.cpu_count() or 1, 8))] if importlib.util.find_spec("xdist") else []
     ours = "tests/lowering/cuda"
     return [
-        Check("device and libraries", ["-c", _DESCRIBE], 20),
+        Check("device and libraries", ["-c", _DESCRIBE], 15),
         Check("streams, graphs, cuBLAS", [*pytest, f"{ours}/executor_cases.py"], 45),
+        Check("collectives on NCCL", [*pytest, "tests/cinn/distributed/test_nccl.py", "-k", "real_gpus"], 35),
         Check(
             "schedules, operations", [*pytest, *workers, ours, "-k", "not (cuda-sim or simulator or test_executor)"], 60
         ),
         Check(
-            "the suite on cuda", [*pytest, *workers, "tests", f"--ignore={ours}", "-k", "cuda and not cuda-sim"], 130
+            "the suite on cuda", [*pytest, *workers, "tests", f"--ignore={ours}", "-k", "cuda and not cuda-sim"], 120
         ),
-        Check("benchmark", ["-m", "bench", "--target", "cuda"], 190),
+        Check("benchmark", ["-m", "bench", "--target", "cuda"], 170),
     ]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,7 @@ class CustomOp:
         try:
             if routine := registry.get(self._key, "cpu", dtype):
                 results = [np.empty(*type_) for type_ in use.outputs]
-                routine([np.require(x, requirements="CA") for x in arrays], results, use=use)
+                routine([np.require(x, requirements=["C", "A"]) for x in arrays], results, use=use)
                 return results
             graph = build(lambda *inputs: self._declaration.primitive.bind(*inputs, use=use), use.inputs)
             return list(compiler().compile(graph, _device_target())(*arrays))
@@ -103,7 +103,7 @@ def custom_op(
 @located
 def register_kernel(
     op: CustomOp,
-    target: str | Iterable[str],
+    target: str | Sequence[str],
     dtype: Any,
     kernel: Function | str | None = None,
     *,
@@ -122,7 +122,7 @@ def register_kernel(
     """
     if not isinstance(op, CustomOp):
         raise DTypeError(f"`register_kernel` needs an operation from `custom_op`, not {op!r}.")
-    targets = list(dict.fromkeys(target)) if isinstance(target, tuple | list | set) else [target]
+    targets: list[Any] = list(dict.fromkeys(target)) if isinstance(target, tuple | list | set) else [target]
     dtypes = list(map(as_dtype, dtype if isinstance(dtype, tuple | list | set) else [dtype]))
     if unknown := [name for name in targets if name not in TARGETS]:
         raise TargetError(f"There is no target {unknown[0]!r}.", advice=f"Choose from {', '.join(map(repr, TARGETS))}.")

@@ -88,14 +88,14 @@ def all_to_all(tree: Any, *, split_axis: int = 0, concat_axis: int = 0) -> Any:
     return _run(collectives.all_to_all, tree, split_axis, concat_axis)
 
 
-def embedding(table: Any, ids: Any) -> Any:
-    """`all_gather(table)[ids]`, without gathering the table. All ranks give the same `ids`, and get the same rows."""
-    return staged(vocabulary.embedding, table, ids)
+def embedding(ids: Any, weight: Any) -> Any:
+    """`cinn.nn.embedding`, with each rank holding some consecutive rows of the weight. All give the same `ids`."""
+    return staged(vocabulary.embedding, ids, weight)
 
 
-def cross_entropy(logits: Any, labels: Any) -> Any:
-    """`-log_softmax(all_gather(logits, axis=-1))` at each row's label, without gathering the logits.
+def cross_entropy(logits: Any, labels: Any, *, ignore_index: int | None = None, reduction: str = "mean") -> Any:
+    """`cinn.nn.cross_entropy`, with each rank holding some consecutive columns of the logits' last axis.
 
-    All ranks give the same integer `labels`, and get the same losses, one for each label.
+    All ranks give the same integer `labels`, and get the same loss.
     """
-    return staged(vocabulary.cross_entropy, logits, labels)
+    return staged(vocabulary.cross_entropy, logits, labels, ignore_index, reduction)

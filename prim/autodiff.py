@@ -65,8 +65,21 @@ def pullback(seeds: Sequence[Tangent], outputs: Sequence[Tangent]) -> Pullback:
 def vjp(graph: Graph, inputs: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Pullback]:
     """Applies `graph` to `inputs`. The pullback gives a cotangent for each input that is `wanted`."""
     seeds = [Value(x.type) if flag and x.dtype in INEXACT else None for x, flag in zip(inputs, wanted, strict=True)]
+    effects = current_effects.get()
+    count = len(effects or ())
     outputs, tangents = jvp(graph, inputs, seeds)
+    if effects and len(effects) > count:
+        effects[count:] = _unseeded(effects[count:], seeds)
     return outputs, pullback(seeds, tangents)
+
+
+def _unseeded(nodes: Sequence[Node], seeds: Sequence[Tangent]) -> list[Node]:
+    """The nodes that need no seed. A user's rule may apply an effect to a tangent, which reverse mode never has."""
+    linear = {seed for seed in seeds if seed is not None}
+    for node in ancestors((), min(seed.serial for seed in linear), nodes=nodes)[0] if linear else ():
+        if not linear.isdisjoint(node.inputs):
+            linear.update(node.outputs)
+    return [node for node in nodes if linear.isdisjoint(node.inputs)]
 
 
 def transpose(

@@ -109,7 +109,7 @@ COLLECTIVE = Collective()
 
 def collective(inputs: Sequence[Value], route: Route) -> list[Value]:
     route = replace(route, location=route.location or current_location.get())
-    return COLLECTIVE.bind(*inputs, route=route, arrays=Types(tuple(x.type for x in inputs)))  # type: ignore[no-any-return]
+    return COLLECTIVE.bind(*inputs, route=route, arrays=Types(tuple(x.type for x in inputs)))
 
 
 def _derived(route: Route, what: str, present: Sequence[bool]) -> Route:
@@ -166,7 +166,7 @@ def _transferred(x: Value, route: Route) -> Value:
     if route.op == "prod" and x.dtype in dtypes.COMPLEX:
         return reduce("mul", TRANSFER.bind(x, route=replace(route, kind="all_gather")), [0])
     if route.op not in ("max", "min") or x.dtype not in dtypes.FLOAT:
-        return TRANSFER.bind(x, route=route)  # type: ignore[no-any-return]
+        return TRANSFER.bind(x, route=route)
     # MPI and NCCL may drop a NaN, so floats go as integers of the same order, in which a NaN always wins.
     limits = np.iinfo(f"i{x.dtype.itemsize}")
 

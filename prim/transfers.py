@@ -56,7 +56,7 @@ class Transfer(Primitive):
         result = np.zeros(route.result_shape(x.shape), x.dtype)
         # A value that only some ranks ask for in mid-trace must not be paired with the others' real collective.
         tracing = current_effects.get() is not None
-        through_mpi(np.require(x, requirements="CA"), result, route, ", whose value Python needs," * tracing)
+        through_mpi(np.require(x, requirements=["C", "A"]), result, route, ", whose value Python needs," * tracing)
         return result
 
 

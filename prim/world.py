@@ -31,6 +31,7 @@ class World:
         self.comm = mpi and mpi.COMM_WORLD.Dup()  # The user's own messages never meet ours.
         self.lock = threading.RLock()
         self._process = os.getpid()
+        self._waiting: Any = None  # A request that outlives its wait was interrupted, and MPI still needs its memory.
 
     @property
     def is_alone(self) -> bool:
@@ -43,25 +44,30 @@ class World:
         """Waits for all ranks, and raises on each unless they all gave the same description of what they will do."""
         if not self._can_talk():
             raise TargetError("A collective cannot run in a child process of a rank, or after MPI.Finalize.", location)
+        if self._waiting is not None:
+            raise DisagreementError("An earlier collective was interrupted, so this rank is out of step.", location)
         if reports := self._differing(lines, location):
             advice = "Every rank must run the same collectives in the same order, on the same shapes and dtypes."
             raise DisagreementError(_comparison(reports), location, advice)
 
     def _differing(self, lines: tuple[str, ...], location: Location | None) -> list[Any] | None:
         mine, greatest = _digest(lines), np.empty(2, np.int64)
-        request, start = self.comm.Iallreduce(mine, greatest, self.mpi.MAX), time.monotonic()
+        self._waiting, start = self.comm.Iallreduce(mine, greatest, self.mpi.MAX), time.monotonic()
         # MPI's own wait would ignore Ctrl-C, and take a whole core from the ranks that are still at work.
-        while not request.Test():
+        while not self._waiting.Test():
             if (waited := time.monotonic() - start) > _SPIN_SECONDS:
                 time.sleep(min(waited / 50, 0.005))
             else:
                 os.sched_yield()
+        self._waiting = None
         if greatest[0] == -greatest[1]:
             return None
-        return self.comm.allgather((lines, str(location or "")))  # type: ignore[no-any-return]
+        return self.comm.allgather((lines, str(location or "")))
 
     def leave(self) -> None:
         """Until every rank is at its end, answers each collective with the news that this one will not take part."""
+        if self._can_talk() and self._waiting is not None:
+            self.comm.Abort(1)
         while self._can_talk() and self._differing((_EXITING,), None):
             pass
 

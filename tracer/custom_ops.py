@@ -158,4 +158,4 @@ def _traced(rule: Function, inputs: Sequence[Value], wanted: Sequence[ArrayType]
         error = DTypeError if [y.shape for y in graph.outputs] == [y.shape for y in wanted] else ShapeError
         gives, needed = (", ".join(map(str, types)) for types in (graph.output_types, wanted))
         raise error(f"{what} gives {gives}, where {needed} is needed.")
-    return graph(*inputs, *map(constant, captured))  # type: ignore[no-any-return]
+    return graph(*inputs, *map(constant, captured))

@@ -83,7 +83,7 @@ class UserSource:
         return blocks, threads, list(map(self._scalar, scalars))
 
     def _scalar(self, number: Any) -> str:
-        array = np.asarray(number)
+        array: Any = np.asarray(number)
         if array.ndim or array.dtype not in dtypes.BOOL | dtypes.REAL:
             raise DTypeError(f"`launch` for `{self._op}` gives {number!r}, which is not a real number, as a scalar.")
         array = array.astype(dtypes.widened(array.dtype))

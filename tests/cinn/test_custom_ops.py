@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.signal
@@ -255,8 +258,12 @@ def test_cuda_source_compiles_with_nvrtc_beside_generated_kernels(arch):
 @pytest.mark.parametrize("device", ["cuda-sim", "cuda"])
 def test_a_parameter_of_the_wrong_type_is_a_compile_error(device):
     op = from_source(CUBE.replace("const scalar_t* x", "const float* x"))
-    with pytest.raises(CompileError, match="const double ?\\*"):
+    with pytest.raises(CompileError, match=r"const double ?\*"):
         cinn.jit(op).lower(normal(9), target=device).compile()
+
+
+def test_a_report_shows_cuda_source_as_a_kernel():
+    assert "cube_" in str(cinn.explain(cinn.jit(lambda x: cube(x + 1), target="cuda"), normal(9)))
 
 
 def test_the_simulator_catches_an_overrun_in_cuda_source():
@@ -271,3 +278,8 @@ def test_the_simulator_catches_an_overrun_in_cuda_source():
 def test_a_bad_launch_is_refused(launch, text):
     with pytest.raises(CinnError, match=text):
         cinn.jit(from_source(launch=lambda x: launch), target="cuda-sim")(normal(9))
+
+
+@pytest.mark.parametrize("example", ["scipy_routine.py", "cuda_kernel.py"])
+def test_the_examples_check_out(example):
+    assert runpy.run_path(str(Path(__file__).parents[2] / "examples" / example), run_name="example")["main"]() == 0

@@ -1,6 +1,7 @@
 """What each rank runs: `python rank_cases.py GROUP...`. Every rank knows all ranks' data, and so what to expect."""
 
 import collections
+import functools
 import os
 import re
 import sys
@@ -81,7 +82,7 @@ def evaluated(function, *arrays):
         return function(*arrays)
 
 
-@case("host", "device")
+@case("host", "device", "alone", "simulator")
 def values_match_one_process():
     compiled = cinn.jit(everything)
     for seed in range(3):
@@ -92,7 +93,7 @@ def values_match_one_process():
     assert_close(dist.all_gather(RANK), np.arange(SIZE))
 
 
-@case("host", "device")
+@case("host", "device", "alone")
 def a_gradient_is_that_of_the_sum_of_all_losses():
     xs = normal(*SHAPE)
     xs[:, 0, 0], xs[0, 0, 1] = 0.5, 0  # a tie in max and min, and a zero in prod
@@ -130,16 +131,14 @@ def transfers(compiled, *args):
 
 @case("host", "device")
 def every_dtype_is_reduced_and_moved_exactly():
-    dtypes = [
-        *map(np.dtype, ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]),
-        np.dtype(ml_dtypes.bfloat16),
-    ]
+    dtypes = [*map(np.dtype, "?bBhHiIlLefdFD"), np.dtype(ml_dtypes.bfloat16)]
     counts = np.random.default_rng(0).integers(-3, 4, (SIZE, 6))
     stacks = [(counts * (1 + 2j) if dtype.kind == "c" else counts).astype(dtype) for dtype in dtypes]
     ordered = [xs for xs in stacks if xs.dtype.kind != "c"]
 
     def reductions(tree, real):
-        return [dist.all_reduce(real if op in ("max", "min") else tree, op) for op in ("sum", "prod", "max", "min")]
+        reduced = [dist.all_reduce(real if op in ("max", "min") else tree, op) for op in ("sum", "prod", "max", "min")]
+        return [*reduced, dist.all_gather(tree)]
 
     def total(ufunc, xs):
         return ufunc.reduce(xs, dtype=np.int64 if xs.dtype == bool else xs.dtype)
@@ -147,8 +146,7 @@ def every_dtype_is_reduced_and_moved_exactly():
     wanted = [[total(ufunc, xs) for xs in stacks] for ufunc in (np.add, np.multiply)]
     wanted += [[ufunc.reduce(xs) for xs in ordered] for ufunc in (np.maximum, np.minimum)]
     wanted += [[xs.ravel() for xs in stacks]]
-    both = lambda tree, real: [*reductions(tree, real), dist.all_gather(tree)]  # noqa: E731
-    for function in (both, cinn.jit(both)):
+    for function in (reductions, cinn.jit(reductions)):
         got = function([xs[RANK] for xs in stacks], [xs[RANK] for xs in ordered])
         for ours, theirs in zip(cinn.tree.leaves(got), cinn.tree.leaves(wanted), strict=True):
             np.testing.assert_array_equal(ours, theirs, strict=True)
@@ -229,14 +227,14 @@ def collectives_work_in_custom_derivatives():
         assert_close(slope, factor * xs.sum(0))
 
 
-@case("host")
+@case("host", "alone")
 def a_sharded_vocabulary_matches_the_whole():
     rng, starts = np.random.default_rng(0), np.cumsum([0, *range(3, 3 + SIZE)])
     table, ids = rng.normal(size=(starts[-1], 4)), np.arange(2 * starts[-1]).reshape(2, -1) % starts[-1]
     labels, mine = rng.permutation(ids, 1), slice(*starts[RANK : RANK + 2])
 
     def sharded(shard, ids, labels):
-        return dist.cross_entropy(dist.embedding(shard, ids) @ shard.T + 1000, labels).mean() / SIZE
+        return dist.cross_entropy(dist.embedding(ids, shard) @ shard.T + 1000, labels) / SIZE
 
     def whole(table):
         return -np.take_along_axis(cinn.nn.log_softmax(table[ids] @ table.T + 1000), labels[..., None], -1).mean()
@@ -246,24 +244,32 @@ def a_sharded_vocabulary_matches_the_whole():
     assert_close(compiled(table[mine], ids, labels), (value / SIZE, slope[mine]))
     curved = evaluated(cinn.grad(lambda shard: (cinn.grad(sharded)(shard, ids, labels) ** 2).sum()), table[mine])
     assert_close(curved, evaluated(cinn.grad(lambda table: (cinn.grad(whole)(table) ** 2).sum()), table)[mine])
-    assert_close(evaluated(cinn.vmap(dist.embedding, (None, 0)), table[mine], ids), table[ids])
+    assert_close(evaluated(cinn.vmap(dist.embedding, (0, None)), ids - 2, table[mine]), table[ids - 2])
+    logits, padded = rng.normal(size=(*ids.shape, starts[-1])), np.where(ids % 3, labels, -100)
+    for reduction in ("mean", "sum", "none"):
+        options = {"ignore_index": -100, "reduction": reduction}
+        got = evaluated(functools.partial(dist.cross_entropy, **options), logits[..., mine], padded)
+        assert_close(got, cinn.nn.cross_entropy(logits, padded, **options))
     with pytest.raises(IndexError, match=f"Index {starts[-1]} is outside the vocabulary of `embedding`"):
         compiled(table[mine], ids + 1, labels)
-    with pytest.raises(IndexError, match="Index -1 is outside the vocabulary of `cross_entropy`"):
-        compiled(table[mine], ids, labels - 1)
+    with pytest.raises(IndexError, match="Index -99 is outside the vocabulary of `cross_entropy`"):
+        compiled(table[mine], ids, np.full_like(labels, -99))
     if SIZE > 1:
         with pytest.raises(DisagreementError, match="The ids of `embedding` differ between the ranks"):
             compiled(table[mine], np.roll(ids, RANK), labels)
 
 
-@case("several")
+@case("several", "simulator", "device")
 def ranks_that_disagree_are_named_on_every_rank():
+    if SIZE == 1:
+        return
     others = "rank 0 is" if SIZE == 2 else "ranks 0, 1 are"
     odd = RANK == LAST
     with pytest.raises(DisagreementError) as caught:
         cinn.jit(dist.all_reduce)({"b": np.ones(2), "w": np.ones((3, 2) if odd else (2, 3))})
-    assert f"{others} at all_reduce(op='sum') of float64[2,3] at ['w'] (rank_cases.py:" in str(caught.value)
-    assert f"rank {LAST} is at all_reduce(op='sum') of float64[3,2] at ['w'] (" in str(caught.value)
+    message = str(caught.value).replace(", on a GPU,", "")
+    assert f"{others} at all_reduce(op='sum') of float64[2,3] at ['w'] (rank_cases.py:" in message
+    assert f"rank {LAST} is at all_reduce(op='sum') of float64[3,2] at ['w'] (" in message
     for call, text in [
         (lambda: dist.all_gather(np.ones(2, "i4" if odd else "f4")), "int32[2]"),
         (lambda: dist.all_gather(np.ones(0 if odd else 2)), "float64[0]"),
@@ -273,6 +279,8 @@ def ranks_that_disagree_are_named_on_every_rank():
     ]:
         with pytest.raises(DisagreementError, match=f"rank {LAST} is at .*{re.escape(text)}"):
             call()
+    with pytest.raises(ValueError, match=f"into {SIZE} equal pieces"):
+        dist.scatter(np.ones(SIZE + 1))
     assert dist.all_reduce(1) == SIZE
 
 
@@ -286,7 +294,7 @@ def a_result_is_never_baked_into_a_trace():
         total = dist.all_reduce(x)
         return total if RANK or total > 0 else x
 
-    with pytest.raises(DisagreementError, match="rank 0 is at .* whose value Python needs"):
+    with pytest.raises(DisagreementError, match=r"rank 0 is at .* whose value Python needs"):
         cinn.grad(nosy)(1.0)
 
 

@@ -1,0 +1,44 @@
+import ast
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.cinn.distributed.launching import launch
+from tests.lowering.cuda.harness import has_gpu
+
+DOUBLE = Path(__file__).with_name("nccl_double.py")
+
+ON_GPUS = """
+import cupy
+from tests.cinn.distributed import rank_cases
+cupy.cuda.Device(rank_cases.RANK).use()
+rank_cases.main(["device"])
+"""
+
+
+def test_collectives_run_on_their_own_stream_of_the_drivers_double():
+    code, output = launch(2, DOUBLE, "device", CINN_TARGET="cuda")
+    assert code == 0 and output.count("passed") == 2, output
+
+
+def test_the_double_has_the_signatures_of_the_installed_cupy():
+    """The module cannot be imported without NCCL, but Cython has written each signature into it."""
+    libraries = Path(importlib.util.find_spec("cupy_backends").origin).parent / "cuda" / "libs"
+    binary = next(libraries.glob("nccl.*.so")).read_bytes()
+    (double,) = [node for node in ast.parse(DOUBLE.read_text()).body if isinstance(node, ast.ClassDef)]
+    for method in double.body:
+        head = "(" if method.name == "__init__" else f".{method.name}(self, "
+        (theirs,) = set(re.findall(re.escape(f"NcclCommunicator{head}").encode() + rb"(\w+ [^)]*)\)", binary))
+        required = [parameter.split()[-1] for parameter in theirs.decode().split(",") if "=" not in parameter]
+        assert [parameter.arg for parameter in method.args.args[1:]] == required
+
+
+@pytest.mark.skipif(not has_gpu(), reason="there is no GPU")
+def test_collectives_run_on_real_gpus():
+    import cupy
+
+    ranks = min(cupy.cuda.runtime.getDeviceCount(), 3)
+    code, output = launch(ranks, "-c", ON_GPUS, CINN_TARGET="cuda")
+    assert code == 0 and output.count("passed") == ranks, output
