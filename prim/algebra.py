@@ -196,6 +196,11 @@ def _divide(x: Index, divisor: int) -> tuple[Index, Index]:
         rest = linear([*(term for term in x.terms if term[1] % divisor), (constant, 1)])
         quotient, remainder = _divide(rest, divisor)
         return linear([*whole, (carried, 1), (quotient, 1)]), remainder
+    # Sliding windows step by a little more than the divisor, and what they gain never adds up to it.
+    if any(n > divisor for _, n in x.terms):
+        gained = linear([*((atom, n % divisor) for atom, n in x.terms), (constant, 1)])
+        if bounds(gained)[0] >= 0 and bounds(gained)[1] < divisor:
+            return linear((atom, n // divisor) for atom, n in x.terms), gained
     # With x = g * coarse + fine and 0 <= fine < g, the fine part cannot carry into the quotient.
     common = divisor
     for count, (_, n) in enumerate(x.terms, 1):
