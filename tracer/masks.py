@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,14 @@ import numpy as np
 from cinn.prim import dtypes, layout
 from cinn.prim.algebra import product
 from cinn.prim.checks import require
-from cinn.prim.constants import constant
+from cinn.prim.constants import IOTA, constant, iota
 from cinn.prim.elementwise import select
 from cinn.prim.errors import IndexingError
 from cinn.prim.indexing import gather
 from cinn.prim.ir import Dim, Shape, Value
 from cinn.prim.reductions import reduce
-from cinn.tracer.frames import active_frame, concrete
-from cinn.tracer.locations import located
+from cinn.tracer.frames import active_frame, concrete, is_known
+from cinn.tracer.locations import located, user_location
 from cinn.tracer.operands import as_operand, wrap
 from cinn.tracer.promotion import convert
 from cinn.tracer.scalars import Weak
@@ -25,11 +25,14 @@ from cinn.tracer.table import Function, Ufunc
 from cinn.tracer.tracer import Tracer
 
 WAY_OUT = (
-    "A selection by a traced mask can be used elementwise, assigned through the same mask, and reduced by sum, prod, "
-    "mean, var, std, min, max, any or all. For anything else keep the full shape, with np.where or `where=`."
+    "A selection by a traced mask can be used elementwise, assigned through the same mask, and reduced, as by sum, "
+    "mean, max or median. For anything else keep the full shape, with np.where or `where=`."
 )
 _REDUCTIONS = {"sum", "prod", "mean", "var", "std", "any", "all", "min", "max", "amin", "amax"}
 _ELEMENTWISE = {"where", "clip", "astype", "round", "around", "copy", "real", "imag", "ndarray.astype", "ndarray.copy"}
+_ELEMENTWISE |= {"sinc", "fix", "angle", "isclose", "isposinf", "isneginf", "zeros_like", "ones_like", "full_like"}
+# `handler(name, *args, **kwargs)` for the other functions that can take a selection; see numpy/selections.py.
+HANDLERS: dict[str, Callable[..., Any]] = {}
 
 
 def check_fits(mask: Value, x: Value, axis: int) -> None:
@@ -60,7 +63,8 @@ class Selection:
 
     def __init__(self, full: Value, mask: Value, axis: int) -> None:
         self.full, self.mask, self.axis = full, mask, axis
-        self.frame = active_frame()
+        self.frame, self.location = active_frame(), user_location()
+        self.viewed = False  # whether it shares memory with another, so that it cannot be updated in place
         self._tracer: Tracer | None = None  # From when it has had to be made real, the tracer is the truth.
 
     @property
@@ -97,11 +101,38 @@ class Selection:
     def matches(self, mask: Value, axis: int, shape: Shape) -> bool:
         return self._tracer is None and (axis, shape) == (self.axis, self.full.shape) and _same(mask, self.mask)
 
+    def trailing_axis(self, axis: Any) -> int | None:
+        """The number in `full` of an axis that comes after the one of unknown length, and otherwise None."""
+        if type(axis) is int and -self.ndim <= axis < self.ndim and axis % self.ndim > self.axis:
+            return axis % self.ndim + self.mask.ndim - 1
+        return None
+
+    @property
+    def opaque(self) -> bool:
+        """Whether it can never be made real."""
+        return self._tracer is None and not is_known(self.mask)
+
+    @located
+    def __getitem__(self, key: Any) -> Any:
+        """Its first or last element, or a view that keeps the axis of unknown length whole."""
+        first, *rest = key if isinstance(key, tuple) and key else (key,)
+        basic = all(item is None or item is Ellipsis or type(item) in (int, slice) for item in rest)
+        if basic and not self.axis and self.opaque:
+            if type(first) is slice and first == slice(None):
+                view = Selection(wrap(self.full)[(first,) * self.mask.ndim + tuple(rest)].read(), self.mask, 0)
+                self.viewed = view.viewed = True
+                return view
+            if type(first) is int and first in (0, -1) and self.ndim == 1 and not rest and self.mask.size:
+                require(wrap(self.mask).any().read(), "An empty selection has no elements.", IndexingError)
+                values, mask = (wrap(x).ravel()[:: first or 1] for x in (self.full, self.mask))
+                return values[mask.argmax()]
+        return self.as_tracer()[key]
+
     @located
     def as_tracer(self) -> Tracer:
         """The selection as a real array, which needs the mask's value."""
         if self._tracer is None:
-            mask = concrete(self.mask, "The shape of a boolean selection", WAY_OUT)
+            mask = concrete(self.mask, f"The shape of a boolean selection (made at {self.location})", WAY_OUT)
             axes = range(self.axis, self.axis + mask.ndim)
             picked = gather(self.full, [constant(index, dtypes.int64) for index in mask.nonzero()], axes)
             self._tracer = Tracer(layout.move_axis(picked, 0, self.axis), frame=self.frame)
@@ -111,6 +142,8 @@ class Selection:
         """Does what can be done at the full shape; gives NotImplemented for the rest."""
         if self._tracer is not None:
             return NotImplemented
+        if function.name in HANDLERS:
+            return HANDLERS[function.name](function.name, *args, **kwargs)
         if function.name in _REDUCTIONS and args[0] is self:
             return self._reduced(function, args[1:], kwargs)
         elementwise = isinstance(function, Ufunc) or function.name in _ELEMENTWISE
@@ -119,7 +152,7 @@ class Selection:
         spread = []
         for x in args:
             if isinstance(x, Selection):
-                if not x.matches(self.mask, self.axis, self.full.shape):
+                if x.ndim != self.ndim or not x.matches(self.mask, self.axis, x.full.shape):
                     return NotImplemented
                 x = wrap(x.guarded())
             elif _is_array_like(x) and not _clear_of_mask(convert(as_operand(x)), self.full, self.mask, self.axis):
@@ -128,13 +161,15 @@ class Selection:
         result = function(*spread, **kwargs)
         if isinstance(result, tuple):
             return tuple(Selection(part.read(), self.mask, self.axis) for part in result)
-        if result.shape != self.full.shape:
+        if result.ndim != self.full.ndim or result.shape[self.axis : self.axis + self.mask.ndim] != self.mask.shape:
             return NotImplemented
         return Selection(result.read(), self.mask, self.axis)
 
     def _reduced(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         options = dict(kwargs)
         axis = args[0] if args else options.pop("axis", None)
+        if (inner := self.trailing_axis(axis)) is not None and len(args) <= 1 and not {"out", "where"} & set(options):
+            return Selection(function(wrap(self.guarded()), inner, **options).read(), self.mask, self.axis)
         if len(args) > 1 or set(options) - {"dtype", "ddof", "initial"}:
             return NotImplemented
         if axis is not None:
@@ -147,6 +182,38 @@ class Selection:
             problem = f"The `{function.name}` of an empty selection is not defined."
             require(reduce("or", self.mask, range(self.mask.ndim)), problem)
         return function(wrap(self.full), axis, where=wrap(mask), **options)
+
+
+def positions(mask: Value) -> tuple[Selection, ...]:
+    """`np.nonzero(mask)`."""
+    return tuple(Selection(iota(mask.shape, axis), mask, 0) for axis in range(mask.ndim))
+
+
+def without_positions(items: Sequence[Any]) -> list[Any]:
+    """The items of a key, with the mask itself for each run that is `np.nonzero(mask)`."""
+
+    def is_position(x: Any, first: Selection, axis: int) -> bool:
+        node = x.full.made_by(IOTA) if type(x) is Selection and x.matches(first.mask, 0, first.mask.shape) else None
+        return node is not None and node.params["axis"] == axis
+
+    result = list(items)
+    for start, first in enumerate(result):
+        if type(first) is Selection:
+            run = result[start : start + first.mask.ndim]
+            if len(run) == first.mask.ndim and all(is_position(x, first, axis) for axis, x in enumerate(run)):
+                result[start : start + len(run)] = [wrap(first.mask)]
+    return result
+
+
+def looked_up(x: Tracer, items: Sequence[Any]) -> Selection | None:
+    """`x[items]`, if the items are vectors of integers that one mask has selected."""
+    first = items[0] if items else None
+    if type(first) is not Selection or first.ndim != 1 or not x.size or not first.opaque:
+        return None
+    alike = (type(item) is Selection and item.matches(first.mask, 0, first.mask.shape) for item in items)
+    if not all(alike) or any(item.dtype not in dtypes.INTEGER for item in items):
+        return None
+    return Selection(x[tuple(wrap(select(first.mask, item.full, 0)) for item in items)].read(), first.mask, 0)
 
 
 def _is_array_like(x: Any) -> bool:

@@ -117,7 +117,7 @@ def _in_place(special: str, name: str) -> Callable[..., Any]:
 @located
 def _update_selection(x: Selection, name: str, other: Any) -> Any:
     result = TABLE[name](x, other)
-    if not isinstance(result, Selection):
+    if not isinstance(result, Selection) or x.viewed:
         TABLE[name](x.as_tracer(), other, out=x.as_tracer())
     elif can_cast(result.dtype, x.dtype, "same_kind"):
         x.full = convert(result.full, x.dtype)
@@ -303,6 +303,7 @@ def _install() -> None:
     }
     own: dict[str, Any] = {
         "shape": vars(Tracer)["shape"].setter(_refuse_reshaping),
+        "flat": property(lambda x: TABLE["ndarray.flat"](x), lambda x, new: x.flat.__setitem__(slice(None), new)),
         "__index__": _index,
         "__hash__": _hash,
         "__format__": _format,
@@ -318,7 +319,9 @@ def _install() -> None:
     }
     for name, method in (shared | sized | own).items():
         setattr(Tracer, name, method)
-    for name, method in (shared | {special: _forwarded(special) for special in sized}).items():
+    for name, method in (
+        shared | {special: _forwarded(special) for special in sized if special != "__getitem__"}
+    ).items():
         setattr(Selection, name, method)
 
 

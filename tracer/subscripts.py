@@ -147,19 +147,62 @@ def _lone_mask(x: Value, items: Sequence[Any]) -> tuple[Value, int] | None:
     return None
 
 
+def _with_masks(x: Tracer, key: Any) -> tuple[Any, ...]:
+    """The key as a tuple, with a mask in place of `np.nonzero` of it if the mask covers whole axes of `x`."""
+    keys = key if isinstance(key, tuple) else (key,)
+    if masks.Selection not in map(type, keys):
+        return keys
+    replaced = tuple(masks.without_positions(keys))
+    if masks.Selection in map(type, replaced):
+        return keys
+    items = parse_key(replaced)
+    found = (pair for pair in zip(items, first_axes(x.ndim, items)) if getattr(pair[0], "dtype", None) == bool)
+    return replaced if all(x.shape[axis : axis + mask.ndim] == mask.shape for mask, axis in found) else keys
+
+
+def _view_then_mask(x: Tracer, items: Sequence[Any]) -> tuple[Tracer, tuple[Any, ...]] | None:
+    """Splits a key such as `[mask, 0]`, with one mask that is not known, into a view and a lone mask on that."""
+    places = [n for n, item in enumerate(items) if isinstance(item, Value)]
+    mask, others = items[places[0]], [item for item in items if not isinstance(item, Value)]
+    if len(places) > 1 or mask.dtype != bool or not mask.shape or is_known(mask, guard=False):
+        return None
+    before, after = items[: places[0]], items[places[0] + 1 :]
+    first = first_axes(x.ndim, items)[places[0]]
+    axis = first + sum((item is None) - (type(item) is int) for item in before)
+    # Integers that a slice parts from the mask make NumPy put the selected axis first.
+    advanced = [n for n, item in enumerate(items) if n in places or type(item) is int]
+    if all(item is Ellipsis or item == slice(None) for item in others) or (
+        axis and advanced[-1] - advanced[0] >= len(advanced)
+    ):
+        return None
+    return x[(*before, *[slice(None)] * mask.ndim, *after)], (*[slice(None)] * axis, wrap(mask))
+
+
 @located
 def getitem(x: Tracer, key: Any) -> Any:
-    value = x.read()
-    items = parse_key(key)
+    value, keys = x.read(), _with_masks(x, key)
+    if (selection := masks.looked_up(x, keys)) is not None:
+        return selection
+    items = parse_key(keys)
+    # An array of rank 0 picks what an integer does, but like any array in a key it gives a copy.
+    copies = any(isinstance(item, np.ndarray) or (isinstance(item, Tracer) and not item.scalar) for item in keys)
     if any(isinstance(item, Value) for item in items):
+        if split := _view_then_mask(x, items):
+            return getitem(*split)
         if (found := _lone_mask(value, items)) and not is_known(found[0], guard=False):
             return masks.Selection(value, *found)
         result = wrap(_advanced("getitem")(value, expand_masks(value, items)), True, x.permuted or len(items) > 1)
-        if result.shape and not any(isinstance(item, Value) and (item.shape or item.dtype == bool) for item in items):
+        if (
+            result.shape
+            and not copies
+            and not any(isinstance(n, Value) and (n.shape or n.dtype == bool) for n in items)
+        ):
             return x.viewed_at(result.read(), _RunTimeMap(items))
         return result
     if len(items) == x.ndim and all(type(item) is int for item in items):
         return Tracer(basic_get(value, items), scalar=True)
+    if copies:
+        return wrap(basic_get(value, items), False, x.permuted)
     return x.viewed(_index_map(value.type, *[(n.start, n.stop, n.step) if type(n) is slice else n for n in items]))
 
 
@@ -190,9 +233,12 @@ class _RunTimeMap:
 @located
 def setitem(x: Tracer, key: Any, update: Any) -> None:
     value = x.read()
-    items = parse_key(key)
+    items = parse_key(_with_masks(x, key))
     if not any(isinstance(item, Value) for item in items):
         x.write(basic_set(value, items, _assigned(update, x)))
+        return
+    if split := _view_then_mask(x, items):
+        setitem(*split, update)
         return
     if found := _lone_mask(value, items):
         given = update if isinstance(update, masks.Selection) else _assigned(update, x)

@@ -219,7 +219,7 @@ def _math_function(name: str) -> Callable[..., Any]:
 
 
 def _has_stand_in(cls: type) -> bool:
-    if cls in (np.vectorize, np.poly1d):
+    if cls in (np.vectorize, np.poly1d, np.ndenumerate):
         return True
     if issubclass(cls, np.generic) and cls.__name__ == "bfloat16":
         return True

@@ -75,6 +75,12 @@ def _flat(a: Raw) -> FlatIterator:
     return FlatIterator(asarray(a))
 
 
+@function("ndenumerate")
+def ndenumerate(arr: Raw) -> Iterator[tuple[tuple[int, ...], Any]]:
+    x = asarray(arr)
+    return ((place, x[place]) for place in np.ndindex(x.shape))
+
+
 def _element_strides(a: Any, need: str) -> tuple[int, ...]:
     strides = asarray(a).element_strides()
     if strides is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from cinn.prim import dtypes, layout
 from cinn.prim import elementwise as e
+from cinn.prim.composite import composite
 from cinn.prim.composites.arithmetic import widen
 from cinn.prim.constants import full
 from cinn.prim.elementwise import cast, eq, ne, select
@@ -17,11 +18,21 @@ from cinn.prim.ir import Value
 from cinn.prim.reductions import reduce
 from cinn.tracer.axes import as_axes, as_axis, as_integer
 from cinn.tracer.numpy.cumulative import cumsum
-from cinn.tracer.numpy.elementwise import absolute, add, conjugate, floor_divide, less, multiply, remainder
+from cinn.tracer.numpy.elementwise import (
+    absolute,
+    add,
+    conjugate,
+    floor_divide,
+    isfinite,
+    isinf,
+    less,
+    multiply,
+    remainder,
+)
 from cinn.tracer.numpy.known import require
 from cinn.tracer.numpy.ranges import along
 from cinn.tracer.numpy.reductions import sum_
-from cinn.tracer.numpy.searching import searchsorted
+from cinn.tracer.numpy.searching import element, searchsorted
 from cinn.tracer.numpy.shapes import at_least, concatenate, flip, ravel
 from cinn.tracer.numpy.sorting import argsort
 from cinn.tracer.numpy.strides import windows
@@ -34,6 +45,8 @@ divide, subtract = (TABLE[name].on_values for name in ("divide", "subtract"))  #
 
 # A filter up to this long is a sum of shifted copies, which fuses with what is around it.
 _LONGEST_UNROLLED = 32
+# From a table up to this long, selecting is faster than gathering.
+_LONGEST_SELECTED = 8
 
 
 def part(x: Value, axis: int, start: int | None, stop: int | None) -> Value:
@@ -141,20 +154,30 @@ def cumulative_trapezoid(
     return layout.pad(totals, layout.with_size(((0, 0),) * y.ndim, axis, (int(initial is not None), 0)))
 
 
-def _interpolated(x: Value, xp: Value, fp: Value, segment: Value) -> Value:
-    """The line from point `segment` to the next. After the last point it goes on as before it."""
+def _looked_up(table: Value, places: Value) -> Value:
+    if table.size > _LONGEST_SELECTED:
+        return gather(table, [places], [0])
+    result = layout.broadcast_to(element(table, 0), places.shape)
+    for n in range(1, table.size):
+        result = select(places >= n, element(table, n), result)
+    return result
+
+
+@composite
+def _interpolated(x: Value, xp: Value, fp: Value) -> Value:
+    """The line from the last point that is not beyond `x` to the next. The first and the last line go on outside."""
     if xp.size == 1:
         return layout.broadcast_to(layout.reshape(fp, ()), x.shape)
     gaps = diff(xp)
     slopes = diff(fp) / select(eq(gaps, 0), 1, gaps)  # A gap of zero is never used, but its derivative would be NaN.
-    slope, x0, f0, x1, f1 = (
-        gather(table, [index], [0])
-        for table, index in ((slopes, segment), (xp, segment), (fp, segment), (xp, segment + 1), (fp, segment + 1))
-    )
-    line = slope * (x - x0) + f0
-    # Beside an infinite point the line is NaN from one side or both, and NumPy tries the other.
-    other = e.stop_gradient(select(eq(x, x0) | eq(f0, f1), f0, slope * (x - x1) + f1))
-    return select(ne(line, line) & eq(x, x), other, line)
+    # Where the line from the left point would be NaN, NumPy draws it from the right one, and so gets a constant.
+    left, right = part(fp, 0, None, -1), part(fp, 0, 1, None)
+    slopes = select(isinf(left) & (isfinite(right) | eq(left, right)), 0, slopes)
+    segment = searchsorted(part(xp, 0, 1, None), x, "right")
+    anchor = e.maximum(segment, cast(eq(element(xp, 0), -math.inf), dtypes.int64))
+    offset, base = x - _looked_up(xp, anchor), _looked_up(fp, anchor)
+    line = _looked_up(slopes, segment) * offset + base
+    return select(ne(line, line) & eq(offset, 0), base, line)
 
 
 @function("interp", "cinn.interp")
@@ -177,10 +200,10 @@ def interp(x: Value, xp: Value, fp: Value, left: Raw = None, right: Raw = None, 
         xp, fp = gather(xp, [order], [0]), gather(fp, [order], [0])
         xp = layout.concatenate([part(xp, 0, -1, None) - period, xp, part(xp, 0, None, 1) + period], 0)
         fp = layout.concatenate([part(fp, 0, -1, None), fp, part(fp, 0, None, 1)], 0)
-    result = _interpolated(x, xp, fp, searchsorted(part(xp, 0, 1, None), x, "right"))
-    for given, position, beyond in ((left, 0, Value.__lt__), (right, xp.size - 1, Value.__gt__)):
+    result = _interpolated(x, xp, fp)
+    for given, position, beyond in ((left, 0, Value.__lt__), (right, -1, Value.__gt__)):
         if not (isinstance(given, str) and given == "extrapolate"):
-            bound, last = (layout.reshape(layout.slice_axis(y, 0, position, 1), ()) for y in (xp, fp))
+            bound, last = element(xp, position), element(fp, position)
             result = select(beyond(x, bound), last if given is None else as_value(given, dtypes.float64), result)
     return result
 

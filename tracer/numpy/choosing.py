@@ -131,7 +131,7 @@ def ix_(*args: Raw) -> tuple[Any, ...]:
         if x.ndim != 1:
             raise ShapeError(f"`ix_` needs vectors, not {x.type}.")
         if x.dtype == dtypes.bool_ or not x.size:
-            given = wrap(nonzero(x)[0])
+            given = wrap(as_value(nonzero(x)[0]))
         grids.append(TABLE["reshape"](given, layout.with_size((1,) * len(args), axis, TABLE["size"](given))))
     return tuple(grids)
 

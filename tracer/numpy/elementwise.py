@@ -17,11 +17,11 @@ from cinn.prim.composites import arithmetic
 from cinn.prim.composites.arithmetic import integer_power, widen
 from cinn.prim.constants import full_like, uniform_value
 from cinn.prim.elementwise import cast, eq, ne, select
-from cinn.prim.errors import ConcretizationError, ShapeError, UnsupportedError
+from cinn.prim.errors import ShapeError, UnsupportedError
 from cinn.prim.ir import Value
-from cinn.tracer.promotion import Operand, convert, kind_of, promote
+from cinn.tracer.promotion import Operand, convert, kind_of, promote, result_type
 from cinn.tracer.scalars import PythonScalar, Weak, computed
-from cinn.tracer.table import TABLE, function, ufunc
+from cinn.tracer.table import TABLE, Raw, function, ufunc
 
 # Larger powers by products would be more than 4 ulp off.
 _LONGEST_PRODUCT = 8
@@ -38,11 +38,6 @@ _SAME_AS_PRIMITIVE = {
 }
 for _names, _primitive in _SAME_AS_PRIMITIVE.items():
     ufunc(*_names.split())(_primitive.bind)
-
-
-def _real_only(name: str, x: Value) -> None:
-    if x.dtype in dtypes.COMPLEX:
-        raise UnsupportedError(f"`{name}` of complex numbers is not supported.")
 
 
 def _by_parts(primitive: e.Elementwise, x: Value) -> Value:
@@ -176,13 +171,15 @@ def round_(a: Value, decimals: int = 0, out: None = None) -> Value:
 
 @ufunc("maximum")
 def maximum(x: Value, y: Value) -> Value:
-    _real_only("maximum", x)
+    if x.dtype in dtypes.COMPLEX:
+        return select(ne(x, x) | (greater_equal(x, y) & eq(y, y)), x, y)
     return x | y if x.dtype == dtypes.bool_ else e.maximum(x, y)
 
 
 @ufunc("minimum")
 def minimum(x: Value, y: Value) -> Value:
-    _real_only("minimum", x)
+    if x.dtype in dtypes.COMPLEX:
+        return select(ne(x, x) | (less_equal(x, y) & eq(y, y)), x, y)
     return x & y if x.dtype == dtypes.bool_ else e.minimum(x, y)
 
 
@@ -211,20 +208,25 @@ def clip(
             low = computed(builtins.max, [low, least])
         if isinstance(high, PythonScalar) and high.python_type is int:
             high = computed(builtins.min, [high, greatest])
-    if low is None or high is None or a.dtype == dtypes.bool_:
+    if low is None or high is None or a.dtype == dtypes.bool_ or result_type(a, low, high) in dtypes.COMPLEX:
         raised = a if low is None else maximum(a, low)
         return raised if high is None else minimum(raised, high)
-    _real_only("clip", a)
     return arithmetic.clip(*promote(a, low, high))
 
 
 @function("where")
-def where(condition: Value, x: Operand | None = None, y: Operand | None = None) -> Value:
+def where(
+    condition: Value,
+    x: Operand | None = None,
+    y: Operand | None = None,
+    *,
+    size: int | None = None,
+    fill_value: Raw = None,
+) -> Any:
     if x is None and y is None:
-        raise ConcretizationError(
-            "The shape of the result of `where` with one argument depends on traced data.",
-            advice="Use the mask itself, or np.where(mask, x, y).",
-        )
+        return TABLE["nonzero"].implementation(condition, size=size, fill_value=fill_value)
+    if size is not None or fill_value is not None:
+        raise ShapeError("`size` and `fill_value` are for `where` with one argument.")
     if x is None or y is None:
         raise ShapeError("`where` needs both `x` and `y`, or neither.")
     return select(cast(condition, dtypes.bool_), *promote(x, y))

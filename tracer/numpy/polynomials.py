@@ -18,7 +18,7 @@ from cinn.tracer.axes import as_axis, as_shape
 from cinn.tracer.locations import located, user_location
 from cinn.tracer.numpy.calculus import convolve, divide, part, subtract
 from cinn.tracer.numpy.elementwise import add, conjugate, multiply
-from cinn.tracer.numpy.known import deciding_shape
+from cinn.tracer.numpy.known import deciding_shape, require
 from cinn.tracer.numpy.products import matmul, outer
 from cinn.tracer.numpy.ranges import along, vander
 from cinn.tracer.numpy.reductions import sum_
@@ -59,15 +59,16 @@ def polysub(a1: Raw, a2: Raw) -> Value:
     return subtract(*_aligned(_coefficients(a1), _coefficients(a2)))  # type: ignore[no-any-return]
 
 
+def _without_leading_zeros(p: Value, name: str, advice: str) -> Value:
+    (used,) = deciding_shape(e.ne(p, 0), name, advice).nonzero()
+    return part(p, 0, int(used[0]) if used.size else -1, None)
+
+
 @function("polymul")
 def polymul(a1: Raw, a2: Raw) -> Value:
     """NumPy drops leading zeros first, so the length of the result depends on the values."""
-
-    def trimmed(p: Value) -> Value:
-        (used,) = deciding_shape(e.ne(p, 0), "polymul", "Use np.convolve, which keeps leading zeros.").nonzero()
-        return part(p, 0, int(used[0]) if used.size else -1, None)
-
-    return convolve(*(trimmed(at_least(1, _coefficients(p))) for p in (a1, a2)))
+    advice = "Use np.convolve, which keeps leading zeros."
+    return convolve(*(_without_leading_zeros(at_least(1, _coefficients(p)), "polymul", advice) for p in (a1, a2)))
 
 
 @function("cinn.polymul")
@@ -84,6 +85,33 @@ def _polydiv_untrimmed(u: Value, v: Value) -> tuple[Value, Value]:
         quotient.append(part(rest, 0, start, start + 1) / part(v, 0, 0, 1))
         rest = layout.update_slice(rest, part(rest, 0, start, start + v.size) - quotient[-1] * v, [start])
     return concatenate(quotient) if quotient else full((1,), 0, rest.dtype), rest
+
+
+@function("cinn.roots")
+def _roots_untrimmed(p: Value, *, strip_zeros: bool = True) -> Value:
+    """As in JAX, the roots are always complex. With `strip_zeros=False` the first coefficient must not be zero."""
+    p = inexact(at_least(1, p))
+    if strip_zeros:
+        p = _without_leading_zeros(p, "roots", "Give cinn.numpy.roots `strip_zeros=False`.")
+    if p.size < 2:
+        return full((0,), 0, result_type(p, 1j))
+    leading, shifts = part(p, 0, 0, 1), constant(np.eye(p.size - 1, k=-1), p.dtype)
+    require(e.ne(leading, 0), "The first coefficient given to `roots` is zero.")
+    companion = layout.update_slice(shifts, along(-part(p, 0, 1, None) / leading, 1, 2), [0, 0])
+    return as_value(TABLE["cinn.linalg.eigvals"](wrap(companion)))
+
+
+def _register_data_dependent(name: str, what: str, advice: str) -> None:
+    @function(name)
+    def refused(*args: Raw, **kwargs: Raw) -> None:
+        raise ConcretizationError(f"The {what} of the result of `{name}` depends on traced data.", advice=advice)
+
+
+# NumPy itself still computes these from known values.
+_register_data_dependent("roots", "type", "Use cinn.numpy.roots with `strip_zeros=False`.")
+_register_data_dependent("polydiv", "shape", "Use cinn.numpy.polydiv, which keeps the remainder's leading zeros.")
+for _name in ("sqrt", "log", "log2", "log10", "logn", "power", "arccos", "arcsin", "arctanh"):
+    _register_data_dependent(f"lib.scimath.{_name}", "dtype", "Make the argument complex and use the plain function.")
 
 
 @function("polyder")

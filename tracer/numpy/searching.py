@@ -8,12 +8,15 @@ import numpy as np
 
 from cinn.prim import dtypes, layout
 from cinn.prim import elementwise as e
+from cinn.prim.composite import composite
 from cinn.prim.constants import constant, full, iota
 from cinn.prim.elementwise import cast, eq, ne, select
 from cinn.prim.errors import DTypeError, ShapeError
 from cinn.prim.indexing import scatter
 from cinn.prim.ir import Value
 from cinn.tracer.axes import as_shape
+from cinn.tracer.frames import is_known
+from cinn.tracer.masks import positions
 from cinn.tracer.numpy.cumulative import cumsum
 from cinn.tracer.numpy.elementwise import greater_equal
 from cinn.tracer.numpy.indexing import flat_or_along
@@ -23,7 +26,7 @@ from cinn.tracer.numpy.reductions import all_, sum_
 from cinn.tracer.numpy.shapes import at_least, flip, ravel, stack
 from cinn.tracer.operands import as_value
 from cinn.tracer.promotion import promote
-from cinn.tracer.table import TABLE, Raw, function
+from cinn.tracer.table import Raw, function
 
 # Comparing with every element of a table this short is cheaper than the gathers of a binary search.
 _LONGEST_SCANNED = 12
@@ -34,10 +37,10 @@ def element(x: Value, position: int) -> Value:
     return layout.reshape(layout.slice_axis(x, 0, position % x.size, 1), ())
 
 
-def sorts_before(x: Value, y: Value) -> Value:
-    """The order of `np.sort`, in which NaN comes last."""
+def _sorts_before(x: Value, y: Value) -> Value:
+    """The order of `np.sort` for integers and complex numbers. Those with a NaN come last."""
     if x.dtype not in dtypes.COMPLEX:
-        return (x < y) | (ne(y, y) & eq(x, x)) if x.dtype in dtypes.FLOAT else x < y
+        return x < y
     ranks = [
         2 * cast(ne(e.real(z), e.real(z)), dtypes.int8) + cast(ne(e.imag(z), e.imag(z)), dtypes.int8) for z in (x, y)
     ]
@@ -58,10 +61,17 @@ def searchsorted(a: Value, v: Value, side: str = "left", sorter: Value | None = 
         sorter = cast(sorter, dtypes.int64)
         require((sorter >= 0) & (sorter < a.size), "A position in `sorter` is out of range.")
         a = picked(a, sorter, 0)
-    a, v = map(e.stop_gradient, promote(a, v))
+    return _insertion_points(*map(e.stop_gradient, promote(a, v)), side=side)
+
+
+@composite
+def _insertion_points(a: Value, v: Value, *, side: str) -> Value:
+    missing = ne(v, v)
 
     def passes(entry: Value) -> Value:
-        return sorts_before(entry, v) if side == "left" else ~sorts_before(v, entry)
+        if a.dtype not in dtypes.FLOAT:
+            return _sorts_before(entry, v) if side == "left" else ~_sorts_before(v, entry)
+        return ~(v <= entry) & eq(entry, entry) if side == "left" else (entry <= v) | missing
 
     found, left = full(v.shape, 0, dtypes.int64), a.size
     if left <= _LONGEST_SCANNED:
@@ -69,7 +79,7 @@ def searchsorted(a: Value, v: Value, side: str = "left", sorter: Value | None = 
     while left:  # The answer is between `found` and `found + left`.
         step = (left + 1) // 2
         entry = element(a, step - 1) if left == a.size else picked(a, found + (step - 1), 0)
-        found, left = select(passes(entry), found + (left - left // 2), found), left // 2
+        found, left = select(passes(entry), found + step, found), left // 2
     return found
 
 
@@ -121,30 +131,28 @@ def _nonzero(name: str, a: Value, size: int | None, fill_value: Any) -> tuple[Va
     return tuple(filled(places, real, fill) for places, fill in zip(unravelled(flat, a.shape), fills))
 
 
-@function("nonzero")
-def nonzero(a: Value, *, size: int | None = None, fill_value: Raw = None) -> tuple[Value, ...]:
+def _lazy_nonzero(name: str, a: Value, size: int | None, fill_value: Any) -> tuple[Any, ...]:
+    """Positions that are not known are selections, which can still index an array or be counted."""
     if not a.ndim:
         raise ShapeError("`nonzero` needs an array with at least one axis.")
-    return _nonzero("nonzero", a, size, fill_value)
+    if size is None and not is_known(a):
+        return positions(cast(a, dtypes.bool_))
+    return _nonzero(name, a, size, fill_value)
+
+
+@function("nonzero")
+def nonzero(a: Value, *, size: int | None = None, fill_value: Raw = None) -> tuple[Any, ...]:
+    return _lazy_nonzero("nonzero", a, size, fill_value)
 
 
 @function("flatnonzero")
-def flatnonzero(a: Value, *, size: int | None = None, fill_value: Raw = None) -> Value:
-    return _nonzero("flatnonzero", ravel(a), size, fill_value)[0]
+def flatnonzero(a: Value, *, size: int | None = None, fill_value: Raw = None) -> Any:
+    return _lazy_nonzero("flatnonzero", ravel(a), size, fill_value)[0]
 
 
 @function("argwhere")
 def argwhere(a: Value, *, size: int | None = None, fill_value: Raw = None) -> Value:
     return layout.slice_axis(stack(_nonzero("argwhere", at_least(1, a), size, fill_value), 1), 1, 0, a.ndim)
-
-
-@function("cinn.where", new=True)
-def _where(condition: Raw, x: Raw = None, y: Raw = None, *, size: int | None = None, fill_value: Raw = None) -> Any:
-    if x is None and y is None:
-        return nonzero(as_value(condition), size=size, fill_value=fill_value)
-    if size is not None or fill_value is not None:
-        raise ShapeError("`size` and `fill_value` are for `where` with one argument.")
-    return TABLE["where"](condition, x, y)
 
 
 @function("compress")

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cinn.prim import dtypes, layout
+from cinn.prim import convolution, dtypes, layout
 from cinn.prim.algebra import dense_strides
 from cinn.prim.constants import full, iota
 from cinn.prim.errors import ShapeError, UnsupportedError
@@ -38,20 +38,10 @@ def view_through(x: Any, read: Callable[[Value], Value], write: Any = None) -> T
 
 
 def windows(x: Value, axis: int, width: int) -> Value:
-    """`x` with a new last axis, along which it steps through `axis` again: `result[i, ..., j]` is `x[i + j, ...]`.
-
-    Copies of a row, laid end to end and cut one element longer each, slip by one place each. Unlike a gather this
-    reduces to the index `i + j`, so the loads are contiguous and the derivative is a sum.
-    """
-    x = layout.move_axis(x, axis, -1)
-    *rest, size = x.shape
-    rank, count = x.ndim, size - width + 1
-    copies = layout.broadcast(x, (*rest, width + 1 + width // max(size, 1), size), (*range(rank - 1), rank))
-    line = layout.reshape(copies, (*rest, copies.shape[-2] * size))
+    """`x` with a new last axis, along which it steps through `axis` again: `result[i, ..., j]` is `x[i + j, ...]`."""
     if not width:
-        return layout.move_axis(full((*rest, count, 0), 0, x.dtype), -2, axis)
-    slipped = layout.reshape(layout.slice_axis(line, rank - 1, 0, width * (size + 1)), (*rest, width, size + 1))
-    return layout.move_axis(layout.slice_axis(slipped, rank, 0, count), -1, axis)
+        return full((*layout.with_size(x.shape, axis, x.shape[axis] + 1), 0), 0, x.dtype)
+    return layout.move_axis(convolution.windows(x, axis, width, 1, 1), axis, -1)
 
 
 @function("lib.stride_tricks.sliding_window_view")

@@ -70,6 +70,7 @@ MATHEMATICS = """
     np.interp(odd, rising, v), np.interp(M, np.sort(long), long), np.interp(v, rising, z, 1j), np.interp(v, [0], [2])
     np.interp(9 * M, rising, v, period=5), np.interp(i, [0, 1, 1, 3, 3], v[:5])
     np.interp(np.arange(9) / 2 + 0 * s, np.arange(5), [1, inf, inf, 2, nan]), np.interp(odd, [1], [2])
+    np.interp(M, [-inf, 0, 1, inf], S[0]), np.interp(np.arange(7) / 2 + 0 * s, np.arange(4), [-inf, inf, 1, -inf])
     [np.convolve(p, q, mode) for p, q in [(v, u3), (S[0], v), (i, i[:2])] for mode in ('full', 'same', 'valid')]
     [np.correlate(p, q, mode) for p, q in [(v, S[0]), (S[0], v), (z[:2], z)] for mode in ('full', 'same', 'valid')]
     np.convolve(long, long[:40]), np.correlate(long[:36], long, 'same'), np.convolve(b, b), np.convolve(v, 2)
@@ -162,7 +163,7 @@ INDEXING = """
     np.diagonal(T, 1, 1, 2), M.diagonal(-2), np.diagonal(T, -1, 2, 0), np.linalg.diagonal(T), np.diagonal(M[:, :1])
     d = np.diag(S.T); S[1, 1] = 9; d
     M.flat[3], M.flat[2:9:2], M.T.flat[i], list(u3.flat), len(T.flat), np.sum(M.flat)
-    S.flat[::5] = 1; M.T.flat[[1, 8, 3]] = [5, 6]; v.flat[2] = s; 0
+    S.flat[::5] = 1; M.T.flat[[1, 8, 3]] = [5, 6]; v.flat[2] = s; T.flat = u3; [(k, x) for k, x in np.ndenumerate(I[:2, :2])]
     M.view(np.int64), U.view(np.uint32), f32.view(np.uint8), z.view(float), S.view(complex), b.view(np.int8), v[0].view('u8')
     z.view(float)[1] = 4; f32.view(np.uint32)[:] &= 0x7FFFFFFF; M.view()[0] = 1; U.view(np.uint16)[0, 1] = 258; 0
     np.can_cast(I, float), np.common_type(f32, f16)(0), np.iterable(one), M.reshape(-1, copy=True), np.iterable(v)
@@ -188,12 +189,28 @@ FUNCTIONAL = """
     np.add.reduceat(long, np.arange(0, 90, 7)), np.minimum.reduceat(U, [0, 3, 1, 2, 2, 7, 0, 4, 5], 1)
     np.multiply.outer(v, M), np.subtract.outer(I, 1), np.greater.outer(v, w), np.add.outer(i, i, dtype=float)
 """
+SELECTIONS = """
+    [f(x[x > 0]) for f in (np.median, np.ptp, np.average, np.count_nonzero, np.linalg.norm, np.nanmean) for x in (M, i, f32)]
+    [f(gaps[gaps != 4]) for f in (np.median, np.nanmedian, np.nansum, np.nanmax, np.nanstd)], np.median(v[v > 9])
+    np.percentile(M[:, b], [10, 80], 1), np.quantile(v[b], q=s, method='lower'), np.median(M.T[b], axis=0), np.quantile(i[b], s)
+    np.average(v[b], weights=w[b]), np.average(M.T[b], 0, w[b]), v[b] @ w[b], v[b].dot(M.T[b]), (M.T[b] @ S).sum(0)
+    np.histogram(v[b], 3), np.histogram(I[I > 0], 4, (0, 5), weights=M[I > 0]), np.histogram(v[v > 9]), np.histogram(i[b], rising)
+    np.bincount(i[b], minlength=4), np.bincount(i[i < 2], v[i < 2], 2)
+    np.add.at(v, i[b], w[b]); np.subtract.at(S, (i[b], i[b]), 1); np.add.at(I, i[b], I[[0] * 7][b]); 0
+    v[b] = np.interp(v[b], rising, w) + np.sinc(w[b]) + np.polyval(u3, v[b]) + np.nan_to_num(w[b]) + np.ones_like(v[b]); 0
+    k = np.where(v < 0); v[k] = w[k]; M[np.nonzero(M > 0)] *= 2; S[:, np.where(S[0] > 0)[0]] = s; len(k[0]), k[0].size
+    p, q = np.where(M > 0); M[p, q].sum(), M.T[q, p].mean(), (p * q).max(), v[q].sum(), np.flatnonzero(M > 1)[0], v[b][-1]
+    k = np.where(np.diff(np.sign(v)))[0]; rising[k].mean(), (rising[k + 1] - rising[k]).sum()
+    x = M.T; x[b, 0] *= -1; x[v > 0, 1:3] = s; T[0, T[1, :, 0] > 0] = 0; T[..., S[0] > 0, None] += 1; T[T[:, 0, 0] > 0, :, 2] = 5; M[1, b].sum()
+    x = M.T; x[b] = x[b] / np.linalg.norm(x[b], axis=1)[:, None] + x[b].max(1, keepdims=True); x[b][:, 1].mean()
+"""
 POLYNOMIALS = """
     np.polyval(u3, M), np.polyval([1, 2], i), np.polyval(f32[0], s), np.polyval([], v), np.polyval(M, v)
     np.polyadd(u3, v), np.polysub(i, u3), np.polyder(v, 2), np.polyder(f32[0]), np.polyint(v), np.polyint(i, 2, [1, s])
     np.poly(u3), np.poly(i), np.polymul([0, 1, 2], [3, 4]), np.poly1d(u3)(v), np.poly1d(v).deriv(2)(s), np.poly1d([1, 2])(v)
     np.polyfit(rising, v, 2), np.polyfit(rising, M.T, 1, w=w), np.polyfit(i, v, 1, cov=True)
     np.polyfit(rising, M.T, 1, cov=True), np.polyfit(rising, v, 1, w=w, cov='unscaled')
+    np.roots([1, -3, 2]), np.polydiv([1, 2, 3], [1, 1]), np.emath.sqrt(-4)
     from numpy.polynomial.polynomial import polyval; polyval(v, u3)
 """
 SERIES = [
@@ -221,6 +238,7 @@ SECTIONS = (
     SEARCHING,
     INDEXING,
     FUNCTIONAL,
+    SELECTIONS,
     POLYNOMIALS,
 )
 
@@ -286,6 +304,9 @@ MISTAKES = """
     np.maximum.reduce(none)
     np.add.reduceat(v, [7])
     np.piecewise(v, [v > 0], [1, 2, 3])
+    np.where(v > 9)[0][0]
+    np.nanmax(v[v > 9])
+    u3[i[b]].sum()
 """
 
 
@@ -322,6 +343,12 @@ DATA_DEPENDENT = """
     np.polymul(v, w)
     np.polyfit(v, w, 1, full=True)
     np.poly1d(v).order
+    np.roots(v)
+    np.polydiv(v, u3)
+    np.emath.sqrt(v)
+    T[0, :, S[0] > 0].sum()
+    x = M.T[b]; y = x[:, 0]; y += 1; x.sum()
+    np.where(b)[0][1]
 """
 
 
@@ -365,6 +392,7 @@ WITH_A_SIZE = """
     xp.repeat(v, i, total_repeat_length=15), xp.repeat(M, i, 1, total_repeat_length=5), xp.bincount(i - 1, length=2)
     xp.fill_diagonal(S, s, inplace=False), xp.place(v, b, u3, inplace=False)
     xp.interp(3 * v, rising, w, 'extrapolate', 'extrapolate'), xp.polymul(v, u3), xp.polydiv(v, u3)
+    xp.sort(abs(xp.roots(u3, strip_zeros=False)))
 """
 
 
