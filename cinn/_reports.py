@@ -9,6 +9,7 @@ from typing import Any
 from cinn._jit import Jitted, jit
 from cinn._shapes import with_arrays
 from cinn.lowering.report.report import Report
+from cinn.lowering.report.rows import in_step
 from cinn.lowering.report.widening import widenings
 from cinn.prim.errors import DTypeError, UnsupportedError
 from cinn.tracer.frames import current_frame
@@ -42,7 +43,11 @@ def _report(kind: str, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ta
     args, kwargs = tuple(map(with_arrays, args)), with_arrays(kwargs)
     lowered = (f if isinstance(f, Jitted) else jit(f)).lower(*args, target=target, **kwargs)
     traced, survey, timed = lowered._traced, lowered.survey(), kind == "profile"
-    timing = survey.measure(traced.inputs(args, kwargs)) if timed else None
+    token = in_step.set(not traced.graph.is_local)
+    try:
+        timing = survey.measure(traced.inputs(args, kwargs)) if timed else None
+    finally:
+        in_step.reset(token)
     name = str(getattr(f, "__qualname__", type(f).__name__)).rpartition("<locals>.")[2]
     names, widened = traced.input_names, widenings(traced.graph, traced.input_names)
     return Report(name, lowered.target_name, lowered.program, names, widened, survey, timing, timed)

@@ -6,7 +6,6 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from statistics import median
 from typing import Any
 
 from cinn.lowering import memory
@@ -17,12 +16,12 @@ from cinn.lowering.cuda.device import Device, Owned, checked
 from cinn.lowering.cuda.executor import DeviceProgram, as_array, dense_copy, on_device
 from cinn.lowering.cuda.steps import Grid, Step, UserGrid
 from cinn.lowering.program import LibraryCall, Program
-from cinn.lowering.report.rows import Row, Sample, Timing, instruction_row, joint_row, nested_row, repeatedly, typical
+from cinn.lowering.report.rows import Row, Sample, Timing, best, instruction_row, joint_row, nested_row, repeatedly
 from cinn.lowering.traffic import Traffic
 
 COPIED_BYTES = 256 << 20  # Several times the largest L2 cache.
 _MOST_PENDING = 1024
-_NOTE = "Steps were timed between events on one stream, which adds a few microseconds to each run. Times are medians."
+_NOTE = "Steps were timed between events, which adds a few microseconds to each run. Each time is the best seen."
 
 
 class CudaSurvey:
@@ -55,9 +54,9 @@ class CudaSurvey:
 
             for _ in range(3):  # These load the code, tune it, and record a graph.
                 call()
-            call_seconds = median(sample.seconds[None] for sample in repeatedly(call))
+            call_seconds = min(sample.seconds[None] for sample in repeatedly(call))
             _attach(watch, executable.steps, executable.serial_commands(gpu))
-            return Timing(typical(repeatedly(call)), call_seconds, copy_bytes_per_second(gpu), _NOTE)
+            return Timing(best(repeatedly(call)), call_seconds, copy_bytes_per_second(gpu), _NOTE)
 
 
 def _rows(planned: Sequence[Step]) -> list[Row]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -19,6 +19,9 @@ T = TypeVar("T")
 
 _FEWEST_CALLS, _MOST_CALLS = 5, 200
 _ENOUGH_SECONDS, _LONGEST_SECONDS = 0.2, 2.0
+
+# Set for a program with collectives, which every rank must call equally often, whatever its own clock says.
+in_step: ContextVar[bool] = ContextVar("in_step", default=False)
 
 
 @dataclass(eq=False)
@@ -60,7 +63,7 @@ class Sample(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """Medians over several calls. `call_seconds` is for an ordinary call, in which no step is timed."""
+    """The best of several calls. `call_seconds` is for an ordinary call, in which no step is timed."""
 
     steps: Sample
     call_seconds: float
@@ -112,7 +115,9 @@ def at_any_depth(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def repeatedly(call: Callable[[], T]) -> list[T]:
-    """The results of as many calls as give a steady median without keeping the user waiting."""
+    """The results of as many calls as will include an undisturbed one, without keeping the user waiting."""
+    if in_step.get():
+        return [call() for _ in range(2 * _FEWEST_CALLS)]
     start, results = perf_counter(), [call()]
     while len(results) < _MOST_CALLS:
         if perf_counter() - start > (_ENOUGH_SECONDS if len(results) >= _FEWEST_CALLS else _LONGEST_SECONDS):
@@ -121,6 +126,7 @@ def repeatedly(call: Callable[[], T]) -> list[T]:
     return results
 
 
-def typical(samples: Sequence[Sample]) -> Sample:
+def best(samples: Sequence[Sample]) -> Sample:
+    """Whatever else the machine does can only add to a time, and on a busy one it would swamp a median."""
     steps = samples[0].seconds
-    return Sample({step: median(s.seconds[step] for s in samples) for step in steps}, Counter(samples[0].runs))
+    return Sample({step: min(s.seconds[step] for s in samples) for step in steps}, Counter(samples[0].runs))

@@ -299,6 +299,13 @@ def a_result_is_never_baked_into_a_trace():
 
 
 @case("several")
+def a_profile_makes_as_many_calls_on_every_rank():
+    with mock.patch("cinn.lowering.report.rows._ENOUGH_SECONDS", RANK):
+        assert "transfer" in str(cinn.profile(dist.all_reduce, np.ones(3)))
+    dist.barrier()
+
+
+@case("several")
 def a_rank_takes_its_share_of_the_cores():
     from cinn.lowering.cpu.host import thread_count
 
