@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from cinn._derivatives import custom_vjp as custom_vjp
     from cinn._derivatives import hessian as hessian
     from cinn._derivatives import jacfwd as jacfwd
+    from cinn._derivatives import jacobian as jacobian
     from cinn._derivatives import jacrev as jacrev
     from cinn._derivatives import linearize as linearize
+    from cinn._derivatives import remat as remat
     from cinn._devices import block_until_ready as block_until_ready
     from cinn._devices import device_put as device_put
     from cinn._jit import jit as jit
@@ -35,7 +37,17 @@ Array: TypeAlias = Any  # For annotations: NumPy's array, CuPy's, or the tracer 
 # Each public name, by the module that defines it. A module is loaded when one of its names is first used.
 _NAMES = {
     "cinn._custom_ops": ("custom_op", "register_kernel"),
-    "cinn._derivatives": ("checkpoint", "custom_jvp", "custom_vjp", "hessian", "jacfwd", "jacrev", "linearize"),
+    "cinn._derivatives": (
+        "checkpoint",
+        "custom_jvp",
+        "custom_vjp",
+        "hessian",
+        "jacfwd",
+        "jacobian",
+        "jacrev",
+        "linearize",
+        "remat",
+    ),
     "cinn._devices": ("block_until_ready", "device_put"),
     "cinn._jit": ("jit", "make_graph"),
     "cinn._reports": ("explain", "profile"),
@@ -58,6 +70,8 @@ _MODULES = (
     "tree",
     "tree_util",
 )
+_ONLY_IN_JAX = {"closure_convert", "config", "custom_gradient", "device_count", "devices", "experimental", "image"}
+_ONLY_IN_JAX |= {"linear_transpose", "make_jaxpr", "named_scope", "pmap", "pure_callback", "shard_map", "sharding"}
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = ["Array", *_HOMES, *_MODULES]
 
@@ -68,6 +82,8 @@ if os.environ.get("PMI_SIZE", "1") != "1":  # Under MPICH, a rank may fail even 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"cinn.{name}")
+    if name in _ONLY_IN_JAX:
+        raise importlib.import_module("cinn.tracer.table").MissingError(f"`cinn.{name}` is not supported.")
     if name not in _HOMES:
         raise AttributeError(f"module 'cinn' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

@@ -85,6 +85,9 @@ def checkpoint(
     return call
 
 
+jacobian, remat = jacrev, checkpoint  # JAX's other names for them
+
+
 class _Custom:
     def __init__(
         self, fun: Function, nondiff_argnums: Sequence[int] = (), nondiff_argnames: Sequence[str] = ()

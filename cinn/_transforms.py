@@ -92,6 +92,11 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> Any:
     return staged(forward, *primals)
 
 
-def vmap(fun: Function, in_axes: Any = 0, out_axes: Any = 0, axis_size: int | None = None) -> Function:
-    """Maps `fun` over the axes `in_axes` of its arguments, where None means not at all; keywords over axis 0."""
+def vmap(
+    fun: Function, in_axes: Any = 0, out_axes: Any = 0, axis_name: Any = None, axis_size: int | None = None
+) -> Function:
+    """Maps `fun` over the axes `in_axes` of its arguments, where None means not at all; keywords over axis 0.
+
+    Nothing reduces over an axis by its name, so `axis_name` changes nothing.
+    """
     return transformed(fun, lambda *args, **kwargs: transforms.vmap(fun, args, kwargs, in_axes, out_axes, axis_size))

@@ -70,6 +70,7 @@ class _Lowering:
         params, count = call.params, call.params["carries"]
         length = params["length"] if call.op == SCAN.name else params["max_steps"]
         body = self.program(params["body"], True)
+        body = in_place.sharing_copies(body, dict(zip(body.inputs[:count], body.outputs)))
 
         def rows(start: Pointer, row: Buffer, written: bool) -> Binding:
             if params["reverse"]:
@@ -82,9 +83,7 @@ class _Lowering:
             result = call.outputs[number].start
             yield from in_place.copy(call.inputs[number].start, result.buffer)
             inputs[number] = outputs[number] = Binding(result, True)
-            if in_place.starts_as_copy(body, old, new) and (shared := in_place.sharing(body, old, new)):
-                body = shared
-            elif new.nbytes:
+            if old is not new and new.nbytes:
                 outputs[number] = Binding(Pointer(Buffer("internal", new.shape, new.dtype)), True)
                 swaps.append(number)
         for number in range(count, count + params.get("scanned", 0)):
@@ -166,4 +165,5 @@ def _patches(graph: Graph) -> list[Value]:
         if not tainted.isdisjoint(node.inputs):
             tainted.update(node.outputs)
     operands = dict.fromkeys(x for node in small for x in node.inputs[1:])
-    return [x for x in operands if x.node and x in tainted and x not in graph.outputs]
+    tainted.difference_update(graph.outputs)
+    return [x for x in operands if x.node and x in tainted]

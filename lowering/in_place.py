@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -72,16 +73,41 @@ def without_last_copies(steps: Sequence[Instruction], copies: set[Instruction]) 
     return [renamed(step, places) for step in steps if step not in dropped]
 
 
-def starts_as_copy(program: Program, source: Buffer, target: Buffer) -> bool:
-    first = next((step for step in program.instructions if target in step.writes), None)
-    return first is not None and copied(first) is source
+def sharing_copies(program: Program, pairs: Mapping[Buffer, Buffer]) -> Program:
+    """Puts each output of the `pairs` that starts as a copy of its input in that input's memory, where it can."""
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    writers: dict[Buffer, list[int]] = defaultdict(list)
+    steps = program.instructions
+    for number, step in enumerate(steps):
+        for users, buffers in ((readers, step.reads), (writers, step.writes)):
+            for buffer in buffers:
+                users[buffer].append(number)
+    wanted = {old: new for old, new in pairs.items() if writers[new] and copied(steps[writers[new][0]]) is old}
+    # Most are in a good order already, and are done together so that the time stays linear.
+    easy = {old: new for old, new in wanted.items() if readers[old][-1] < min(writers[new][1:], default=len(steps))}
+    dropped = {writers[new][0] for new in easy.values()}
+    program = _shared(program, [step for number, step in enumerate(steps) if number not in dropped], easy)
+    for old, new in wanted.items():
+        if old not in easy:
+            program = sharing(program, old, new) or program
+    return program
+
+
+def _shared(program: Program, steps: Sequence[Instruction], pairs: Mapping[Buffer, Buffer]) -> Program:
+    places, targets = {old: Pointer(new) for old, new in pairs.items()}, set(pairs.values())
+    moved = tuple(renamed(step, places) for step in steps)
+    for step in moved:
+        if isinstance(step, Launch) and not targets.isdisjoint(step.writes):
+            step.overwrites = True
+    return replace(program, inputs=tuple(pairs.get(buffer, buffer) for buffer in program.inputs), instructions=moved)
 
 
 def sharing(program: Program, source: Buffer, target: Buffer) -> Program | None:
     """The program with its output `target` in the memory of its input `source`, or None if it needs both at once."""
     steps = list(program.instructions)
-    if starts_as_copy(program, source, target):
-        steps.remove(next(step for step in steps if target in step.writes))
+    start = next((step for step in steps if target in step.writes), None)
+    if start and copied(start) is source:
+        steps.remove(start)
     writers = [number for number, step in enumerate(steps) if target in step.writes]
     early = {number for number, step in enumerate(steps) if source in step.reads}
     after = dependencies(steps)
@@ -92,12 +118,7 @@ def sharing(program: Program, source: Buffer, target: Buffer) -> Program | None:
         return None
     first = writers[0] if writers else len(steps)
     order = sorted(range(len(steps)), key=lambda number: number >= first and number not in early)
-    moved = [renamed(steps[number], {source: Pointer(target)}) for number in order]
-    for step in moved:
-        if target in step.writes and isinstance(step, Launch):
-            step.overwrites = True
-    inputs = tuple(target if buffer is source else buffer for buffer in program.inputs)
-    return replace(program, inputs=inputs, instructions=tuple(moved))
+    return _shared(program, [steps[number] for number in order], {source: target})
 
 
 def sharing_by_copy(program: Program, source: Buffer, target: Buffer) -> Program:

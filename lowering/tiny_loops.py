@@ -35,10 +35,11 @@ from cinn.lowering.program import Binding, Buffer, Instruction, Launch, Loop, Ne
 from cinn.lowering.scalars import Builder
 from cinn.prim.algebra import Index, Symbol, substitute
 
-_MOST_VISITS = 8000  # of scalars, in writing out one body
+_MOST_VISITS = 16_000  # of scalars, in writing out one body
 _LAUNCH_WORK = 100  # what a launch costs inside a loop, in additions
 _LANES = 4  # the gain that vectors bring to a small kernel
-_BURST_WORK = 1 << 26  # additions in one launch; between launches, a loop can be interrupted
+_MOST_POINTS = 64  # of one kernel
+_MOST_POINTERS = 200
 
 Point = Mapping[Symbol, int]
 
@@ -75,18 +76,21 @@ class _TooMuch(Exception):
     """The body is too large to be written out, or does something that only its own kernels can."""
 
 
-def merge_tiny_loops(program: Program) -> Program:
-    return replace(program, instructions=tuple(new for old in program.instructions for new in _merged(old)))
+def merge_tiny_loops(program: Program, burst_work: int) -> Program:
+    """One launch does at most `burst_work` additions; between launches, a loop can be interrupted."""
+    return replace(program, instructions=tuple(new for old in program.instructions for new in _merged(old, burst_work)))
 
 
-def _merged(step: Instruction) -> Iterator[Instruction]:
+def _merged(step: Instruction, burst_work: int) -> Iterator[Instruction]:
     if isinstance(step, Loop) and all(isinstance(inner, Launch) for inner in step.bodies[0].instructions):
         try:
-            yield from _Writer(step).instructions()
+            yield from _Writer(step).instructions(burst_work)
             return
         except _TooMuch:
             pass
-    yield replace(step, bodies=tuple(map(merge_tiny_loops, step.bodies))) if isinstance(step, Nested) else step
+    if isinstance(step, Nested):
+        step = replace(step, bodies=tuple(merge_tiny_loops(body, burst_work) for body in step.bodies))
+    yield step
 
 
 def _work(scalars: Iterable[Scalar]) -> int:
@@ -126,14 +130,14 @@ class _Writer:
             kernel = launch.kernel
             size = kernel.row_count * max((points(stage.columns) for stage in kernel.stages), default=1)
             unusual = any(isinstance(store, Accumulate) for store in kernel.stores) or isinstance(kernel, Repeated)
-            if unusual or size * len(kernel.scalars) > _MOST_VISITS or (launch.overwrites and len(kernel.stages) > 1):
+            if unusual or size > _MOST_POINTS or (launch.overwrites and len(kernel.stages) > 1):
                 raise _TooMuch
             indirect = [x.param for x in kernel.scalars if isinstance(x, Load) and x.operands]
             indirect += [store.param for store in kernel.stores if isinstance(store, Scatter)]
             self.in_memory.update(launch.arguments[param.number].buffer for param in indirect)
         self.rows = set(body.outputs) - set(self.swapped.values())
 
-    def instructions(self) -> list[Instruction]:
+    def instructions(self, burst_work: int) -> list[Instruction]:
         for launch in self.launches:
             self._run(launch)
         pairs = [(old, new, at) for old, new in self.swapped.items() for at in range(old.nbytes // old.dtype.itemsize)]
@@ -163,12 +167,12 @@ class _Writer:
         for launch in self.launches:
             count = launch.kernel.row_count * max(points(stage.columns) for stage in launch.kernel.stages)
             separately += _LAUNCH_WORK + _work(launch.kernel.scalars) * -(-count // _LANES)
-        if kernel.work > 1.5 * separately or not stores:
+        if kernel.work > 1.5 * separately or not stores or len(bindings) > _MOST_POINTERS:
             raise _TooMuch
-        return self._in_bursts(kernel, bindings)
+        return self._in_bursts(kernel, bindings, max(burst_work // (kernel.work + 8), 1))
 
-    def _in_bursts(self, kernel: Repeated, bindings: list[Binding]) -> list[Instruction]:
-        loop, burst = self.loop, max(_BURST_WORK // (kernel.work + 8), 1)
+    def _in_bursts(self, kernel: Repeated, bindings: list[Binding], burst: int) -> list[Instruction]:
+        loop = self.loop
         whole, rest = (None, 0) if loop.length is None else divmod(loop.length, burst)
 
         def launch(steps: int, pointers: Iterable[Pointer]) -> Launch:
@@ -176,10 +180,14 @@ class _Writer:
 
         steps: list[Instruction] = []
         if whole != 0:
-            outer = [loop.bindings[0]] * loop.conditional + [at._replace(stride=at.stride * burst) for at in bindings]
-            inputs = tuple(Buffer("input", at.start.buffer.shape, at.start.buffer.dtype) for at in outer)
-            body = Program(inputs, (), (launch(burst, map(Pointer, inputs[loop.conditional :])),))
-            steps.append(replace(loop, bodies=(body,), bindings=tuple(outer), length=whole, swaps=()))
+            # To the body around the kernel, a scanned array is one block of memory, whose start moves.
+            inner = {
+                at: Buffer("input", at.start.buffer.shape, at.start.buffer.dtype)
+                for at in loop.bindings[:1] + tuple(bindings)
+            }
+            outer = tuple(at._replace(stride=at.stride * burst) for at in inner)
+            body = Program(tuple(inner.values()), (), (launch(burst, (Pointer(inner[at]) for at in bindings)),))
+            steps.append(replace(loop, bodies=(body,), bindings=outer, length=whole, swaps=()))
         if rest:
             done = (whole or 0) * burst
             steps.append(
@@ -259,5 +267,5 @@ class _Writer:
 
     def _count(self) -> None:
         self.visits += 1
-        if self.visits > 2 * _MOST_VISITS:
+        if self.visits > _MOST_VISITS:
             raise _TooMuch

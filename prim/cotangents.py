@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from cinn.prim.constants import full, uniform_value
+from cinn.prim.indexing import SCATTER
 from cinn.prim.ir import Value
 from cinn.prim.layout import UPDATE_SLICE, concatenate, pad, with_size
 
@@ -44,7 +45,16 @@ class Cotangent:
         return self._dense
 
     def _include(self, term: Value) -> None:
-        self._dense = term if self._dense is None else self._dense + term
+        self._dense = term if self._dense is None else summed(self._dense, term)
+
+
+def summed(a: Value, b: Value) -> Value:
+    """The sum of two cotangents. That of a gather is added in place, and so touches only the elements that it has."""
+    for total, term in ((a, b), (b, a)):
+        node = term.made_by(SCATTER)
+        if node and node.params["op"] == "add" and uniform_value(node.inputs[0]) == 0:
+            return SCATTER.bind(total, *node.inputs[1:], **node.params)
+    return a + b
 
 
 def _slab(term: Value) -> tuple[int, int, Value] | None:

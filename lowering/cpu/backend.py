@@ -79,7 +79,7 @@ def conform(value: Any, buffer: Buffer, number: int) -> np.ndarray:
 
 
 def _adapted(program: Program) -> Program:
-    return merge_tiny_loops(widen_products(program))
+    return merge_tiny_loops(widen_products(program), burst_work=1 << 26)
 
 
 def _work(compiled: Mapping[Kernel, Compiled], threads: int, program: Program) -> list[Any]:

@@ -12,6 +12,7 @@ from cinn.lowering.cuda.geometry import MULTIPROCESSORS
 from cinn.lowering.cuda.simulated import SimulatedProgram
 from cinn.lowering.program import Program
 from cinn.lowering.target import Budget, Executable
+from cinn.lowering.tiny_loops import merge_tiny_loops
 from cinn.prim.errors import TargetError
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ BUDGET = Budget(
     alignment=16,
     max_scalars=2048,
 )
+_BURST_WORK = 1 << 22  # additions that one thread does in a few hundredths of a second
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,10 @@ class CudaTarget:
     budget: Budget = BUDGET
 
     def source(self, program: Program) -> str:
-        return codegen.source(steps.functions(steps.plan(program)))
+        return codegen.source(steps.functions(steps.plan(merge_tiny_loops(program, _BURST_WORK))))
 
     def compile(self, program: Program) -> Executable:
+        program = merge_tiny_loops(program, _BURST_WORK)
         if self.name == "cuda-sim":
             return SimulatedProgram(program, self.arch or nvrtc.DEFAULT_ARCH)
         return DeviceProgram(program, self.arch)

@@ -9,12 +9,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cinn.lowering.cuda import elementwise, reductions
+from cinn.lowering.cuda import elementwise, reductions, repeated
 from cinn.lowering.cuda.geometry import Choice, Geometry
 from cinn.lowering.cuda.operations import memory_type
 from cinn.lowering.cuda.scope import Scope, pointer
 from cinn.lowering.cuda.writer import Writer
 from cinn.lowering.kernel import Accumulate, Kernel, Param
+from cinn.lowering.tiny_loops import Repeated
 from cinn.prim.errors import UnsupportedError
 
 _MAX_BLOCKS = 2**31 - 1
@@ -105,7 +106,12 @@ def _body(kernel: Kernel, choice: Choice = _DEFAULT) -> tuple[str, Geometry]:
         writer.line("const Index block = block_number, thread = threadIdx.x;")
         reduces = any(stage.columns or stage.reductions for stage in kernel.stages)
         schedule = reductions if reduces or any(isinstance(s, Accumulate) for s in kernel.stores) else elementwise
-        shape = schedule.schedule(kernel, Scope(writer, kernel.locations), choice)
+        scope = Scope(writer, kernel.locations)
+        shape = (
+            repeated.schedule(kernel, scope)
+            if isinstance(kernel, Repeated)
+            else schedule.schedule(kernel, scope, choice)
+        )
         if shape.blocks > _MAX_BLOCKS:
             raise UnsupportedError(f"The kernel {kernel.name} needs {shape.blocks} blocks, more than CUDA allows.")
         known[choice] = writer.text, shape

@@ -13,11 +13,11 @@ from cinn.prim.batching import batch, batched_flags
 from cinn.prim.constants import full, full_like, instantiate, refilled, uniform_value
 from cinn.prim.control.bodies import Flags, closed, given, negated, pick, split, spread, unrecorded
 from cinn.prim.control.loops import Loop, hoisted, settled_batched, settled_linear
+from cinn.prim.cotangents import summed
 from cinn.prim.elementwise import add
 from cinn.prim.errors import ShapeError
 from cinn.prim.evaluator import evaluate
 from cinn.prim.graph import Graph, ancestors
-from cinn.prim.indexing import SCATTER
 from cinn.prim.ir import ArrayType, Dim, Tangent, Value
 from cinn.prim.layout import BROADCAST, all_batched, broadcast, move_axis, reshape
 from cinn.prim.reductions import MATMUL, matmul, matrix_transpose
@@ -86,8 +86,8 @@ class Scan(Loop):
             return autodiff.pullback(seeds, outputs)(cotangents)
 
         init, xs, invariants = parts(inputs, count, scanned)
-        _, moving, summed = parts(flags, count, scanned)
-        present, sums = given(cotangents[count:]), [_Sum(x) for x in pick(invariants, summed)]
+        _, moving, shared = parts(flags, count, scanned)
+        present, sums = given(cotangents[count:]), [_Sum(x) for x in pick(invariants, shared)]
         fixed = pick(xs, negated(moving))
 
         def backward(state: list[Value], rows: list[Value]) -> list[Value]:
@@ -95,7 +95,7 @@ class Scan(Loop):
             arguments = [*init, *spread(unknown, moving, rows), *invariants]
             found = autodiff.transpose(body, arguments, flags, [*state[:count], *spread(rows[len(fixed) :], present)])
             earlier, by_row, terms = parts(found, count, scanned)
-            totals = [each.add(total, term) for each, total, term in zip(sums, state[count:], pick(terms, summed))]
+            totals = [each.add(total, term) for each, total, term in zip(sums, state[count:], pick(terms, shared))]
             stacked = pick(map(instantiate, by_row, body.inputs[count:]), moving)
             return [*map(instantiate, earlier, init), *totals, *stacked, *(x for each in sums for x in each.factors)]
 
@@ -105,7 +105,7 @@ class Scan(Loop):
         first, totals, rest = parts(results, count, len(sums))
         by_row, factors = rest[: sum(moving)], iter(rest[sum(moving) :])
         totals = [each.finish(total, [next(factors) for _ in each.factors]) for each, total in zip(sums, totals)]
-        return [*first, *spread(by_row, moving), *spread(totals, summed)]
+        return [*first, *spread(by_row, moving), *spread(totals, shared)]
 
     def batch(self, size: Dim, batched: Flags, *inputs: Value, **params: Any) -> list[Value]:
         body, count, scanned = params["body"], params["carries"], params["scanned"]
@@ -139,10 +139,8 @@ class _Sum:
                 terms += node.inputs
             elif (node := term.made_by(MATMUL)) and term.ndim == 2 and _is_thin(*node.inputs):
                 self.factors += [matrix_transpose(node.inputs[0]), node.inputs[1]]
-            elif (node := term.made_by(SCATTER)) and node.params["op"] == "add" and uniform_value(node.inputs[0]) == 0:
-                total = SCATTER.bind(total, *node.inputs[1:], **node.params)  # It touches only a few elements.
             else:
-                total = total + term
+                total = summed(total, term)
         return total
 
     def finish(self, total: Value, stacks: Sequence[Value]) -> Value:

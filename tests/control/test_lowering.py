@@ -209,3 +209,17 @@ def test_checkpoint_costs_nothing_without_reverse_mode():
         return cinn.jvp(cinn.checkpoint(lambda x: np.exp(np.sin(x))), (x + 1,), (x,))
 
     assert len(program_of(both, np.ones(100)).instructions) == 1
+
+
+def test_the_gradient_of_small_updates_touches_only_their_elements():
+    def loss(x, table):
+        return lax.fori_loop(1, 9, lambda i, x: x.at[i].set(np.sin(x[i - 1]) * table[i] + x[i]), x).sum()
+
+    x = np.ones(100_000)
+    assert all(bytes_moved(loop.bodies[0]) < 1000 for loop in loops(program_of(cinn.grad(loss, (0, 1)), x, x)))
+
+
+def test_a_tiny_while_loop_runs_on_the_gpu_in_one_kernel():
+    f = cinn.jit(lambda x: lax.while_loop(lambda x: x.sum() < 100, lambda x: x[::-1] * 2, x), target="cuda-sim")
+    assert "Serial loop" in f.lower(np.ones(3)).source
+    assert f(np.arange(3.0)).tolist() == [0, 64, 128]

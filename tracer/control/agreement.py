@@ -83,8 +83,7 @@ def same_structure(first: pytrees.TreeDef, second: pytrees.TreeDef, what: str, s
         raise DTypeError(f"{what} has the structure {a} {sides[0]}, but {b} {sides[1]}.")
 
 
-def leaf_names(tree: pytrees.TreeDef, whole: str) -> list[str]:
+def leaf_names(paths: Sequence[tuple[Any, ...]], whole: str) -> list[str]:
     """For messages: `whole`, or for a leaf within it `whole` and the way there."""
-    if tree.is_leaf():
-        return [whole[0].upper() + whole[1:]]
-    return [f"Item {''.join(f'[{key!r}]' for key in path)} of {whole}" for path in tree.paths()]
+    ways = ("".join(f"[{key!r}]" for key in path) for path in paths)
+    return [f"Item {way} of {whole}" if way else whole[0].upper() + whole[1:] for way in ways]

@@ -38,7 +38,7 @@ def _choose(kind: str, index: Value, functions: dict[str, Function], operands: S
     for where, traced in others:
         same_structure(model.tree, traced.tree, f"The result of `{kind}`", (first, where))
         theirs = map(Side.of, traced.leaves, traced.graph.outputs)
-        for number, (other, name) in enumerate(zip(theirs, leaf_names(model.tree, f"the result of `{kind}`"))):
+        for number, (other, name) in enumerate(zip(theirs, leaf_names(model.tree.paths(), f"the result of `{kind}`"))):
             type_, weak = agreed(sides[number], other, name, (first, where))
             if (type_, weak) != (sides[number].value.type, sides[number].weak):
                 sides[number] = Side(other.value, weak)

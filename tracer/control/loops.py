@@ -41,13 +41,15 @@ class _Body:
         values = list(map(as_value, leaves))
         before = list(map(Side.of, leaves, values))
         tree = pytrees.flatten((self.tree.unflatten(leaves), row_tree.unflatten([0] * len(rows))))[1]
-        whole = f"the carry of `{kind}`"
+        # The carry of `fori_loop` is its counter and then the user's own.
+        own = (lambda whole: whole.child(1)) if kind == "fori_loop" else (lambda whole: whole)
+        names = leaf_names([path[kind == "fori_loop" :] for path in self.tree.paths()], f"the carry of `{kind}`")
         while True:
             self.parameters = [Parameter(side.value.type, side.weak) for side in before]
             traced = self.traced = trace_function(function, tree, [*self.parameters, *rows], kind)
-            same_structure(self.tree, traced.tree.child(0), f"The carry of `{kind}`", _SIDES)
+            same_structure(own(self.tree), own(traced.tree.child(0)), f"The carry of `{kind}`", _SIDES)
             after = map(Side.of, traced.leaves, traced.graph.outputs)
-            found = [agreed(a, b, name, _SIDES) for a, b, name in zip(before, after, leaf_names(self.tree, whole))]
+            found = [agreed(a, b, name, _SIDES) for a, b, name in zip(before, after, names)]
             if found == [(side.value.type, side.weak) for side in before]:
                 break
             before = [Side(Value(type_), weak) for type_, weak in found]
