@@ -38,7 +38,7 @@ def _blocks(stack: Value, like: Value, space: Sequence[Value]) -> list[Value]:
     return [slice_axis(stack, 0, start, x.size) for x, start in zip(space, starts)]
 
 
-def _require(kind: str, what: str, values: Sequence[Value], allowed: frozenset[Any]) -> None:
+def _require(kind: str, what: str, values: Sequence[Value], allowed: dtypes.Family) -> None:
     names = {dtypes.COMPLEX: "complex", dtypes.FLOAT: "real floating-point", dtypes.INEXACT: "floating-point"}
     for x in values:
         if x.dtype not in allowed:

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from cinn.lowering.cpu.table import Table
 from cinn.lowering.cpu.work import Step
 from cinn.lowering.memory import Body, Placed
 from cinn.lowering.program import Buffer, Launch, Pointer, Program
-from cinn.lowering.report.rows import Row, Sample, Timing, instruction_row, joint_row, nested_row, repeatedly, typical
+from cinn.lowering.report.rows import Row, Sample, Timing, best, instruction_row, joint_row, nested_row, repeatedly
 from cinn.lowering.traffic import Traffic
 from cinn.prim.dtypes import int64
 
@@ -47,9 +46,9 @@ class CpuSurvey:
         self._executable(*fresh())
         # By turns, so that both kinds of call meet the same load on the machine.
         calls, samples = zip(*repeatedly(lambda: (_seconds(self._executable.try_call, *fresh()), watch.run(fresh()))))
-        call_seconds, sample = median(calls), typical(samples)
+        call_seconds, sample = min(calls), best(samples)
         overhead = f"about {sample.seconds[None] * 1e9:.0f} ns"
-        note = f"Steps were timed one after another, which adds {overhead} to each run. Times are medians."
+        note = f"Steps were timed one after another, which adds {overhead} to each run. Each time is the best seen."
         return Timing(sample, call_seconds, copy_bytes_per_second(thread_count()), note)
 
 
@@ -79,11 +78,13 @@ def _row(step: Any) -> Row:
 def _strips_row(strips: Strips) -> Row:
     """An array that several members read is read once, and one that a member wrote is still in the cache."""
     members = _rows(strips.steps)
-    made = {buffer for member in members for buffer in member.writes}
     moved: Traffic = {}
-    for (buffer, written), count in (item for member in members for item in member.traffic.items()):
-        if buffer not in strips.origins and (written or buffer not in made):
-            moved[buffer, written] = min(moved.get((buffer, written), 0) + count, buffer.nbytes)
+    made: set[Buffer] = set()
+    for member in members:
+        for (buffer, written), count in member.traffic.items():
+            if buffer not in strips.origins and (written or buffer not in made):
+                moved[buffer, written] = min(moved.get((buffer, written), 0) + count, buffer.nbytes)
+        made.update(member.writes)
     apart = sum(sum(member.traffic.values()) for member in members)
     return joint_row("strips", members, moved, strips, apart - sum(moved.values()))
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from cinn.lowering.program import Buffer
 from cinn.lowering.report.drawing import Box, escaped, svg
+from cinn.lowering.report.rows import Row
 from cinn.prim.errors import Location
 from cinn.prim.ir import ArrayType
 
@@ -31,11 +32,11 @@ def as_html(report: Report) -> str:
         listed = "".join(f"<li>{escaped(text)}{_quoted([at] if at else [])}</li>" for text, at in items)
         parts.append(f"<h4>{heading}</h4><ul>{listed}</ul>")
     names = {buffer: _short(name) for buffer, name in report.input_names.items()}
-    parts += _drawing("Graph", report, report.top, names)
+    parts += _drawing("Graph", report, report.top_rows, names)
     for line in report.lines:
-        for case, part in enumerate(line.parts if line.rows[0].bodies else ()):
+        for case, body in enumerate(line.rows[0].bodies):
             caption = f"Case {case} of step {line.number}" if line.kind == "branch" else f"Body of step {line.number}"
-            parts += _drawing(caption, report, part, {})
+            parts += _drawing(caption, report, body.rows, {})
     return "\n".join(['<div class="cinn-report">', *parts, "</div>"])
 
 
@@ -68,32 +69,35 @@ def _short(name: str) -> str:
     return name[name.index("`") + 1 : -1] if name.endswith("`") and name.count("`") > 1 else name
 
 
-def _drawing(caption: str, report: Report, lines: Sequence[Line], names: Mapping[Buffer, str]) -> list[str]:
-    if len(lines) > MOST_DRAWN:
-        return [f"<h4>{caption}</h4><p>Its {len(lines):,} steps are too many to draw.</p>"]
-    return [f'<h4>{caption}</h4><div class="drawing">{svg(_boxes(report, lines, names))}</div>'] if lines else []
+def _drawing(caption: str, report: Report, rows: Sequence[Row], names: Mapping[Buffer, str]) -> list[str]:
+    if len(rows) > MOST_DRAWN:
+        return [f"<h4>{caption}</h4><p>Its {len(rows):,} steps are too many to draw.</p>"]
+    return [f'<h4>{caption}</h4><div class="drawing">{svg(_boxes(report, rows, names))}</div>'] if rows else []
 
 
-def _boxes(report: Report, lines: Sequence[Line], names: Mapping[Buffer, str]) -> list[Box]:
-    """The inputs, the steps and the results. Arrays that the same steps use share a box."""
+def _step_box(report: Report, line: Line) -> Box:
+    cells, row = report.cells(line), line.rows[0]
+    style = "nested" if row.bodies else "joint" if row.members else line.kind
+    figures = ", ".join(filter(None, [cells["moved"], cells["time"]]))
+    members = [f"{member.number} {member.title}" for member in (line.parts[0] if row.members else ())]
+    details = [*members[:4], *["..."] * (len(members) > 4), figures + f" in {cells['runs']} runs" * (line.runs != 1)]
+    return Box(style, f"{line.number} {line.title}", details, "\n".join(map(str, line.locations)))
+
+
+def _boxes(report: Report, rows: Sequence[Row], names: Mapping[Buffer, str]) -> list[Box]:
+    """The inputs, the steps and the results. Equal steps each have a box; arrays of the same steps share one."""
+    lines = {row: line for line in report.lines for row in line.rows}
     steps: list[Box] = []
     readers: dict[Buffer, dict[Box, None]] = {}
     writers: dict[Buffer, dict[Box, None]] = {}
-    for line in lines:
-        cells, row = report.cells(line), line.rows[0]
-        style = "nested" if row.bodies else "joint" if row.members else line.kind
-        figures = [f"{cells['runs']} runs" * (line.runs != 1), cells["moved"], cells["time"]]
-        members = [f"{member.number} {member.title}" for member in (line.parts[0] if row.members else ())]
-        details = [*members[:4], *["..."] * (len(members) > 4), ", ".join(filter(None, figures))]
-        box = Box(style, f"{line.number} {line.title}", details, "\n".join(map(str, line.locations)))
-        # Of repeated steps, which share a box, only the edges that lead onwards are drawn.
-        for buffer in (buffer for row in line.rows for buffer in row.reads):
+    for row in rows:
+        steps.append(box := _step_box(report, lines[row]))
+        for buffer in row.reads:
             box.sources.update(writers.get(buffer, {}))
             if buffer.role == "input" and buffer not in writers:
                 readers.setdefault(buffer, {})[box] = None
-        for buffer in (buffer for row in line.rows for buffer in row.writes):
+        for buffer in row.writes:
             writers.setdefault(buffer, {})[box] = None
-        steps.append(box)
 
     inputs = []
     for users, box in _array_boxes(readers, names, "input"):

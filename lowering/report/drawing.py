@@ -50,7 +50,8 @@ def svg(boxes: Sequence[Box]) -> str:
     layers = _layers(boxes)
     _place(layers)
     width = max(box.x + box.width / 2 for layer in layers for box in layer) + 2
-    top, above, shapes = 1.0, 0.0, []
+    top, above = 1.0, 0.0
+    shapes: list[str] = []
     for layer in layers:
         height = max(box.height for box in layer)
         for box in layer:

@@ -83,7 +83,7 @@ class Report:
         self.name, self.target, self.program, self.widenings = name, target, program, list(widenings)
         self.input_names = dict(zip(program.inputs, input_names))
         self._rows, self._timing, self._timing_wanted = list(at_any_depth(survey.rows)), timing, timing_wanted
-        self.top = self._lines(survey.rows, "", 1)
+        self.top_rows, self.top = survey.rows, self._lines(survey.rows, "", 1)
         self.lines = list(_flattened(self.top))
         self.bytes_moved = sum(line.bytes_moved or 0 for line in self.top)
         self.minimum_bytes = _minimum(survey.rows)

@@ -24,7 +24,7 @@ def second(y):
 
 
 def both(x):
-    """Its three kernels are compiled together. Each of the others has some of them, and `mixed` one of its own too."""
+    """Its three kernels are compiled together. `first` has two of them, and `mixed` one and another of its own."""
     return np.sort(first(x), axis=1) ** 2
 
 

@@ -98,6 +98,15 @@ def test_values_that_pass_within_strips_are_neither_traffic_nor_memory():
     assert report.peak_bytes < 2 * x.nbytes and "saves 50.3 MB" in str(report)
 
 
+def test_strips_that_update_an_argument_in_place_both_read_and_write_it():
+    def f(x, w):
+        x += np.tanh(x @ w)
+
+    x, w = ones(65536, 32), ones(32, 32)
+    report = cinn.explain(f, x, w)
+    assert report.minimum_bytes == 2 * x.nbytes + w.nbytes <= report.bytes_moved
+
+
 def test_kernels_side_by_side_are_one_launch():
     report = cinn.explain(lambda x, y: (np.exp(x), np.sin(y)), ones(100), ones(37), target="cuda")
     (launch,) = report.top
@@ -112,6 +121,7 @@ def test_equal_steps_share_a_line():
 
     report = cinn.explain(f, ones(64))
     assert [(line.runs, line.bytes_moved) for line in report.lines] == [(50, 50 * 512)] * 2
+    assert sum(path.get("class") == "tip" for path in page(report).iter(f"{SVG}path")) == 101
 
 
 def test_each_function_is_shown_with_its_own_lines():
