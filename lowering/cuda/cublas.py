@@ -88,7 +88,7 @@ def load() -> Any:
         return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
     except (RuntimeError, OSError) as error:
         problem = f"A matrix product on 'cuda' needs cuBLAS: {str(error).splitlines()[0]}"
-        raise TargetError(problem, advice="Install cinn[cuda12] or cinn[cuda13], which bring it.") from None
+        raise TargetError(problem, advice="Install cinn with its cuda12 or cuda13 extra.") from None
 
 
 @functools.cache
