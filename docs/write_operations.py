@@ -175,9 +175,10 @@ are known, as they are for constants and under plain `cinn.grad`. Otherwise it r
 
 - elementwise functions, `interp`, `polyval`, `digitize`, `searchsorted` and `isin`, and assignment through the same mask;
 - `sum`, `prod`, `mean`, `var`, `std`, `min`, `max`, `any`, `all`, `median`, `quantile` and `percentile`, the nan- forms
-  of these, `ptp`, `count_nonzero`, `average`, `linalg.norm`, `dot`, `histogram` and `bincount`;
+  of these, `argmin`, `argmax`, `ptp`, `count_nonzero`, `average`, `linalg.norm`, `dot`, `cov`, `corrcoef`, `polyfit`,
+  `histogram` and `bincount`;
 - use as an index (`x[np.where(m)] = 0`, `table[labels[m]]`, `np.add.at(total, bins[m], weights[m])`);
-- `len`, `.size`, the first or the last element, and views such as `x[m][:, 0]`.
+- `len`, `.size`, one element (`x[m][0]`), and views such as `x[m][:, 0]`.
 
 ## Where NumPy leaves a choice, or cinn refuses
 

@@ -114,7 +114,7 @@ class Selection:
 
     @located
     def __getitem__(self, key: Any) -> Any:
-        """Its first or last element, or a view that keeps the axis of unknown length whole."""
+        """One element or row, or a view that keeps the axis of unknown length whole."""
         first, *rest = key if isinstance(key, tuple) and key else (key,)
         basic = all(item is None or item is Ellipsis or type(item) in (int, slice) for item in rest)
         if basic and not self.axis and self.opaque:
@@ -122,11 +122,22 @@ class Selection:
                 view = Selection(wrap(self.full)[(first,) * self.mask.ndim + tuple(rest)].read(), self.mask, 0)
                 self.viewed = view.viewed = True
                 return view
-            if type(first) is int and first in (0, -1) and self.ndim == 1 and not rest and self.mask.size:
-                require(wrap(self.mask).any().read(), "An empty selection has no elements.", IndexingError)
-                values, mask = (wrap(x).ravel()[:: first or 1] for x in (self.full, self.mask))
-                return values[mask.argmax()]
+            integer = type(first) is int or (type(first) is Tracer and not first.ndim and first.dtype in dtypes.SIGNED)
+            if integer and self.mask.size:
+                return self._element(first, rest)
         return self.as_tracer()[key]
+
+    def _element(self, place: Any, rest: Sequence[Any]) -> Any:
+        counts = wrap(self.mask).ravel().cumsum()
+        place = counts[-1] * (place < 0) + place
+        require(
+            ((place >= 0) & (place < counts[-1])).read(), "An index is out of bounds for a selection.", IndexingError
+        )
+        rows = layout.reshape(self.full, (self.mask.size, *self.full.shape[self.mask.ndim :]))
+        result = wrap(gather(rows, [(counts <= place).sum().read()], [0]))[tuple(rest)]
+        result.readonly = True  # In NumPy a row would be a view of the selection.
+        self.viewed |= bool(result.ndim)
+        return result
 
     @located
     def as_tracer(self) -> Tracer:

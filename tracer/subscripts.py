@@ -156,7 +156,8 @@ def _with_masks(x: Tracer, key: Any) -> tuple[Any, ...]:
     if masks.Selection in map(type, replaced):
         return keys
     items = parse_key(replaced)
-    found = (pair for pair in zip(items, first_axes(x.ndim, items)) if getattr(pair[0], "dtype", None) == bool)
+    pairs = zip(items, first_axes(x.ndim, items))
+    found = ((item, axis) for item, axis in pairs if isinstance(item, Value) and item.dtype == dtypes.bool_)
     return replaced if all(x.shape[axis : axis + mask.ndim] == mask.shape for mask, axis in found) else keys
 
 

@@ -61,4 +61,4 @@ class NamespaceInfo:
         return np.__array_namespace_info__().default_dtypes(device=device)  # type: ignore[return-value]
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, Any]:
-        return np.__array_namespace_info__().dtypes(device=device, kind=kind)  # type: ignore[no-any-return]
+        return np.__array_namespace_info__().dtypes(device=device, kind=kind)

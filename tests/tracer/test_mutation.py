@@ -247,7 +247,7 @@ def test_the_extreme_of_an_empty_selection_raises():
         cinn.jit(lambda x: x[x > 5].max())(grid(3))
 
 
-@pytest.mark.parametrize("use", [lambda x: x[x > 0], lambda x: x[x > 0][1], lambda x: x[x > 0] + x[x < 0]])
+@pytest.mark.parametrize("use", [lambda x: x[x > 0], lambda x: x[x > 0][1:].sum(), lambda x: x[x > 0] + x[x < 0]])
 def test_a_selection_whose_length_is_needed_is_refused(use):
     with pytest.raises(ConcretizationError, match="boolean selection"):
         cinn.jit(use)(grid(4))

@@ -99,6 +99,8 @@ def stand_in(thing: Any, path: str | None = None) -> Any:
     for name in _INDEXED:
         if thing is getattr(np, name) or path == f"cupy.{name}":
             return _Indexed(name)
+    if type(thing).__name__ == "norm_gen":
+        return _NormalDistribution(thing)
     name = getattr(thing, "__name__", "")
     if package == "cupy" and type(thing).__name__ == "ufunc" and path is None:  # Its name is its path.
         path = name.replace("cupyx_scipy_special_", "cupyx.scipy.special.").replace("cupy_", "cupy.")
@@ -184,6 +186,27 @@ class _Random:
         if frame and not (frame.trace.once and frame is frame.trace.root):
             _refuse_random()
         return stand_in(untraceable("random", self.__wrapped__)(*args, **kwargs))
+
+
+class _NormalDistribution:
+    """`scipy.stats.norm`, which works in float64 and gives NaN for a scale that is not positive."""
+
+    def __init__(self, theirs: Any) -> None:
+        self.__wrapped__ = theirs
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return untraceable("scipy.stats.norm", self.__wrapped__)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        theirs, entry = getattr(self.__wrapped__, name), TABLE.get(f"cinn.scipy.stats.norm.{name}")
+        if entry is None:
+            return _Random(theirs) if name == "rvs" else theirs
+
+        def method(x: Any, loc: Any = 0, scale: Any = 1) -> Any:
+            x, loc, scale = (TABLE["asarray"](given, dtypes.float64) for given in (x, loc, scale))
+            return TABLE["where"](scale > 0, entry(x, loc, scale), math.nan)[()]
+
+        return method
 
 
 class _Indexed:

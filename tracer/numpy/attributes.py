@@ -37,7 +37,7 @@ class FlatIterator:
         self.base, self.index = base, 0
 
     def __len__(self) -> int:
-        return self.base.size  # type: ignore[no-any-return]
+        return self.base.size
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -49,7 +49,7 @@ class FlatIterator:
         return self[self.index - 1]
 
     def as_tracer(self) -> Tracer:
-        return wrap(ravel(self.base.read()))  # type: ignore[no-any-return]
+        return wrap(ravel(self.base.read()))
 
     copy = as_tracer
 
@@ -98,6 +98,8 @@ def _strides(a: Raw) -> tuple[int, ...]:
 class _Flags:
     """The flags that tell of an array's order, and `writeable`."""
 
+    _owner: Tracer
+
     def __init__(self, owner: Tracer) -> None:
         object.__setattr__(self, "_owner", owner)
 
@@ -107,7 +109,7 @@ class _Flags:
         return bool(getattr(model(self._owner.shape, _element_strides(self._owner, "`flags`")).flags, name))
 
     def __getitem__(self, name: str) -> bool:
-        return getattr(self, {"C": "c_contiguous", "F": "f_contiguous"}.get(name, name.lower()))  # type: ignore[no-any-return]
+        return getattr(self, {"C": "c_contiguous", "F": "f_contiguous"}.get(name, name.lower()))
 
     def __setattr__(self, name: str, _: Any) -> None:
         raise UnsupportedError(f"The flag `{name}` of a traced array cannot be set.")

@@ -90,7 +90,7 @@ def _even_slopes(f: Value, axis: int, step: Operand, order: int) -> list[Value]:
 
 
 def _weighted(weights: list[Value], samples: list[Value]) -> Value:
-    return functools.reduce(add, map(multiply, weights, samples))  # type: ignore[no-any-return]
+    return functools.reduce(add, map(multiply, weights, samples))
 
 
 def _uneven_slopes(f: Value, axis: int, places: Value, order: int) -> list[Value]:
@@ -111,7 +111,7 @@ def _uneven_slopes(f: Value, axis: int, places: Value, order: int) -> list[Value
 @function("gradient")
 def gradient(f: Value, *varargs: Operand, axis: Any = None, edge_order: int = 1) -> Any:
     axes = as_axes(axis, f.ndim)
-    spacings = list(varargs or [1.0])
+    spacings: list[Any] = list(varargs or [1.0])
     if len(spacings) == 1 and not getattr(spacings[0], "ndim", 0):
         spacings *= len(axes)
     if len(spacings) != len(axes):
@@ -135,7 +135,7 @@ def _trapezoids(y: Value, x: Value | None, dx: Operand, axis: int) -> Value:
     if x is not None:
         dx = along(diff(x), as_axis(axis, y.ndim), y.ndim) if x.ndim == 1 else diff(x, axis=axis)
     n = as_axis(axis, y.ndim)
-    return divide(multiply(dx, add(part(y, n, 1, None), part(y, n, None, -1))), 2.0)  # type: ignore[no-any-return]
+    return divide(multiply(dx, add(part(y, n, 1, None), part(y, n, None, -1))), 2.0)
 
 
 @function("trapezoid", "scipy.integrate.trapezoid")
@@ -188,9 +188,9 @@ def interp(x: Value, xp: Value, fp: Value, left: Raw = None, right: Raw = None, 
     if not can_cast(x.dtype, dtypes.float64, "safe") or xp.dtype in dtypes.COMPLEX:
         raise DTypeError("The coordinates of `interp` must be real.")
     if fp.dtype in dtypes.COMPLEX:
-        ends = [as_value(end, dtypes.complex128) if end is not None else None for end in (left, right)]
-        parts = [interp(x, xp, of(fp), *(y if y is None else of(y) for y in ends), period) for of in (e.real, e.imag)]
-        return e.complex_(*parts)
+        ends = [None if end is None else as_value(end, dtypes.complex128) for end in (left, right)]
+        halves = [[None if y is None else of(y) for y in (fp, *ends)] for of in (e.real, e.imag)]
+        return e.complex_(*(TABLE["interp"].implementation(x, xp, *half, period) for half in halves))
     x, xp, fp = (cast(y, dtypes.float64) for y in (x, xp, fp))
     if period is not None:
         period = e.abs_(cast(period, dtypes.float64))

@@ -49,7 +49,7 @@ def _integers(x: Value, name: str) -> Value:
 def _in_range(x: Value, size: int, mode: str, name: str) -> Value:
     x = _integers(x, name)
     if mode == "wrap":
-        return remainder(x, size)  # type: ignore[no-any-return]
+        return remainder(x, size)
     if mode == "clip":
         return e.minimum(e.maximum(x, 0), size - 1)
     if mode != "raise":

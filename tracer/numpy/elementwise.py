@@ -17,7 +17,7 @@ from cinn.prim.composites import arithmetic
 from cinn.prim.composites.arithmetic import integer_power, widen
 from cinn.prim.constants import full_like, uniform_value
 from cinn.prim.elementwise import cast, eq, ne, select
-from cinn.prim.errors import ShapeError, UnsupportedError
+from cinn.prim.errors import ShapeError
 from cinn.prim.ir import Value
 from cinn.tracer.promotion import Operand, convert, kind_of, promote, result_type
 from cinn.tracer.scalars import PythonScalar, Weak, computed

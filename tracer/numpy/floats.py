@@ -211,7 +211,7 @@ def isclose(a: Operand, b: Operand, rtol: Operand = 1e-5, atol: Operand = 1e-8, 
     x, y = promote(a, b, 1.0)[:2]
     size = absolute(b if isinstance(b, Value) else y)
     close = (less_equal(absolute(x - y), add(atol, multiply(rtol, size))) & isfinite(y)) | eq(x, y)
-    return close | (isnan(x) & isnan(y)) if equal_nan else close  # type: ignore[no-any-return]
+    return close | (isnan(x) & isnan(y)) if equal_nan else close
 
 
 def _all_as_bool(x: Value) -> Any:

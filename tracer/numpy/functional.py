@@ -30,7 +30,7 @@ from cinn.tracer.table import Raw, function
 
 
 def _users(given: Any) -> Callable[..., Any]:
-    return active_frame().trace.reader.callable(given)  # type: ignore[no-any-return]
+    return active_frame().trace.reader.callable(given)
 
 
 def _mapped(call: Callable[..., list[Value]], batches: Sequence[Value]) -> list[Value]:
@@ -142,7 +142,8 @@ class Vectorized:
         if not keys:
             return call(*args, **kwargs)
         values = [as_value(given[key]) for key in keys]
-        cores, result_cores = _parsed(self.signature) if self.signature else ([[]] * len(keys), None)
+        scalar: list[str] = []
+        cores, result_cores = _parsed(self.signature) if self.signature else [[scalar] * len(keys), []]
         sizes: dict[str, int] = {}
         _check_cores(values, cores, sizes, exact=False)
         loop = layout.broadcast_shapes(*(x.shape[: x.ndim - len(core)] for x, core in zip(values, cores)))
@@ -151,7 +152,7 @@ class Vectorized:
             # Without a signature NumPy passes Python's numbers, but takes the dtypes from a first call on its own.
             results = outputs(items if self.signature else map(weakened, items))
             wanted = self.otypes or [y.dtype for y in (results if self.signature else outputs(items))]
-            _check_cores(results, result_cores or [[]] * len(wanted), sizes, exact=True)
+            _check_cores(results, result_cores or [scalar] * len(wanted), sizes, exact=True)
             return [cast(y, as_dtype(dtype)) for y, dtype in zip(results, wanted)]
 
         def outputs(items: Any) -> list[Value]:

@@ -69,7 +69,7 @@ class _Bins(NamedTuple):
 
     @property
     def number(self) -> int:
-        return self.edges.size - 1  # type: ignore[no-any-return]
+        return self.edges.size - 1
 
     def places(self, x: Value) -> Value:
         """The bin of each element, or -1. The last bin includes its upper edge."""
@@ -132,11 +132,15 @@ def histogram(
     return counts, found.edges
 
 
+def _is_sequence(bins: Any) -> bool:
+    return isinstance(bins, list | tuple) or getattr(bins, "ndim", 0) > 0
+
+
 def _histogram_of_columns(
     columns: list[Value], bins: Any, limits: Any, density: bool | None, weights: Value | None
 ) -> tuple[Value, list[Value]]:
     rank = len(columns)
-    each = list(bins) if isinstance(bins, list | tuple) or getattr(bins, "ndim", 0) else [bins] * rank
+    each = list(bins) if _is_sequence(bins) else [bins] * rank
     limits = [None] * rank if limits is None else list(limits)
     if len(each) != rank or len(limits) != rank:
         raise ShapeError(f"A histogram in {rank} dimensions needs bins and a range for each.")
@@ -173,7 +177,7 @@ def histogram2d(
 ) -> tuple[Value, ...]:
     if x.ndim != 1 or x.shape != y.shape:
         raise ShapeError(f"`histogram2d` needs two vectors of one length, not {x.type} and {y.type}.")
-    if (isinstance(bins, list | tuple) or getattr(bins, "ndim", 0)) and len(bins) > 2:
+    if _is_sequence(bins) and len(bins) > 2:
         bins = [bins, bins]
     counts, edges = _histogram_of_columns(list(map(_data, promote(x, y))), bins, range, density, weights)
     return counts, *edges

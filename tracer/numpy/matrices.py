@@ -31,7 +31,7 @@ def offsets(shape: Shape) -> Value:
 
 
 def _number(k: Any) -> int:
-    return as_integer(k, "The number of a diagonal")  # type: ignore[no-any-return]
+    return as_integer(k, "The number of a diagonal")
 
 
 @function("eye", new=True)
@@ -120,7 +120,7 @@ def _vector_outer(x1: Value, x2: Value) -> Value:
 
 
 def _conjugated(x: Value) -> Value:
-    return conjugate(x) if x.dtype in dtypes.COMPLEX else x  # type: ignore[no-any-return]
+    return conjugate(x) if x.dtype in dtypes.COMPLEX else x
 
 
 @function("vecdot", "linalg.vecdot")

@@ -51,12 +51,12 @@ def _coefficients(p: Any) -> Value:
 
 @function("polyadd")
 def polyadd(a1: Raw, a2: Raw) -> Value:
-    return add(*_aligned(_coefficients(a1), _coefficients(a2)))  # type: ignore[no-any-return]
+    return add(*_aligned(_coefficients(a1), _coefficients(a2)))
 
 
 @function("polysub")
 def polysub(a1: Raw, a2: Raw) -> Value:
-    return subtract(*_aligned(_coefficients(a1), _coefficients(a2)))  # type: ignore[no-any-return]
+    return subtract(*_aligned(_coefficients(a1), _coefficients(a2)))
 
 
 def _without_leading_zeros(p: Value, name: str, advice: str) -> Value:
@@ -68,7 +68,8 @@ def _without_leading_zeros(p: Value, name: str, advice: str) -> Value:
 def polymul(a1: Raw, a2: Raw) -> Value:
     """NumPy drops leading zeros first, so the length of the result depends on the values."""
     advice = "Use np.convolve, which keeps leading zeros."
-    return convolve(*(_without_leading_zeros(at_least(1, _coefficients(p)), "polymul", advice) for p in (a1, a2)))
+    first, second = (_without_leading_zeros(at_least(1, _coefficients(p)), "polymul", advice) for p in (a1, a2))
+    return convolve(first, second)
 
 
 @function("cinn.polymul")

@@ -122,7 +122,7 @@ def _spaced(item: slice) -> Value:
     step = static(item.step, "The step of a range")
     if isinstance(step, complex | np.complexfloating):
         start = 0 if item.start is None else item.start
-        return linspace(as_operand(start), as_operand(item.stop), int(abs(step)))  # type: ignore[no-any-return]
+        return linspace(as_operand(start), as_operand(item.stop), int(abs(complex(step))))
     return arange(*static((item.start, item.stop, step), "The length of a range"))
 
 

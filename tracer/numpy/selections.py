@@ -14,7 +14,9 @@ from cinn.prim.checks import require
 from cinn.prim.elementwise import cast, ne, select
 from cinn.prim.ir import Value
 from cinn.tracer.masks import HANDLERS, Selection
+from cinn.tracer.methods import weakened
 from cinn.tracer.numpy.reductions import any_, max_, min_
+from cinn.tracer.numpy.statistics import correlations
 from cinn.tracer.operands import as_value, wrap
 from cinn.tracer.promotion import inexact
 from cinn.tracer.table import TABLE
@@ -146,14 +148,73 @@ def _added_at(name: str, ufunc: Any, a: Any, indices: Any, b: Any = None) -> Any
     return TABLE[name](ufunc, a, tuple(_padded(key, 0) for key in keys), _padded(b, -0.0 if ufunc.name == "add" else 0))
 
 
+@_handles("argmax", "argmin")
+def _position(name: str, a: Any, *args: Any, **options: Any) -> Any:
+    if not _pending(a) or a.ndim != 1 or a.dtype in dtypes.COMPLEX or args or options:
+        return NotImplemented
+    _require_some(a, name)
+    best = a.max() if name == "argmax" else a.min()
+    values, chosen = _padded(a, 0), wrap(a.mask).ravel()
+    first = (chosen & ((values == best) | (values != values))).argmax()
+    return (chosen & (TABLE["arange"](chosen.size) < first)).sum()
+
+
+@_handles("polyfit")
+def _polyfit(name: str, x: Any, y: Any, deg: Any, *args: Any, w: Any = None, **options: Any) -> Any:
+    if not (_pending(x) and x.ndim == 1 and _pending(y, x) and (w is None or _pending(w, x))) or args or options:
+        return NotImplemented
+    _require_some(x, name)
+    return TABLE[name](_padded(x, 0), _padded(y, 0), deg, w=wrap(x.mask).ravel() if w is None else _padded(w, 0))
+
+
+@_handles("cov", "corrcoef")
+def _covariance(name: str, x: Any, y: Any = None, *args: Any, **options: Any) -> Any:
+    if not _pending(x) or not (y is None or (_pending(y, x) and y.ndim == x.ndim == 1)) or args:
+        return NotImplemented
+    by_rows = x.ndim == 1 or (x.ndim == 2 and x.axis == bool(options.get("rowvar", True)))
+    if not by_rows or set(options) - ({"rowvar", "ddof", "bias"} if name == "cov" else {"rowvar"}):
+        return NotImplemented
+    result = TABLE["cov"](_padded(x, 0), None if y is None else _padded(y, 0), fweights=wrap(x.mask).ravel(), **options)
+    return result if name == "cov" else wrap(correlations(result.read()))
+
+
+@_handles("allclose")
+def _allclose(name: str, *args: Any, **options: Any) -> Any:
+    return weakened(TABLE["isclose"](*args, **options).all())
+
+
+def _packed(x: Selection) -> Any:
+    """The selected elements in order, and then the last of them again and again."""
+    flat = wrap(x.mask).ravel()
+    last = flat.size - 1 - flat[::-1].argmax()
+    return wrap(x.full).ravel()[TABLE["flatnonzero"](flat, size=flat.size, fill_value=last)]
+
+
+@_handles("interp")
+def _interp(name: str, x: Any, xp: Any, fp: Any, *args: Any, **options: Any) -> Any:
+    if (
+        _pending(xp)
+        and xp.ndim == 1
+        and _pending(fp, xp)
+        and fp.ndim == 1
+        and len(args) < 3
+        and "period" not in options
+    ):
+        _require_some(xp, name)
+        return TABLE[name](x, _packed(xp), _packed(fp), *args, **options)
+    return _looked_up(name, x, xp, fp, *args, **options)
+
+
 # The functions that are elementwise in one argument alone, and that argument's position.
 _LOOKUPS = {"interp": 0, "digitize": 0, "isin": 0, "nan_to_num": 0, "polyval": 1, "searchsorted": 1}
 
 
-@_handles(*_LOOKUPS)
 def _looked_up(name: str, *args: Any, **options: Any) -> Any:
     place = _LOOKUPS[name]
     if len(args) <= place or not _pending(x := args[place]) or (name == "nan_to_num" and args[1:]) or "copy" in options:
         return NotImplemented
     result = TABLE[name](*args[:place], wrap(x.guarded()), *args[place + 1 :], **options)
     return Selection(result.read(), x.mask, x.axis) if result.shape == x.full.shape else NotImplemented
+
+
+HANDLERS.update(dict.fromkeys(_LOOKUPS.keys() - {"interp"}, _looked_up))

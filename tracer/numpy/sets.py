@@ -48,7 +48,7 @@ def _among(x: Value, candidates: Value) -> Value:
         matches = (equal(x, element(candidates, n)) for n in range(candidates.size))
         return functools.reduce(e.or_, matches, full(x.shape, False, dtypes.bool_))
     table = sort(e.stop_gradient(candidates))
-    return equal(x, picked(table, searchsorted(table, x), 0))  # type: ignore[no-any-return]
+    return equal(x, picked(table, searchsorted(table, x), 0))
 
 
 def _first_of_each(rows: Value, equal_nan: bool) -> Value:

@@ -50,7 +50,7 @@ _reshaped_view = Function("reshape", reshape, view=True)
 
 @function("reshape", new=True)
 def _reshape(a: Raw, shape: Raw, order: str = "C", *, copy: bool | None = None) -> Any:
-    result = _reshaped_view.apply((a, shape, order), {})
+    result = _reshaped_view.apply((a, shape, _as_in_memory(a, order)[1] if order == "A" else order), {})
     if copy is False and type(a) is Tracer and result.storage is not a.storage:
         raise ShapeError(f"{a!r} cannot be given the shape {result.shape} without a copy.")
     return result.read() if copy else result
@@ -61,14 +61,31 @@ def _reshape_method(a: Raw, *shape: Raw, order: str = "C", copy: bool | None = N
     return _reshape(a, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
 
-@function("ravel", view="contiguous")
 def ravel(a: Value, order: str = "C") -> Value:
     return reshape(a, (a.size,), order)
 
 
+_ravelled_view = Function("ravel", ravel, view="contiguous")
+
+
+def _as_in_memory(a: Any, order: str) -> tuple[Any, str]:
+    """`a`, transposed so that an order that follows the memory is C's, if its layout is known."""
+    if order not in ("A", "K") or type(a) is not Tracer or (strides := a.element_strides()) is None or 0 in strides:
+        return a, order
+    a.storage.frame.trace.layout_matters = True
+    if order == "A":
+        return a, "F" if a.layout_flags().fnc else "C"
+    return a.transpose(sorted(range(a.ndim), key=lambda axis: -abs(strides[axis]))), "C"
+
+
+@function("ravel", new=True)
+def _ravel(a: Raw, order: str = "C") -> Any:
+    return _ravelled_view.apply(_as_in_memory(a, order), {})
+
+
 @function("ndarray.flatten", new=True)
-def _flatten(a: Value, order: str = "C") -> Value:
-    return ravel(a, order)
+def _flatten(a: Raw, order: str = "C") -> Any:
+    return _ravel(a, order).read()
 
 
 @function("transpose", "permute_dims", "ndarray.T", view=True)

@@ -119,7 +119,11 @@ def cov(
 
 @function("corrcoef")
 def corrcoef(x: Value, y: Value | None = None, rowvar: bool = True, *, dtype: DType | None = None) -> Value:
-    c = cov(x, y, rowvar, dtype=dtype)
+    return correlations(cov(x, y, rowvar, dtype=dtype))
+
+
+def correlations(c: Value) -> Value:
+    """From a covariance matrix."""
     if not c.ndim:
         return c / c
     spread = e.sqrt(cast(diagonal_of(c), dtypes.real_part(c.dtype)))

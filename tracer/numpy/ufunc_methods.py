@@ -13,7 +13,7 @@ from cinn.prim.dtypes import DType
 from cinn.prim.elementwise import cast, select
 from cinn.prim.errors import DTypeError, IndexingError, ShapeError, UnsupportedError
 from cinn.prim.indexing import scatter
-from cinn.prim.ir import Value
+from cinn.prim.ir import Shape, Value
 from cinn.prim.reductions import identity, kept_axes
 from cinn.tracer.axes import as_axis
 from cinn.tracer.frames import concrete
@@ -75,7 +75,7 @@ def reduce(
     if len(axes) > 1 and name not in _ASSOCIATIVE:
         raise ShapeError(f"`{name}` depends on the order, so it can reduce only one axis.")
     kept = kept_axes(x.ndim, axes)
-    shape = (product(x.shape[n] for n in axes), *(x.shape[n] for n in kept))
+    shape: Shape = (product(x.shape[n] for n in axes), *(x.shape[n] for n in kept))
     start = ufunc.identity if initial is None else initial
     if start is None and (where is not None or not shape[0]):
         raise ShapeError(f"`{name}` has no identity, so this reduction needs `initial`.")

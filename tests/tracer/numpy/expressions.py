@@ -6,6 +6,7 @@ import warnings
 
 import numpy as np
 import scipy.integrate
+import scipy.stats
 
 import cinn
 from cinn.prim.evaluator import evaluate

@@ -42,6 +42,8 @@ MANIPULATION = """
     np.delete(v, np.arange(7) % 2 == 0), np.delete(long, np.s_[::3]), np.delete(v, np.s_[:])
     np.insert(v, 2, s), np.insert(v, 1, u3), np.insert(v, [5, 1, 1], u3), np.insert(I, -1, 7, 1), np.insert(M, 3, 1)
     np.insert(M, 1, S[0], 1), np.insert(M, [1], S, 1), np.insert(M, np.s_[1:3], v, 0), np.insert(i, 7, 2.9)
+    [(x.ravel('K'), x.flatten('A'), x.reshape(-1, order='A')) for x in (M, M.T, T.swapaxes(0, 1), M[::-1, ::2].T)]
+    M.T.ravel('K')[1] = 5; S.T.ravel('A')[2] = 5; T.flatten('K')[0] = 5; 0
     np.fliplr(T), np.flipud(M), [np.rot90(T, k, (2, 0)) for k in range(-1, 4)], np.rot90(M)
     [np.rollaxis(T, p, q) for p in range(-1, 3) for q in range(-3, 4)]
     np.roll(M, 3), np.roll(M, -9, 1), np.roll(T, (1, 2), (0, 2)), np.roll(T, 1, (1, 2)), np.roll(M, (1, 2), 1)
@@ -65,6 +67,7 @@ MATHEMATICS = """
     np.gradient(v, rising), np.gradient(M, s, rising, edge_order=2), np.gradient(f32.T, rising, axis=0)
     np.gradient(v[:2], rising[:2]), np.gradient(v, np.arange(7) ** 2), np.gradient(f32, one)
     np.trapezoid(v), np.trapezoid(M, rising), np.trapezoid(f32, dx=s, axis=0), np.trapezoid(I, M), np.trapezoid(v[:1])
+    d = scipy.stats.norm; d.cdf(f32), d.pdf(v, 1, w), d.logpdf(i, scale=s), d.ppf(w / 2), d.sf(v, 0, v), d.cdf(s), d.mean(2)
     scipy.integrate.trapezoid(v, rising), scipy.integrate.cumulative_trapezoid(M, dx=s, axis=0, initial=0)
     np.interp(M, rising, v), np.interp(s, rising, i), np.interp(rising, rising, v), np.interp(f32, rising, v, -1, s)
     np.interp(odd, rising, v), np.interp(M, np.sort(long), long), np.interp(v, rising, z, 1j), np.interp(v, [0], [2])
@@ -195,6 +198,10 @@ SELECTIONS = """
     np.percentile(M[:, b], [10, 80], 1), np.quantile(v[b], q=s, method='lower'), np.median(M.T[b], axis=0), np.quantile(i[b], s)
     np.average(v[b], weights=w[b]), np.average(M.T[b], 0, w[b]), v[b] @ w[b], v[b].dot(M.T[b]), (M.T[b] @ S).sum(0)
     np.histogram(v[b], 3), np.histogram(I[I > 0], 4, (0, 5), weights=M[I > 0]), np.histogram(v[v > 9]), np.histogram(i[b], rising)
+    w[b][np.argmax(v[b])], M[M > 0].argmin(), i[b].argmax(), odd[odd != 4].argmax(), v[b][n], v[b][-2], M.T[b][1], M.T[b][-1, 2]
+    np.polyfit(rising[b], v[b], 1), np.polyfit(rising[b], M.T[b], 1, w=w[b]), np.allclose(v[b], w[b]), np.allclose(v[b], v[b])
+    np.corrcoef(v[b], w[b]), np.cov(M[:, b], ddof=0), np.cov(M.T[b], rowvar=False), np.cov(v[b])
+    v[~b] = np.interp(rising[~b], rising[b], v[b]); np.interp(3 * M, rising[~b], w[~b]), np.interp(rising, rising[b], w[b], right=9)
     np.bincount(i[b], minlength=4), np.bincount(i[i < 2], v[i < 2], 2)
     np.add.at(v, i[b], w[b]); np.subtract.at(S, (i[b], i[b]), 1); np.add.at(I, i[b], I[[0] * 7][b]); 0
     v[b] = np.interp(v[b], rising, w) + np.sinc(w[b]) + np.polyval(u3, v[b]) + np.nan_to_num(w[b]) + np.ones_like(v[b]); 0
@@ -306,6 +313,9 @@ MISTAKES = """
     np.piecewise(v, [v > 0], [1, 2, 3])
     np.where(v > 9)[0][0]
     np.nanmax(v[v > 9])
+    v[b][4]
+    v[b][-5]
+    v[v > 9].argmax()
     u3[i[b]].sum()
 """
 
@@ -348,7 +358,7 @@ DATA_DEPENDENT = """
     np.emath.sqrt(v)
     T[0, :, S[0] > 0].sum()
     x = M.T[b]; y = x[:, 0]; y += 1; x.sum()
-    np.where(b)[0][1]
+    np.where(b)[0][1:].sum()
 """
 
 
@@ -366,6 +376,7 @@ NOT_REPRODUCED = """
     np.subtract.reduce(np.tile(long, 3))
     np.partition(v, 1, order='x')
     M.flags.owndata
+    v + scipy.stats.norm.rvs()
 """
 
 
