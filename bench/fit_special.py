@@ -60,19 +60,19 @@ def main() -> None:
     bessel = {size: [bessel_pieces(n, tolerance) for n in (0, 1)] for size, tolerance in TOLERANCES.items()}
 
     def wrapped(table: Any) -> str:
-        return "\n    ".join(textwrap.wrap(repr(table), 100))
+        return "\n    ".join(textwrap.wrap(repr(table), 98))
 
     pathlib.Path(__file__).parents[1].joinpath("prim/composites/special_coefficients.py").write_text(
         '"""Written by bench/fit_special.py. Keys are the sizes of floats, and the highest power comes first."""\n\n'
-        "# fmt: off\n"
+        "from typing import Any\n\n# fmt: off\n"
         "# erfinv(x) / x, with w = -log(1 - x * x). A piece is (the least w, middle, scale, coefficients), and its\n"
         "# variable is (w - middle) * scale for the first, and (sqrt(w) - middle) * scale for the others.\n"
-        f"INVERSE_ERF = {wrapped(inverse)}\n\n"
+        f"INVERSE_ERF: Any = {wrapped(inverse)}\n\n"
         "# (1 + 2 * x) * erfcx(x), in the variable (x - 4) / (x + 4).\n"
-        f"SCALED_ERFC = {wrapped(complement)}\n\n"
-        "# For n of 0 and 1, exp(-x) * In(x) * sqrt(1 + x) * ((1 + x) / x)**n: up to 8 in (1.5 * x - 2) / (x + 2), and\n"
+        f"SCALED_ERFC: Any = {wrapped(complement)}\n\n"
+        "# For n of 0 and 1, exp(-x) * In(x) * sqrt(1 + x) * ((1 + x) / x)**n: up to 8 in (1.5 * x - 2) / (x + 2);\n"
         "# from there in 16 / x - 1.\n"
-        f"BESSEL_I = {wrapped(bessel)}\n"
+        f"BESSEL_I: Any = {wrapped(bessel)}\n"
     )
 
 

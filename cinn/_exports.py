@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from cinn.tracer import calls as calls  # It fills the table.
@@ -26,3 +27,10 @@ def exports(module: str, prefix: str) -> tuple[Callable[[str], Any], Callable[[]
         return sorted({name for name in offered if name.isidentifier()} | set(vars(sys.modules[module])))
 
     return get, listed
+
+
+def section(name: str, prefix: str) -> ModuleType:
+    """A submodule with no file of its own, which offers nothing but such entries."""
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update(zip(("__getattr__", "__dir__"), exports(name, prefix)))
+    return module

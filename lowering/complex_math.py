@@ -71,7 +71,7 @@ def exponential(z: Pair) -> Pair:
     first = e.exp(select(split, z.re * 0.5, z.re))
     second = select(split, first, 1)
     result = Pair(first * e.cos(z.im) * second, _times(second, _times(first, e.sin(z.im))))
-    return _chosen(eq(z.re, -math.inf) & ne(result.re, result.re), (0, 0), result)
+    return _chosen(eq(abs_(z.re), math.inf) & ne(result.re, result.re), (first, first * 0), result)
 
 
 def exponential_minus_one(z: Pair) -> Pair:
@@ -143,7 +143,7 @@ def area_tangent(z: Pair) -> Pair:
     distance = e.hypot(1 - a, b)
     # Close to the pole the square of the distance would underflow.
     real = select(distance < 1e-9, 0.5 * (math.log(2) - e.log(distance)), 0.25 * e.log1p(4 * (a / distance) / distance))
-    return Pair(copysign(real, z.re), 0.5 * e.atan2(2 * b, (1 - a) * (1 + a) - b * b))
+    return Pair(copysign(real, z.re), 0.5 * e.atan2(b, 0.5 * ((1 - a) * (1 + a) - b * b)))
 
 
 # By the name of the elementwise primitive.

@@ -153,11 +153,11 @@ def _rule(node: Node, inputs: list[Any]) -> Sequence[Any]:
 
 def _elementwise(node: Node, inputs: Sequence[Any]) -> Pair | Value:
     primitive = node.primitive
-    operands = [x.parts if isinstance(x, _Split) else x for x in inputs]
+    operands: list[Any] = [x.parts if isinstance(x, _Split) else x for x in inputs]
     if primitive is e.complex_:
         return Pair(*operands)
     if primitive in (e.real, e.imag):
-        return operands[0][primitive is e.imag]  # type: ignore[no-any-return]
+        return operands[0][primitive is e.imag]
     if primitive is e.CAST:
         return Pair(*(e.cast(part, dtypes.real_part(node.params["dtype"])) for part in operands[0]))
     if primitive is e.select:

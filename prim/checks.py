@@ -56,7 +56,7 @@ class Check(Primitive):
         return True
 
     def batch(self, size: Dim, batched: Any, fault: Value, complaint: Complaint) -> list[Value]:
-        return self.bind(fault, complaint=complaint)  # type: ignore[no-any-return]
+        return self.bind(fault, complaint=complaint)
 
 
 class Provided(Primitive):
@@ -72,13 +72,13 @@ class Provided(Primitive):
         return x
 
     def tangent(self, tangents: Any, result: Value, x: Value, fault: Value, complaint: Complaint) -> Tangent:
-        return self.bind(tangents[0], fault, complaint=complaint)  # type: ignore[no-any-return]
+        return self.bind(tangents[0], fault, complaint=complaint)
 
     def transpose(self, cotangent: Value, linear: Any, x: Value, fault: Value, complaint: Complaint) -> list[Tangent]:
         return [self.bind(cotangent, fault, complaint=complaint), None]
 
     def batch(self, size: Dim, batched: Any, x: Value, fault: Value, complaint: Complaint) -> Value:
-        return self.bind(all_batched(size, batched, [x])[0], fault, complaint=complaint)  # type: ignore[no-any-return]
+        return self.bind(all_batched(size, batched, [x])[0], fault, complaint=complaint)
 
 
 CHECK, PROVIDED = Check(), Provided()
@@ -95,4 +95,4 @@ def require(ok: Value, message: str, error: type[CinnError] = ShapeError, advice
 
 def provided(x: Value, ok: Value, message: str, error: type[CinnError], advice: str | None = None) -> Value:
     complaint = Complaint(error, message, current_location.get(), advice)
-    return PROVIDED.bind(x, cast(~ok, dtypes.uint64), complaint=complaint)  # type: ignore[no-any-return]
+    return PROVIDED.bind(x, cast(~ok, dtypes.uint64), complaint=complaint)

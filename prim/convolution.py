@@ -215,7 +215,7 @@ class Convolution(Primitive):
 
     def tangent(self, tangents: Sequence[Tangent], result: Value, x: Value, other: Value, geometry: Geometry) -> Value:
         pairs = [pair for pair in ((tangents[0], other), (x, tangents[1])) if None not in pair]
-        return functools.reduce(add, (self.bind(*pair, geometry=geometry) for pair in pairs))  # type: ignore[arg-type]
+        return functools.reduce(add, (self.bind(*pair, geometry=geometry) for pair in pairs))
 
     def transpose(self, cotangent: Value, linear: Any, x: Value, other: Value, geometry: Geometry) -> Sequence[Tangent]:
         if all(linear):
@@ -249,7 +249,7 @@ def _merged(x: Value, axis: int) -> Value:
 @functools.lru_cache(256)
 def _expanded(primitive: Convolution, geometry: Geometry) -> Graph:
     rule = _to_weights if primitive.gives_weights else _forward
-    return unlocated(lambda *inputs: [rule(*inputs, geometry)], [geometry.image, primitive._types(geometry)[0]])
+    return unlocated(lambda x, other: [rule(x, other, geometry)], [geometry.image, primitive._types(geometry)[0]])
 
 
 CONV, CONV_WEIGHTS = Convolution("conv", weights=False), Convolution("conv_weights", weights=True)

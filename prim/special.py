@@ -66,7 +66,7 @@ def special(function: str, *operands: Operand) -> Value:
     like = operands[-1]
     assert isinstance(like, Value)
     inputs = [broadcast_to(x, like.shape) if isinstance(x, Value) else full_like(like, x) for x in operands]
-    return SPECIAL.bind(*inputs, function=function, dtypes=(like.dtype,))[0]  # type: ignore[no-any-return]
+    return SPECIAL.bind(*inputs, function=function, dtypes=(like.dtype,))[0]
 
 
 def _power_log(exponent: Value, x: Value) -> Value:

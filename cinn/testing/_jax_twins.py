@@ -16,6 +16,7 @@ from cinn.prim.constants import full_like
 from cinn.prim.errors import UnsupportedError
 from cinn.prim.graph import Graph, interpret
 from cinn.prim.ir import ArrayType, Dim, Node, Primitive, Tangent, Value
+from cinn.testing._jax_routines import ROUTINES
 
 
 def _window(starts: Any, steps: Any, shape: Any) -> Any:
@@ -70,6 +71,7 @@ def _while(*arrays: Any, body: Graph, carries: int, max_steps: int | None) -> An
 
 # By the name of a primitive or a composite. A primitive that is not here has its twin in `jax.numpy`, by that name.
 TWINS: dict[str, Callable[..., Any]] = {
+    **ROUTINES,
     **{name: getattr(lax, name) for name in ("sub", "mul", "div", "neg", "eq", "ne", "lt", "le", "complex", "rem")},
     **{name: getattr(lax, name) for name in ("erf", "erfc", "lgamma", "stop_gradient")},
     **{name: getattr(jnp, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},

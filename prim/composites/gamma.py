@@ -84,12 +84,16 @@ def _stirling_rest(x: Value) -> Value:
 @composite
 def log_beta(a: Value, b: Value) -> Value:
     """Where an argument is large, the difference of two logarithms of gamma is taken inside Stirling's series."""
-    small, large, total = e.minimum(a, b), e.maximum(a, b), a + b
+    small, large = e.minimum(a, b), e.maximum(a, b)
+    pole = (small <= 0) & eq(small, e.floor(small))
+    cancels = pole & (large > 0) & eq(large, e.floor(large)) & (a + b <= 0)  # The pole of the sum takes it away.
+    small = select(cancels, 1 - (a + b), small)
+    small, large, total = e.minimum(small, large), e.maximum(small, large), small + large
     rest = _stirling_rest(large) - _stirling_rest(total)
     difference = small - (large - 0.5) * e.log1p(small / large) - small * e.log(total) + rest
     apart = (large >= 10) & (total >= 10) & (large < math.inf)
     result = e.lgamma(small) + select(apart, difference, e.lgamma(large) - e.lgamma(total))
-    return select(eq(large, math.inf) & (small > 0), -math.inf, result)
+    return select(pole & ~cancels, math.inf, select(eq(large, math.inf) & (small > 0), -math.inf, result))
 
 
 @log_beta.tangent

@@ -56,7 +56,6 @@ _activation("hard_silu", "hard_swish")(lambda x: x * (_relu6(x + 3) / 6))
 _activation("hard_tanh")(lambda x: select(x > 1, 1, select(x < -1, -1, x)))
 _activation("sparse_plus")(lambda x: select(x <= -1, 0, select(x >= 1, x, (x + 1) * (x + 1) / 4)))
 _activation("sparse_sigmoid")(lambda x: 0.5 * e.minimum(e.maximum(x + 1, 0), 2))
-_activation("selu")(lambda x: 1.0507009873554805 * elu(x, 1.6732632423543772))
 
 
 @_activation("log1mexp")
@@ -74,6 +73,9 @@ def identity(x: Value) -> Value:
 def elu(x: Value, alpha: Operand = 1.0) -> Value:
     x, alpha = promote(inexact(x), alpha)
     return select(x > 0, x, alpha * e.expm1(select(x > 0, 0, x)))
+
+
+_activation("selu")(lambda x: 1.0507009873554805 * elu(x, 1.6732632423543772))
 
 
 @function("nn.celu")
@@ -108,7 +110,7 @@ def glu(x: Value, axis: int = -1) -> Value:
 def logmeanexp(x: Value, axis: Any = None, where: Value | None = None, keepdims: bool = False) -> Value:
     total = logsumexp(x, axis, keepdims=keepdims, where=where)
     count = reductions.sum_(full(x.shape, 1, dtypes.int64), axis, keepdims=keepdims, where=where)
-    return total - cast(e.log(cast(count, dtypes.widened(total.dtype))), total.dtype)  # type: ignore[no-any-return]
+    return total - cast(e.log(cast(count, dtypes.widened(total.dtype))), total.dtype)
 
 
 @function("nn.standardize")

@@ -12,7 +12,7 @@ from cinn.prim.cumulative import associative_scan, cumulative, flipped
 from cinn.prim.dtypes import DType
 from cinn.prim.elementwise import cast
 from cinn.prim.errors import DTypeError, ShapeError, UnsupportedError
-from cinn.prim.ir import Value
+from cinn.prim.ir import ELEMENTWISE, Value
 from cinn.prim.reductions import identity
 from cinn.tracer import pytrees
 from cinn.tracer.axes import as_axis
@@ -25,7 +25,7 @@ from cinn.tracer.promotion import inexact
 from cinn.tracer.table import Raw, function
 
 _ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
-_ASSOCIATIVE = {"logaddexp", "logaddexp2", "fmax", "fmin", "hypot", "gcd", "lcm"}
+_ASSOCIATIVE = {"maximum", "minimum", "logaddexp", "logaddexp2", "fmax", "fmin", "hypot", "gcd", "lcm"}
 _LONGEST_UNROLLED = 512
 
 
@@ -73,7 +73,7 @@ def _ufunc_accumulate(ufunc: Raw, array: Value, axis: int = 0, dtype: DType | No
     if dtype == dtypes.bool_ != array.dtype and not name.startswith("logical"):
         raise DTypeError(f"`{name}` gives bools, so it cannot accumulate {array.dtype}.")
     x, axis = cast(array, dtype), as_axis(axis, array.ndim)
-    if op := combiner(name, dtype):
+    if (op := combiner(name, dtype)) and dtype in ELEMENTWISE[op].accepts:
         return accumulate(op, x, axis)
     if name in _ASSOCIATIVE:
         return associative_scan(lambda a, b: [ufunc.on_values(*a, *b)], [x], axis)[0]

@@ -17,11 +17,11 @@ from cinn.prim.constants import iota
 from cinn.prim.dtypes import DType
 from cinn.prim.elementwise import cast
 from cinn.prim.errors import DTypeError, ShapeError
-from cinn.prim.indexing import gather
+from cinn.prim.indexing import gather, scatter
 from cinn.prim.ir import Value
 from cinn.prim.reductions import kept_axes, matmul, reduce
 from cinn.tracer.axes import as_axes
-from cinn.tracer.operands import as_value, static, wrap
+from cinn.tracer.operands import as_value, static
 from cinn.tracer.promotion import can_cast, promote, result_type
 from cinn.tracer.table import Raw, as_views, function
 from cinn.tracer.tracer import Tracer
@@ -80,7 +80,7 @@ def _order(terms: Sequence[_Term], output: Labels, sizes: dict[Hashable, Any]) -
     # A symbolic size counts as a large one.
     models = [np.broadcast_to(False, [n if isinstance(n, int) else 128 for n in term.x.shape]) for term in terms]
     search: Any = ("optimal" if len(terms) < 6 else "greedy", 2**62)
-    return np.einsum_path(f"{','.join(inputs)}->{result}", *models, optimize=search)[0][1:]  # type: ignore[return-value]
+    return np.einsum_path(f"{','.join(inputs)}->{result}", *models, optimize=search)[0][1:]
 
 
 def _without_repeats(term: _Term) -> _Term:
@@ -157,6 +157,23 @@ def _parsed(operands: Sequence[Any]) -> tuple[list[Value], list[Labels], Labels]
     return arrays, list(map(expanded, lists, spare)), expanded(output, max(spare))
 
 
+class _Diagonal(NamedTuple):
+    """The view that repeated labels make. It has the interface of an IndexMap."""
+
+    labels: Labels
+    output: Labels
+
+    def read(self, parent: Value) -> Value:
+        return contract([parent], [self.labels], self.output)
+
+    def write(self, parent: Value, update: Value) -> Value:
+        indices = [iota(update.shape, self.output.index(label)) for label in self.labels]
+        return scatter(parent, update, indices, range(parent.ndim))
+
+    def strides(self, strides: Any) -> None:
+        return None
+
+
 @function("einsum")
 def einsum(
     *operands: Raw,
@@ -174,12 +191,10 @@ def einsum(
     dtype = dtype or preferred_element_type or result_type(*arrays)
     source = operands[isinstance(operands[0], str)]
     if len(arrays) == 1 and set(labels[0]) == set(output) and type(source) is Tracer and dtype == source.dtype:
-        placeholder = Value(arrays[0].type)  # With nothing to sum, NumPy gives a view.
-        if len(labels[0]) == len(output):
-            return as_views(contract([placeholder], labels, output), {placeholder: source})
-        result = wrap(contract(arrays, labels, output))
-        result.storage.share_doubt(source.storage)  # A diagonal cannot be written through, so writes are refused.
-        return result
+        if len(labels[0]) > len(output):  # With nothing to sum, NumPy gives a view.
+            return source.viewed_at(contract(arrays, labels, output), _Diagonal(labels[0], output))
+        placeholder = Value(arrays[0].type)
+        return as_views(contract([placeholder], labels, output), {placeholder: source})
     return contract([cast(x, dtype) for x in arrays], labels, output)
 
 

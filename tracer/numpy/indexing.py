@@ -240,7 +240,7 @@ def flat_or_along(a: Value, axis: int | None) -> tuple[Value, int]:
     return a, as_axis(axis, a.ndim)
 
 
-@function("take")
+@function("take", "cinn.take")
 def take(
     a: Value,
     indices: Raw,
@@ -265,7 +265,7 @@ def _along_axis(a: Value, indices: Value, axis: int, mode: str | None) -> Places
     return Places(a.shape, [*grid[:axis], indices, *grid[axis + 1 :]], as_mode(mode))
 
 
-@function("take_along_axis")
+@function("take_along_axis", "cinn.take_along_axis")
 def take_along_axis(
     arr: Value, indices: Value, axis: int | None = -1, mode: str | None = None, fill_value: Operand | None = None
 ) -> Value:
@@ -275,7 +275,7 @@ def take_along_axis(
 
 @function("put_along_axis")
 def put_along_axis(
-    arr: Raw, indices: Value, values: Operand, axis: int | None, inplace: bool = True, *, mode: str | None = None
+    arr: Raw, indices: Value, values: Operand, axis: int | None, *, inplace: bool = True, mode: str | None = None
 ) -> Value | None:
     whole = as_value(arr)
     x, axis = flat_or_along(whole, axis)

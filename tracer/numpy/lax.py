@@ -59,13 +59,14 @@ def _of_floats(name: str, formula: Callable[..., Value]) -> None:
         return cast(formula(*floats(*operands)), inexact(promote(*operands)[0]).dtype)
 
 
-for _name, _formula in {
+_OF_FLOATS: dict[str, Callable[..., Value]] = {
     **{"erf": e.erf, "erfc": e.erfc, "erf_inv": normal.erfinv, "lgamma": e.lgamma, "digamma": gamma.digamma},
     **{"logistic": neural.sigmoid},
     **{f"bessel_i{order}e": functools.partial(bessel_i, order=order, scaled=True) for order in (0, 1)},
     **{ours: functools.partial(special, theirs) for ours, theirs in (("igamma", "gammainc"), ("igammac", "gammaincc"))},
     **{ours: functools.partial(special, theirs) for ours, theirs in (("betainc", "betainc"), ("zeta", "_zeta"))},
-}.items():
+}
+for _name, _formula in _OF_FLOATS.items():
     _of_floats(_name, _formula)
 
 
@@ -86,6 +87,14 @@ def integer_pow(x: Value, y: int) -> Value:
     if x.dtype in dtypes.INTEGER and y < 0:
         raise DTypeError("Integers to negative integer powers are not allowed.")
     return arithmetic.integer_power(x, exponent=as_integer(y, "The exponent"))
+
+
+class Precision(enum.Enum):
+    """Accepted and ignored: products always have the full precision of their dtype."""
+
+    DEFAULT = 0
+    HIGH = 1
+    HIGHEST = 2
 
 
 class RoundingMethod(enum.IntEnum):

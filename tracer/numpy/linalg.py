@@ -128,7 +128,7 @@ def solve(strict: bool, a: Value, b: Value) -> Value:
 
 @in_both_styles("linalg.inv")
 def inv(strict: bool, a: Value) -> Value:
-    return solve(strict, a, identity_like(matrices(a)))  # type: ignore[no-any-return]
+    return solve(strict, a, identity_like(matrices(a)))
 
 
 def lower_factor(strict: bool, a: Value) -> Value:
@@ -152,7 +152,7 @@ def _eigh(strict: bool, a: Value, side: str | None, symmetrize: bool, vectors: b
         raise ShapeError(f"`UPLO` must be 'L' or 'U', not {side!r}.")
     a, lower = matrices(a), side == "L"
     whole = from_triangle(a, lower) if strict or not symmetrize else hermitian_part(a)
-    return EIGH.bind(whole, lower=lower, vectors=vectors)  # type: ignore[no-any-return]
+    return EIGH.bind(whole, lower=lower, vectors=vectors)
 
 
 @in_both_styles("linalg.eigh")
@@ -174,7 +174,7 @@ def _eig(strict: bool, a: Value, vectors: bool) -> list[Value]:
         )
     if strict:
         checks.require(isfinite(a), "Array must not contain infs or NaNs", LinAlgError)
-    return EIG.bind(a, vectors=vectors)  # type: ignore[no-any-return]
+    return EIG.bind(a, vectors=vectors)
 
 
 @in_both_styles("linalg.eig")
@@ -222,7 +222,7 @@ def svd(strict: bool, a: Value, full_matrices: bool = True, compute_uv: bool = T
 
 @in_both_styles("linalg.svdvals")
 def svdvals(strict: bool, x: Value) -> Value:
-    return svd(strict, x, compute_uv=False)  # type: ignore[no-any-return]
+    return svd(strict, x, compute_uv=False)
 
 
 def _epsilon(a: Value) -> float:
@@ -279,6 +279,7 @@ def lstsq(strict: bool, a: Value, b: Value, rcond: Operand | None = None, *, num
         )
     vector, (rows, columns) = b.ndim == 1, a.shape
     a, b = promote(matrices(a, square=False), inexact(as_column(b) if vector else b))
+    dtype, a, b = a.dtype, _as_precise_as_numpy(strict, a), _as_precise_as_numpy(strict, b)
     ratio = convert(max(rows, columns) * _epsilon(a) if rcond is None else rcond, dtypes.real_part(a.dtype))
     ratio = e.stop_gradient(select(ratio < 0, _epsilon(a), ratio))
     s, x = svdvals(strict, a), matmul(pseudo_inverse(a, ratio), b)
@@ -291,7 +292,12 @@ def lstsq(strict: bool, a: Value, b: Value, rcond: Operand | None = None, *, num
             "The matrix lacks full rank, so NumPy's `lstsq` gives no residuals, but compiled code has fixed shapes."
         )
         residuals = checks.provided(residuals, eq(rank, columns), problem, UnsupportedError, "Compute them yourself.")
-    return solution(x, vector), residuals, rank, s
+    return (
+        cast(solution(x, vector), dtype),
+        cast(residuals, dtypes.real_part(dtype)),
+        rank,
+        cast(s, dtypes.real_part(dtype)),
+    )
 
 
 @in_both_styles("linalg.matrix_rank")
@@ -354,7 +360,7 @@ def _vector_norm(x: Value, order: Any, axes: tuple[int, ...]) -> Value:
         return _largest(size, axes) if order > 0 else reduce("minimum", size, axes)
     if order == 0:
         return reduce("add", cast(ne(x, 0), size.dtype), axes)
-    return power(reduce("add", power(size, float(order)), axes), 1 / float(order))  # type: ignore[no-any-return]
+    return power(reduce("add", power(size, float(order)), axes), 1 / float(order))
 
 
 def _matrix_norm(x: Value, order: Any, axes: tuple[int, ...]) -> Value:

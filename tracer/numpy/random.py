@@ -15,13 +15,13 @@ from cinn.prim.dtypes import DType
 from cinn.prim.elementwise import cast, eq, select
 from cinn.prim.errors import DTypeError, ShapeError, UnsupportedError
 from cinn.prim.ir import Shape, Value
-from cinn.prim.linalg import as_column, as_row
-from cinn.prim.reductions import arg_reduce, kept_axes
+from cinn.prim.linalg import as_column, as_row, diagonal
+from cinn.prim.reductions import arg_reduce, kept_axes, matrix_transpose
 from cinn.tracer.axes import as_axis, as_shape
 from cinn.tracer.frames import concrete
 from cinn.tracer.numpy import linalg
 from cinn.tracer.numpy.cumulative import cumsum
-from cinn.tracer.numpy.elementwise import greater
+from cinn.tracer.numpy.elementwise import greater, sign
 from cinn.tracer.numpy.indexing import take
 from cinn.tracer.numpy.products import matmul
 from cinn.tracer.promotion import Operand, as_dtype, convert, inexact, promote
@@ -160,6 +160,15 @@ def multivariate_normal(
         raise ShapeError(f"`method` must be 'cholesky', 'svd' or 'eigh', not {method!r}.")
     drawn = normal(key, (*sample_shape(shape, mean.shape[:-1], cov.shape[:-2]), mean.shape[-1]), dtype)
     return e.add(*promote(mean, layout.reshape(matmul(factor, as_column(drawn)), drawn.shape)))
+
+
+@function("random.orthogonal")
+def orthogonal(key: Value, n: int, shape: Any = (), dtype: DType | None = None, m: int | None = None) -> Value:
+    """`n` by `m` matrices, spread evenly over those whose rows or columns are orthonormal."""
+    n, m = as_shape([n, n if m is None else m])
+    q, r = linalg.qr(normal(key, (*as_shape(shape), max(n, m), min(n, m)), dtype))
+    result = q * as_row(sign(diagonal(r)))
+    return matrix_transpose(result) if n < m else result
 
 
 def _low_precision(mode: str | None) -> bool:

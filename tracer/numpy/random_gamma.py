@@ -51,7 +51,7 @@ def _draw(key: Value, alpha: Value, logarithm: bool) -> Value:
 
 @composite
 def random_gamma(key: Value, alpha: Value, *, logarithm: bool) -> Value:
-    one = build(lambda *inputs: [_draw(*inputs, logarithm)], [key.type, ArrayType((), alpha.dtype)])
+    one = build(lambda own, a: [_draw(own, a, logarithm)], [key.type, ArrayType((), alpha.dtype)])
     (flat,) = batch(one, alpha.size, [split(key, alpha.size), layout.reshape(alpha, (alpha.size,))])
     return layout.reshape(flat, alpha.shape)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from cinn.prim import checks, dtypes, layout
@@ -28,6 +30,23 @@ _TRANSPOSITIONS = {0: "N", 1: "T", 2: "C", "N": "N", "T": "T", "C": "C"}
 _MOST_SQUARINGS = 16
 
 
+def _entry(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """As `in_both_styles`. These functions of SciPy's compute in float32 what that holds exactly."""
+
+    def register(implementation: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(implementation)
+        def with_scipys_dtypes(strict: bool, *args: Any, **kwargs: Any) -> Any:
+            def widened(x: Any) -> Any:
+                return cast(x, dtypes.float32) if strict and isinstance(x, Value) and x.dtype.itemsize < 4 else x
+
+            return implementation(strict, *map(widened, args), **{key: widened(x) for key, x in kwargs.items()})
+
+        in_both_styles(f"scipy.linalg.{name}")(with_scipys_dtypes)
+        return implementation
+
+    return register
+
+
 def _finite(wanted: bool, *arrays: Value) -> None:
     for x in arrays if wanted else ():
         checks.require(isfinite(x), "array must not contain infs or NaNs")
@@ -44,7 +63,7 @@ def _holds_vectors(strict: bool, a: Value, b: Value) -> bool:
     return b.ndim == 1 or (not strict and b.ndim == a.ndim - 1 and b.shape[-1] == a.shape[-1])
 
 
-@in_both_styles("scipy.linalg.solve_triangular")
+@_entry("solve_triangular")
 def solve_triangular(
     strict: bool,
     a: Value,
@@ -83,10 +102,10 @@ def triangular_solve(
 
 @function("lax.linalg.cholesky")
 def _lax_cholesky(x: Value, *, symmetrize_input: bool = True) -> Value:
-    return linalg.cholesky(False, x, symmetrize_input=symmetrize_input)  # type: ignore[no-any-return]
+    return linalg.cholesky(False, x, symmetrize_input=symmetrize_input)
 
 
-@in_both_styles("scipy.linalg.cholesky")
+@_entry("cholesky")
 def cholesky(
     strict: bool, a: Value, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Value:
@@ -96,14 +115,14 @@ def cholesky(
     return factor if lower else adjoint(factor)
 
 
-@in_both_styles("scipy.linalg.cho_factor")
+@_entry("cho_factor")
 def cho_factor(
     strict: bool, a: Value, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Any:
     return cholesky(strict, a, lower, check_finite=check_finite), lower
 
 
-@in_both_styles("scipy.linalg.cho_solve")
+@_entry("cho_solve")
 def cho_solve(strict: bool, c_and_lower: Raw, b: Value, overwrite_b: bool = False, check_finite: bool = True) -> Value:
     factor, lower = as_value(c_and_lower[0]), bool(static(c_and_lower[1], "`lower`"))
     vector = _holds_vectors(strict, factor, b)
@@ -130,36 +149,36 @@ def solve(
     a = matrix_transpose(matrices(a)) if transposed else matrices(a)
     lower = bool(lower) != bool(transposed)
     if assume_a in ("pos", "positive definite"):
-        return cho_solve(False, (cholesky(strict, a, lower, check_finite=False), lower), b)  # type: ignore[no-any-return]
+        return cho_solve(False, (cholesky(strict, a, lower, check_finite=False), lower), b)
     if strict and assume_a in ("her", "hermitian"):
         a = from_triangle(a, lower)
     elif strict and assume_a in ("sym", "symmetric"):
         a = select(offsets(a) < 0 if lower else offsets(a) > 0, a, matrix_transpose(a))
     elif assume_a not in (None, "gen", "general", "sym", "her"):
         raise UnsupportedError(f"`assume_a={assume_a!r}` of `solve` is not supported.")
-    return linalg.solve(strict, a, b)  # type: ignore[no-any-return]
+    return linalg.solve(strict, a, b)
 
 
-@in_both_styles("scipy.linalg.inv")
+@_entry("inv")
 def inv(strict: bool, a: Value, overwrite_a: bool = False, check_finite: bool = True) -> Value:
     _finite(strict and check_finite, a)
-    return linalg.inv(strict, a)  # type: ignore[no-any-return]
+    return linalg.inv(strict, a)
 
 
-@in_both_styles("scipy.linalg.det")
+@_entry("det")
 def det(strict: bool, a: Value, overwrite_a: bool = False, check_finite: bool = True) -> Value:
     _finite(strict and check_finite, a)
     result = linalg.det(a)
     return promote(result, full((), 0, dtypes.float64))[0] if strict else result
 
 
-@in_both_styles("scipy.linalg.lu_factor")
+@_entry("lu_factor")
 def lu_factor(strict: bool, a: Value, overwrite_a: bool = False, check_finite: bool = True) -> tuple[Value, ...]:
     _finite(strict and check_finite, a)
     return tuple(LU.bind(matrices(a, square=False)))
 
 
-@in_both_styles("scipy.linalg.lu_solve")
+@_entry("lu_solve")
 def lu_solve(
     strict: bool, lu_and_piv: Raw, b: Value, trans: int = 0, overwrite_b: bool = False, check_finite: bool = True
 ) -> Value:
@@ -174,7 +193,7 @@ def lu_solve(
     return solution(permuted_rows(x, argsort(order)) if flipped else x, vector)
 
 
-@in_both_styles("scipy.linalg.lu")
+@_entry("lu")
 def lu(strict: bool, a: Value, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True) -> Any:
     factors, pivots = lu_factor(strict, a, check_finite=check_finite)
     rows, size = a.shape[-2], pivots.shape[-1]
@@ -186,7 +205,7 @@ def lu(strict: bool, a: Value, permute_l: bool = False, overwrite_a: bool = Fals
     return cast(eq(iota((rows, rows)), as_row(order)), dtypes.real_part(lower.dtype)), lower, upper
 
 
-@in_both_styles("scipy.linalg.eigh")
+@_entry("eigh")
 def eigh(
     strict: bool,
     a: Value,
@@ -205,7 +224,27 @@ def eigh(
     return linalg.eigvalsh(strict, a, side) if eigvals_only else tuple(linalg.eigh(strict, a, side))
 
 
-@in_both_styles("scipy.linalg.svd")
+@_entry("eigvalsh")
+def eigvalsh(strict: bool, a: Value, b: Value | None = None, *, lower: bool = True, check_finite: bool = True) -> Any:
+    return eigh(strict, a, b, lower, True, check_finite)
+
+
+@in_both_styles("scipy.linalg.norm")
+def norm(
+    strict: bool, a: Value, ord: Any = None, axis: Any = None, keepdims: bool = False, check_finite: bool = True
+) -> Value:
+    _finite(strict and check_finite, a)
+    return linalg.norm(a, ord, axis, keepdims)
+
+
+@_entry("pinv")
+def pinv(strict: bool, a: Value, *, rtol: float | None = None, check_finite: bool = True) -> Any:
+    _finite(strict and check_finite, a)
+    a = matrices(a, square=False)
+    return linalg.pinv(False, a, max(a.shape[-2:]) * float(dtypes.finfo(a.dtype).eps) if rtol is None else rtol)
+
+
+@_entry("svd")
 def svd(
     strict: bool,
     a: Value,
@@ -219,7 +258,7 @@ def svd(
     return tuple(result) if compute_uv else result
 
 
-@in_both_styles("scipy.linalg.qr")
+@_entry("qr")
 def qr(strict: bool, a: Value, overwrite_a: bool = False, *, mode: str = "full", check_finite: bool = True) -> Any:
     if mode not in ("full", "economic", "r"):
         raise UnsupportedError(f"The mode {mode!r} of `qr` is not supported.")

@@ -65,12 +65,13 @@ def _kernel(*names: str) -> Callable[[Callable[..., Value]], Callable[..., Any]]
     return register
 
 
-for _names, _on_reals in {
+_KERNELS: dict[str, Callable[..., Value]] = {
     **{"erf": e.erf, "erfc": e.erfc, "gammaln": e.lgamma, "psi digamma": gamma.digamma, "betaln": gamma.log_beta},
     **{"erfinv": normal.erfinv, "erfcinv": normal.erfcinv, "erfcx": normal.erfcx, "logit": normal.logit},
     **{"ndtr": normal.ndtr, "ndtri": normal.ndtri, "log_ndtr": normal.log_ndtr, "expit": neural.sigmoid},
     **{"log1p": e.log1p, "expm1": e.expm1, "exp2": e.exp2, "cbrt": e.cbrt},
-}.items():
+}
+for _names, _on_reals in _KERNELS.items():
     _kernel(*_names.split())(_on_reals)
 for _order in (0, 1):
     _kernel(f"i{_order}")(functools.partial(bessel_i, order=_order, scaled=False))
@@ -94,7 +95,7 @@ def _(tangents: Any, result: Value, x: Value, y: Value, *, plus_one: bool) -> Va
     terms = [] if dx is None else [dx * (e.log1p if plus_one else e.log)(y)]
     argument = 1 + y if plus_one else y
     terms += [] if dy is None else [dy * (x / select(eq(x, 0) & eq(argument, 0), 1, argument))]
-    return sum(terms[1:], terms[0])  # type: ignore[no-any-return]
+    return sum(terms[1:], terms[0])
 
 
 _kernel("xlogy")(functools.partial(times_log, plus_one=False))
@@ -139,7 +140,16 @@ def floats(*operands: Operand) -> list[Value]:
 
 @function("scipy.special.zeta")
 def zeta(x: Operand, q: Operand | None = None, out: None = None) -> Value:
-    return special("_riemann_zeta", *floats(x)) if q is None else special("_zeta", *floats(x, q))
+    entry, operands = (library_entry("_riemann_zeta"), [x]) if q is None else (library_entry("_zeta"), [x, q])
+    return entry.on_values(*operands)
+
+
+@function("scipy.special.comb")
+def comb(N: Operand, k: Operand, *, repetition: bool = False) -> Value:
+    n, k = (cast(x, dtypes.float64) for x in floats(N, k))
+    n = select(eq(k, 0) & (n >= 0), 0, n + k - 1) if repetition else n
+    possible = (k <= n) & (k >= 0)
+    return select(possible, special("binom", select(possible, n, 0), select(possible, k, 0)), 0)
 
 
 @function("cinn.scipy.special.polygamma", "lax.polygamma")
@@ -157,7 +167,7 @@ def polygamma(n: Value, x: Operand) -> Value:
 
 @function("scipy.special.polygamma")
 def _polygamma_in_double(n: Value, x: Value) -> Value:
-    return polygamma(n, cast(x, dtypes.float64))
+    return polygamma(n, cast(floats(x)[0], dtypes.float64))
 
 
 @function("scipy.special.multigammaln")
@@ -179,7 +189,7 @@ def factorial(n: Operand, exact: bool = False) -> Value:
 
 @function("scipy.special.factorial")
 def _factorial_in_double(n: Value, exact: bool = False) -> Value:
-    return factorial(cast(n, dtypes.float64), exact)
+    return factorial(cast(floats(n)[0], dtypes.float64), exact)
 
 
 @function("i0")

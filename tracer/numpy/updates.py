@@ -41,7 +41,7 @@ def _has_arrays(items: Sequence[Any], mode: str) -> bool:
     return any(isinstance(item, Value) or (type(item) is int and mode != "raise") for item in items)
 
 
-def _updated(
+def updated(
     x: Value,
     key: Any,
     name: str | None,
@@ -77,6 +77,9 @@ def _updated(
 
 @function("ufunc.at")
 def _ufunc_at(ufunc: Raw, a: Raw, indices: Raw, b: Operand | None = None) -> None:
+    selected = isinstance(indices, tuple) and masks.Selection in map(type, indices)
+    if selected and masks.HANDLERS["ufunc.at"]("ufunc.at", ufunc, a, indices, b) is not NotImplemented:
+        return
     target = writable(a)
     x, name = target.read(), ufunc.ufunc.__name__
     if (b is None) != (ufunc.ufunc.nin == 1):
@@ -87,7 +90,7 @@ def _ufunc_at(ufunc: Raw, a: Raw, indices: Raw, b: Operand | None = None) -> Non
     dtype = result_type(x, b)
     narrows = dtype in dtypes.INEXACT and name in ("add", "subtract") and can_cast(dtype, x.dtype, "same_kind")
     wraps = {dtype, x.dtype} <= dtypes.INTEGER and name in ("add", "subtract", "multiply")
-    target.write(_updated(x, indices, ufunc.name, convert(b, x.dtype if narrows or wraps else dtype)))
+    target.write(updated(x, indices, ufunc.name, convert(b, x.dtype if narrows or wraps else dtype)))
 
 
 def _applied(x: Value, key: Any, apply: Callable[[Value], Value], mode: str, once: bool) -> Value:
@@ -143,9 +146,9 @@ def _method(method: str, name: str | None) -> None:
             dtype = x.dtype
         wide, given = cast(x, dtype), convert(values, dtype)
         if name in ("divide", "power"):  # Repeats multiply the divisors or the exponents, as in JAX.
-            factors = _updated(full_like(wide, 1), key, "multiply", given, *options)
-            return TABLE[name].on_values(wide, factors)  # type: ignore[attr-defined, no-any-return]
-        return cast(_updated(wide, key, name, given, *options), x.dtype)
+            factors = updated(full_like(wide, 1), key, "multiply", given, *options)
+            return TABLE[name].on_values(wide, factors)  # type: ignore[attr-defined]
+        return cast(updated(wide, key, name, given, *options), x.dtype)
 
 
 _METHODS = {"set": None, "mul": "multiply", "min": "minimum", "max": "maximum"}
@@ -304,7 +307,7 @@ def _over_segments(name: str, ufunc_name: str) -> None:
             raise ShapeError(f"The ids {ids.type} must match the leading axes of the data {data.type}.")
         shape = as_shape((as_integer(num_segments, "`num_segments`"), *data.shape[ids.ndim :]))
         start = full(shape, identity(combiner(ufunc_name, data.dtype) or "", data.dtype), data.dtype)
-        return _updated(start, ids, ufunc_name, data, as_mode(mode or "drop"), bool(unique_indices), from_end=False)
+        return updated(start, ids, ufunc_name, data, as_mode(mode or "drop"), bool(unique_indices), from_end=False)
 
 
 for _name, _ufunc_name in {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}.items():

@@ -41,7 +41,7 @@ class ConvDimensionNumbers(NamedTuple):
 @function("lax.conv_dimension_numbers")
 def conv_dimension_numbers(lhs_shape: Any, rhs_shape: Any, dimension_numbers: Any) -> ConvDimensionNumbers:
     rank = len(lhs_shape)
-    specs = [range(rank)] * 3 if dimension_numbers is None else list(dimension_numbers)
+    specs: list[Any] = [range(rank)] * 3 if dimension_numbers is None else list(dimension_numbers)
     if len(specs) == 3 and all(isinstance(spec, str) for spec in specs):
         space = [letter for letter in specs[1] if letter not in "OI"]
         specs = [

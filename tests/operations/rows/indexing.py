@@ -53,6 +53,15 @@ def segments(name, **options):
     return as_in_jax(name, lambda fw, x, i: getattr(fw.ops, name)(x, i, 4), ["6,a", ANYWHERE], **options)
 
 
+def gathered(fw, x, i):
+    numbers = fw.lax.GatherDimensionNumbers((0, 2), (0,), (2, 0))
+    return fw.lax.gather(x, i, numbers, (1, 2, 3), mode="clip"), fw.lax.gather(x, i, numbers, (1, 3, 1), mode="fill")
+
+
+def scattered(fw, x, i, v):
+    return fw.lax.scatter_add(x, i, v, fw.lax.ScatterDimensionNumbers((1, 3), (), (1,), (0,), (0,)))
+
+
 ROWS = [
     Op("getitem", lambda xp, x, i: x[i, :, i[::-1]], ["4,a,5", INSIDE], (*KINDS, "bool", "float16", "complex64")),
     Op("setitem", assigned, ["4,a", INSIDE, "6,a"], (*KINDS, "complex64"), jax=lambda x, i, v: last_wins(x, i, v)),
@@ -79,6 +88,8 @@ ROWS = [
         ["4,a,5", "2,a,3", START],
     ),
     as_in_jax("dynamic_index_in_dim", lambda fw, x, i: fw.lax.dynamic_index_in_dim(x, i, 1, False), ["a,b", START]),
+    as_in_jax("lax.gather", gathered, ["5,3,4", Arg("6,2", (-1, 5), "int32")]),
+    as_in_jax("lax.scatter_add", scattered, ["3,5,4", Arg("3,6,1", (-1, 5), "int32"), "3,2,6,4"]),
     segments("segment_sum"),
     segments("segment_prod", order=0),
     segments("segment_max"),

@@ -35,6 +35,14 @@ ROWS = [
     row("gammainc", "a a", POSITIVE, order=1),
     row("multigammaln", domain=(2, 9), d=3, dtypes=("float64",)),
     row("logsumexp", "a,b", axis=0, special=True),
+    as_in_jax("norm.logpdf", lambda fw, *xs: fw.scipy.stats.norm.logpdf(*xs), "a a ()", ("float64",), domain=POSITIVE),
+    as_in_jax(
+        "multivariate_normal.logpdf",
+        lambda fw, x, mean, a: fw.scipy.stats.multivariate_normal.logpdf(x, mean, a @ a.T + 9 * fw.numpy.eye(3)),
+        "a,3 3 3,3",
+        ("float64",),
+        order=0,
+    ),
     as_in_jax("polygamma", lambda fw, x: fw.scipy.special.polygamma(2, x), [Arg("7", POSITIVE)], ("float64",), order=1),
     as_in_jax(
         "logsumexp with weights",

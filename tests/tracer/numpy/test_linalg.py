@@ -100,3 +100,15 @@ def test_the_gpu_routines_agree_with_the_hosts_when_numpy_stands_in_for_cupy(mon
     for got, want in zip(cinn.Compiler().compile(graph, "cpu")(x, z), cinn.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-13)
     assert {"argsort", "top_k", "cumulative", "fft", "svd", "solve"} <= set(asked)
+
+
+def test_einsum_gives_a_view_where_it_sums_nothing():
+    def f(a):
+        diagonal = np.einsum("ii->i", a)
+        np.einsum("ij->ji", a)[0] += 1
+        diagonal *= 2
+        return diagonal
+
+    got, want = np.arange(9.0).reshape(3, 3), np.arange(9.0).reshape(3, 3)
+    np.testing.assert_array_equal(cinn.jit(f)(got), f(want))
+    np.testing.assert_array_equal(got, want)

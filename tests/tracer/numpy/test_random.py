@@ -39,6 +39,10 @@ def rarer_draws(fw, seed):
         "multivariate": r.multivariate_normal(key, np.ones(3), LOGITS @ LOGITS.T + np.eye(3), (2,)),
         "no replacement": r.categorical(key, LOGITS, shape=(2, 3), replace=False),
         "long permutation": r.permutation(key, 2000),
+        "initializers": [
+            getattr(fw.nn.initializers, name)()(key, (2, 3, 4))
+            for name in ("glorot_uniform", "he_normal", "normal", "orthogonal")
+        ],
         "beta": r.beta(key, 0.5, np.array([1.0, 3.0])),
     }
 
