@@ -78,7 +78,14 @@ class _TooMuch(Exception):
 
 def merge_tiny_loops(program: Program, burst_work: int) -> Program:
     """One launch does at most `burst_work` additions; between launches, a loop can be interrupted."""
-    return replace(program, instructions=tuple(new for old in program.instructions for new in _merged(old, burst_work)))
+    merged = replace(
+        program, instructions=tuple(new for old in program.instructions for new in _merged(old, burst_work))
+    )
+    kernels: dict[str, Kernel] = {}
+    for step in (step for each in merged.programs for step in each.instructions):
+        if isinstance(step, Launch) and isinstance(step.kernel, Repeated):
+            step.kernel = kernels.setdefault(step.kernel.text, step.kernel)
+    return merged
 
 
 def _merged(step: Instruction, burst_work: int) -> Iterator[Instruction]:

@@ -15,6 +15,13 @@ from cinn.lowering.pipeline import lower
 from cinn.lowering.program import Loop
 from cinn.lowering.target import find_target
 from cinn.lowering.traffic import bytes_moved
+from cinn.prim.control.bodies import negated, pick
+from cinn.prim.control.scan import scan
+from cinn.prim.elementwise import rem
+from cinn.prim.evaluator import evaluate
+from cinn.prim.graph import build
+from cinn.prim.ir import ArrayType
+from tests.lowering import programs
 
 
 def program_of(function, *args, target="cpu"):
@@ -223,3 +230,34 @@ def test_a_tiny_while_loop_runs_on_the_gpu_in_one_kernel():
     f = cinn.jit(lambda x: lax.while_loop(lambda x: x.sum() < 100, lambda x: x[::-1] * 2, x), target="cuda-sim")
     assert "Serial loop" in f.lower(np.ones(3)).source
     assert f(np.arange(3.0)).tolist() == [0, 64, 128]
+
+
+def test_equal_tiny_loops_side_by_side_share_one_kernel(target):
+    f = cinn.jit(lambda *xs: [lax.fori_loop(0, 3, lambda i, x: x * x, x) for x in xs])
+    assert f(np.array(2), np.array(3)) == [2**8, 3**8]
+
+
+def random_scan(seed):
+    """A scan whose body is a random program. Each input is a carry if some result has its type, and else scanned."""
+    body, arrays = programs.random_program(seed)
+    results = {y.type: number for number, y in enumerate(body.outputs)}
+    carried = [x.type in results for x in body.inputs]
+    arrays = [x if flag else np.stack([x, -x, x // 2]) for x, flag in zip(arrays, carried)]
+
+    def step(state, rows):
+        state, rows = iter(state), iter(rows)
+        outputs = body(*(next(state if flag else rows) for flag in carried))
+        return [*(rem(outputs[results[x.type]], 7) for x in body.inputs if x.type in results), *outputs]
+
+    def loop(*inputs):
+        return scan(step, pick(inputs, carried), pick(inputs, negated(carried)), 3, reverse=bool(seed % 2))
+
+    return build(loop, [ArrayType(x.shape, x.dtype) for x in arrays]), arrays
+
+
+def test_random_bodies_give_what_the_evaluator_gives(target, monkeypatch):
+    monkeypatch.setattr(programs, "SIZES", [1, 2, 3, 4, 5])
+    for seed in range(30 if target == "cpu" else 6):
+        graph, arrays = random_scan(seed)
+        for got, wanted in zip(cinn.Compiler().compile(graph, target)(*arrays), evaluate(graph, *arrays), strict=True):
+            assert_array_equal(got, wanted, f"seed {seed}")
