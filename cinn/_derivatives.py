@@ -108,6 +108,12 @@ class _Custom:
     def _traced(self, args: tuple[Any, ...]) -> Any:
         raise NotImplementedError
 
+    def _guard(self, *rules: str) -> None:
+        """A rule that is set anew must be seen by the next call."""
+        script = active_frame().trace.script
+        for rule in rules if custom.derivatives_ahead() > 0 else ():
+            script.require(f"{script.pin(self)}.{rule} is {script.pin(getattr(self, rule))}", f"the rule `{rule}`")
+
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """A rule takes every argument by position, defaults included."""
         try:
@@ -153,6 +159,7 @@ class custom_jvp(_Custom):
         self.jvp = jvp
 
     def _traced(self, args: tuple[Any, ...]) -> Any:
+        self._guard("jvp")
         return custom.custom_jvp(self.fun, self.jvp, args, self.nondiff_argnums)
 
 
@@ -168,4 +175,5 @@ class custom_vjp(_Custom):
         self.fwd, self.bwd = fwd, bwd
 
     def _traced(self, args: tuple[Any, ...]) -> Any:
+        self._guard("fwd", "bwd")
         return custom.custom_vjp(self.fun, self.fwd, self.bwd, args, self.nondiff_argnums)

@@ -63,6 +63,7 @@ class Provided(Primitive):
     """`x`, with a check that is made only if something uses the result."""
 
     name = "provided"
+    needs_valid_inputs = True
 
     def infer(self, x: ArrayType, fault: ArrayType, complaint: Complaint) -> ArrayType:
         return x

@@ -44,6 +44,7 @@ class Rules(Protocol):
 class CustomPrimitive(Primitive):
     """A derivative rule is not here: it belongs to a call around the node, as that of `custom_jvp` does."""
 
+    needs_valid_inputs = True
     multiple = True
     takes_dense = True
 

@@ -157,6 +157,7 @@ class Primitive:
 
     name: str
     multiple = False
+    needs_valid_inputs = False  # On inputs that the program would not have given it, it may raise or never end.
     takes_dense = False  # Its library call needs inputs in C order, aligned to 16 bytes.
     is_local = True  # Its results depend on its inputs alone, and not on other processes.
 

@@ -69,7 +69,7 @@ def contains(node: Node, test: Callable[[Node], bool]) -> bool:
 
 def is_harmless(node: Node) -> bool:
     """Whether the node may run where the program would not run it: on any input it ends, and raises nothing."""
-    risky = contains(node, lambda inner: inner.primitive.name in ("while", "provided"))
+    risky = contains(node, lambda inner: inner.primitive.needs_valid_inputs)
     return not risky and not node.primitive.has_effects(node.params)
 
 

@@ -26,6 +26,7 @@ class While(Loop):
     """After `max_steps`, unless that is None, it stops even though its first carry is still true."""
 
     name = "while"
+    needs_valid_inputs = True
 
     def infer(self, *inputs: ArrayType, body: Graph, carries: int, max_steps: int | None) -> list[ArrayType]:
         state = list(inputs[:carries])

@@ -127,6 +127,15 @@ def test_a_rule_is_needed_only_where_a_derivative_reaches_it():
         cinn.grad(f)(1.0)
 
 
+def test_a_rule_that_is_set_anew_is_seen_by_the_next_call():
+    f = cinn.custom_jvp(lambda x: x)
+    slope = cinn.jit(cinn.grad(f))
+    for gain in (2, 3):
+        f.defjvps(lambda t, y, x, gain=gain: t * gain)
+        assert slope(np.array(1.0)) == slope(np.array(1.0)) == gain
+    assert slope.cache_info().misses == 2
+
+
 def test_a_pullback_that_calls_a_custom_function_can_be_differentiated_later():
     double = cinn.custom_jvp(lambda x: 2 * x)
     double.defjvps(lambda t, y, x: 5 * t)

@@ -261,3 +261,14 @@ def test_random_bodies_give_what_the_evaluator_gives(target, monkeypatch):
         graph, arrays = random_scan(seed)
         for got, wanted in zip(cinn.Compiler().compile(graph, target)(*arrays), evaluate(graph, *arrays), strict=True):
             assert_array_equal(got, wanted, f"seed {seed}")
+
+
+def test_nvrtc_compiles_the_kernels_of_loops_and_branches():
+    pytest.importorskip("cuda.bindings.nvrtc")
+
+    def f(x, xs):
+        tiny = lax.while_loop(lambda c: c[0] < 9, lambda c: c.at[c.argmin()].add(xs[0, 0]), x[:3])
+        return lax.scan(lambda c, row: (lax.cond(row[0] > 0, np.sort, np.sin, c), row * tiny), x, xs)
+
+    lowered = cinn.jit(f).lower(np.ones(100, np.float16), np.ones((5, 3), np.float16), target="cuda", arch="sm_90")
+    assert "Serial loop" in lowered.source and lowered.compile().binary.startswith(b"\x7fELF")

@@ -34,7 +34,9 @@ def agreed(first: Side, second: Side, what: str, sides: tuple[str, str]) -> tupl
     a, b = first.value, second.value
     problem = f"{what} is {a.type} {sides[0]}, but {b.type} {sides[1]}."
     if a.shape != b.shape:
-        raise ShapeError(problem, b.node and b.node.location, "Give both the same shape, as np.broadcast_to does.")
+        raise ShapeError(
+            problem, b.node.location if b.node else None, "Give both the same shape, as np.broadcast_to does."
+        )
     dtype = common_dtype(*(kind_of(Weak(side.value)) if side.weak else side.value.dtype for side in (first, second)))
     if any(not side.weak and side.value.dtype != dtype for side in (first, second)):
         narrow, wide = (a, b) if b.dtype == dtype else (b, a)
