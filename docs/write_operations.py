@@ -154,7 +154,7 @@ A function that is missing still runs, in NumPy, when its arguments are known wh
 
 {coverage}
 
-Also missing: the classes of `np.polynomial` and the rest of its functions, `np.matrix`, `np.ma`, `np.random` (use
+Also missing: the rest of the functions of `np.polynomial`, `np.matrix`, `np.ma`, `np.random` (use
 `cinn.random`), and arrays of strings, dates, records or objects.
 
 ## Shapes that depend on the data
@@ -191,8 +191,10 @@ are known, as they are for constants and under plain `cinn.grad`. Otherwise it r
 | Warnings, as for the mean of an empty slice | None is given. |
 | `vectorize`, `apply_along_axis` | The function is traced and mapped, so it cannot branch on a traced element or write to its argument. |
 | `poly` | It takes real roots, not complex ones or a matrix. |
+| `np.polynomial.Polynomial` and the other series | A call, `fit`, `deriv`, `integ` and `Polynomial.convert()` take traced values. Arithmetic and the other methods need known coefficients. |
 | `poly1d` of traced coefficients | It can be called, and has `deriv` and `integ`. |
 | `sliding_window_view`, `as_strided` | The views are read-only. `as_strided` must stay within a C-contiguous array. |
+| `scipy.stats.norm` | `pdf`, `cdf`, `sf`, their logarithms and `ppf` take traced values. SciPy's other distributions, `scipy.signal`, `scipy.ndimage` and `scipy.interpolate` do not. |
 | `pad` | Every named mode works; a function as the mode is refused. |
 
 ## NumPy's functions

@@ -15,6 +15,8 @@ from cinn.tracer import pytrees
 from cinn.tracer.capture import objects
 from cinn.tracer.capture.reader import ArrayRead, Reader, contents
 from cinn.tracer.masks import Selection
+from cinn.tracer.numpy.polynomials import TracedPolynomial
+from cinn.tracer.numpy.series import Series
 from cinn.tracer.operands import as_value, is_cupy_array
 from cinn.tracer.scalars import PythonScalar
 from cinn.tracer.tracer import Tracer
@@ -89,6 +91,9 @@ class Epilogue:
         kind = type(thing)
         if kind in (Tracer, Selection) or (kind is np.ndarray and thing.dtype.kind in "biufc"):
             return self._output(as_value(thing)) + (".item()" if kind is Tracer and thing.weak else "")
+        if kind in (Series, TracedPolynomial):
+            make, parts = thing.recipe()
+            return f"{self.pin(make)}(*{self._items(parts, fresh)})"
         if kind in (list, dict):
             return self._items(thing, fresh)
         if kind is tuple:

@@ -21,6 +21,7 @@ from cinn.tracer.fallback import untraceable
 from cinn.tracer.frames import current_frame
 from cinn.tracer.locations import user_location
 from cinn.tracer.methods import entry_for, in_python, is_number, weakened
+from cinn.tracer.numpy.series import SeriesClass, is_series_class
 from cinn.tracer.operands import has_tracer, static
 from cinn.tracer.table import TABLE, original
 from cinn.tracer.tracer import Tracer
@@ -242,7 +243,7 @@ def _math_function(name: str) -> Callable[..., Any]:
 
 
 def _has_stand_in(cls: type) -> bool:
-    if cls in (np.vectorize, np.poly1d, np.ndenumerate):
+    if cls in (np.vectorize, np.poly1d, np.ndenumerate) or is_series_class(cls):
         return True
     if issubclass(cls, np.generic) and cls.__name__ == "bfloat16":
         return True
@@ -272,6 +273,8 @@ def class_stand_in(cls: type) -> Any:
         return cls
     if issubclass(cls, _random_states()):
         return _Random(cls)
+    if is_series_class(cls):
+        return SeriesClass(cls) if current_frame.get() else cls
     return (
         _ScalarType(cls) if issubclass(cls, np.generic) else TABLE.get(cls.__name__) or untraceable(cls.__name__, cls)
     )

@@ -23,6 +23,7 @@ from cinn.tracer.frames import Trace, current_frame
 from cinn.tracer.locations import is_ours, user_location
 from cinn.tracer.masks import Selection
 from cinn.tracer.numpy.functional import Vectorized
+from cinn.tracer.numpy.series import Series, is_series_class
 from cinn.tracer.operands import host_array, is_array, is_cupy_array, plain_array, static, wrap
 from cinn.tracer.promotion import as_dtype
 from cinn.tracer.scalars import DEFAULT_DTYPES, PythonScalar, equality, identical
@@ -111,6 +112,10 @@ class Reader:
             return Vectorized(
                 *(self.read(getattr(thing, name), script.let(f"{source}.{name}"), about) for name in names)
             )
+        if is_series_class(kind):
+            script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
+            parts = ("coef", "domain", "window", "symbol")
+            return Series(kind, *(self.read(getattr(thing, n), script.let(f"{source}.{n}"), about) for n in parts))
         if kind is functools.partial:
             script.require(f"type({source}) is {script.pin(kind)}", about)
             function, args, keywords = (

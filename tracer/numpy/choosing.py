@@ -130,7 +130,9 @@ def ix_(*args: Raw) -> tuple[Any, ...]:
         x = as_value(given)
         if x.ndim != 1:
             raise ShapeError(f"`ix_` needs vectors, not {x.type}.")
-        if x.dtype == dtypes.bool_ or not x.size:
+        if not x.size:
+            given = wrap(full((0,), 0, dtypes.int64))
+        elif x.dtype == dtypes.bool_:
             given = wrap(as_value(nonzero(x)[0]))
         grids.append(TABLE["reshape"](given, layout.with_size((1,) * len(args), axis, TABLE["size"](given))))
     return tuple(grids)

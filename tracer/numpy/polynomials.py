@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -118,6 +118,8 @@ for _name in ("sqrt", "log", "log2", "log10", "logn", "power", "arccos", "arcsin
 @function("polyder")
 def polyder(p: Raw, m: int = 1) -> Value:
     result = _coefficients(p)
+    if result.ndim != 1:
+        raise ShapeError(f"A polynomial's coefficients must be a vector, not {result.type}.")
     for _ in range(*as_shape(m)):
         result = part(result, 0, None, -1)
         result = multiply(result, result.size - iota(result.shape))
@@ -209,11 +211,21 @@ class TracedPolynomial:
     def integ(self, m: int = 1, k: Any = 0) -> TracedPolynomial:
         return TracedPolynomial(polyint(self._coefficients, m, as_value(k)))
 
+    def recipe(self) -> tuple[Any, tuple[Any, ...]]:
+        """What makes NumPy's own object, and from what."""
+        return np.poly1d, (wrap(self._coefficients),)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        problem = "This use of an `np.poly1d` depends on which of its traced coefficients are zero."
+        raise ConcretizationError(problem, user_location(), "Work with the array of coefficients.")
+
+    __eq__ = __ne__ = __len__ = __getitem__ = __neg__ = __pow__ = __truediv__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.poly1d, name):
             raise AttributeError(name)
-        problem = f"`poly1d.{name}` depends on which traced coefficients are zero."
-        raise ConcretizationError(problem, user_location(), "Work with the array of coefficients.")
+        self._refuse()
 
 
 @function("poly1d")

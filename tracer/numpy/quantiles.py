@@ -17,7 +17,7 @@ from cinn.prim.ir import Value
 from cinn.prim.reductions import kept_axes, reduce
 from cinn.tracer.numpy.cumulative import cumsum
 from cinn.tracer.numpy.known import require
-from cinn.tracer.numpy.reductions import reduced_axes
+from cinn.tracer.numpy.reductions import mean, reduced_axes
 from cinn.tracer.numpy.sorting import argsort, sort
 from cinn.tracer.numpy.statistics import fitted_weights
 from cinn.tracer.promotion import Operand, convert, inexact, result_type
@@ -146,12 +146,12 @@ def _register_quantile(name: str, scale: int, skip_nan: bool) -> None:
             raise DTypeError(f"`{name}` needs real numbers.")
         fractions, axes = convert(q) if scale == 1 else inexact(q) / scale, reduced_axes(a, axis)
         require((fractions >= 0) & (fractions <= 1), f"`q` must be between 0 and {scale} for `{name}`.")
+        if skip_nan and not a.size:  # NumPy leaves out the axes of `q` here.
+            return mean(a, axis, keepdims=keepdims)
         column, unsorted = layout.reshape(fractions, (fractions.size, 1)), _as_rows(a, axes)
         rows = sort(unsorted, 1)
         count = _count(rows, skip_nan)
-        if skip_nan and not rows.shape[1]:
-            result = full((fractions.size, rows.shape[0]), math.nan, inexact(a).dtype)
-        elif weights is None:
+        if weights is None:
             result = _interpolated(rows, count, column, method, not isinstance(q, Value))
         elif method != "inverted_cdf":
             raise ShapeError(f"Only the method 'inverted_cdf' takes weights, not {method!r}.")

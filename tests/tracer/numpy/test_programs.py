@@ -1,6 +1,7 @@
 """Whole programs in plain NumPy, compiled: their results, their writes and their gradients."""
 
 import copy
+import math
 
 import numpy as np
 import pytest
@@ -92,3 +93,23 @@ def test_the_long_tail_fuses_into_one_kernel(function):
 def test_a_sliding_window_is_read_at_consecutive_addresses():
     lowered = cinn.jit(lambda x, k: np.convolve(x, k, "valid")).lower(np.ones(5000), np.ones(200), target="cpu")
     assert "%" not in lowered.as_text().partition("# kernels")[2]
+
+
+def test_a_captured_series_is_read_again_on_each_call():
+    curve, x = np.polynomial.Chebyshev([1.0, 2.0, 3.0], domain=[0, 4]), np.linspace(0, 4, 5)
+    compiled = cinn.jit(lambda x: curve(x))
+    assert_same(compiled(x), curve(x))
+    curve.coef[1], curve.domain = 7, np.array([1.0, 2.0])
+    assert_same(compiled(x), curve(x))
+
+
+def test_a_vectorised_function_from_outside_is_traced():
+    scaled = np.vectorize(lambda x, factor: math.exp(x) * factor, excluded={1})
+    assert_same(cinn.jit(lambda x: scaled(x, 2))(np.arange(3.0)), scaled(np.arange(3.0), 2))
+
+
+def test_a_polynomial_that_is_returned_is_numpys_own():
+    x = np.arange(5.0)
+    series, older = cinn.jit(lambda x: (np.polynomial.Polynomial.fit(x, x * x, 2), np.poly1d(x)))(x)
+    assert (type(series), older) == (np.polynomial.Polynomial, np.poly1d(x))
+    assert_same(series(x), x * x, ulps=256)

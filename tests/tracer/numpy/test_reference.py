@@ -119,7 +119,7 @@ STATISTICS = """
     np.nanargmax(gaps), np.nanargmin(gaps, 0, keepdims=True), np.nanargmax(I, 1), np.nanmax(I), np.nanmean(I)
     np.var(M, 1, mean=S[:, :1]), np.nanmax(odd[[0, 2]]), np.nansum(none, 0), np.nanmean(f16)
     np.median(v), np.median(M, 0), np.median(T, (0, 2), keepdims=True), np.median(gaps, 1), np.median(I), np.median(b)
-    np.median(none, 0), np.median(none, 1), np.median(one), np.median(f16), np.nanmedian(odd), np.median(odd[1:-1])
+    np.nanpercentile(none, [5, 9], 0), np.median(none, 0), np.median(none, 1), np.median(one), np.median(f16), np.nanmedian(odd), np.median(odd[1:-1])
     np.quantile(M, s), np.quantile(f32, 0.4, 1), np.quantile(f32, [0, 0.6, 1], 0, keepdims=True), np.quantile(I, 1)
     np.percentile(T, [[10, 50], [75, 100]], (0, 1)), np.percentile(gaps, 30, 1), np.percentile(I, 100 * s), np.percentile(f32, 5)
     np.nanpercentile(gaps, [0, 30, 100], 1), np.nanquantile(gaps, s), np.nanquantile(f32, 0.5, 0), np.quantile(v, w / 2)
@@ -217,6 +217,9 @@ POLYNOMIALS = """
     np.poly(u3), np.poly(i), np.polymul([0, 1, 2], [3, 4]), np.poly1d(u3)(v), np.poly1d(v).deriv(2)(s), np.poly1d([1, 2])(v)
     np.polyfit(rising, v, 2), np.polyfit(rising, M.T, 1, w=w), np.polyfit(i, v, 1, cov=True)
     np.polyfit(rising, M.T, 1, cov=True), np.polyfit(rising, v, 1, w=w, cov='unscaled')
+    p = np.polynomial.Polynomial.fit(rising, v, 2); p(w), p.coef, p.domain, p.convert().coef, p.deriv()(s), p.integ(2)(v), p.degree()
+    p = np.polynomial.Chebyshev(u3, [s, 4]); p(M), p.deriv(2).coef, p.integ()(s), np.polynomial.Legendre.fit(i, v, 1, [], w=w).coef
+    p = np.polynomial.Polynomial([1, 2, 3]); (2 * p**2 - p)(v), p.roots(), np.polynomial.Hermite.basis(3)(f32), p.integ(1, 2, 1)(v)
     np.roots([1, -3, 2]), np.polydiv([1, 2, 3], [1, 1]), np.emath.sqrt(-4)
     from numpy.polynomial.polynomial import polyval; polyval(v, u3)
 """
@@ -376,6 +379,7 @@ NOT_REPRODUCED = """
     np.subtract.reduce(np.tile(long, 3))
     np.partition(v, 1, order='x')
     M.flags.owndata
+    np.polynomial.Polynomial(u3).roots()
     v + scipy.stats.norm.rvs()
 """
 
