@@ -182,6 +182,7 @@ def einsum(
     dtype: DType | None = None,
     order: str = "K",
     casting: str = "safe",
+    precision: Any = None,
     preferred_element_type: DType | None = None,
 ) -> Any:
     """The order of the contractions is always optimised."""

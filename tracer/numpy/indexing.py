@@ -183,7 +183,8 @@ class Places:
             return self.indices
         first, *others = self.indices
         extents, count = [self.array_shape[axis] for axis in self.axes], first.size
-        if all(is_known(x, guard=False) for x in self.indices):
+        # A trace that is used once knows every index, but a constant made of them would be compiled anew each time.
+        if not active_frame().trace.once and all(is_known(x, guard=False) for x in self.indices):
             lost = constant(_overwritten([concrete(x, "An index").ravel() for x in self.indices]))
         elif count * count <= max(4 * math.prod(extents), 1024):  # Comparing all pairs beats a table of the places.
             square = (count, count)

@@ -8,7 +8,7 @@ from typing import Any
 
 from cinn.prim import dtypes, layout
 from cinn.prim import elementwise as e
-from cinn.prim.constants import full, full_like, iota
+from cinn.prim.constants import full, full_like, iota, uniform_value
 from cinn.prim.dtypes import DType
 from cinn.prim.elementwise import cast
 from cinn.prim.errors import DTypeError, ShapeError, UnsupportedError
@@ -17,7 +17,7 @@ from cinn.prim.ir import Dim, Value
 from cinn.prim.reductions import identity, kept_axes
 from cinn.tracer import masks
 from cinn.tracer.axes import as_axis, as_integer, as_shape
-from cinn.tracer.frames import active_frame, concrete, is_known
+from cinn.tracer.frames import active_frame, concrete
 from cinn.tracer.numpy.indexing import Places, as_mode, integers
 from cinn.tracer.operands import as_value, wrap
 from cinn.tracer.promotion import Operand, can_cast, convert, result_type
@@ -200,8 +200,8 @@ def _window(
             start = cast(e.minimum(start, 2**62) if start.dtype == dtypes.uint64 else start, dtypes.int64)
             start = e.select(start < 0, start + whole, start) if wraps[axis] else start
             start = e.minimum(e.maximum(start, 0), whole - size)
-            if is_known(start, guard=False):
-                fixed[axis] = int(concrete(start, "A start index"))
+            if (known := uniform_value(start)) is not None:
+                fixed[axis] = int(known)
             else:
                 moving[axis] = start
     shape = tuple(sizes[axis] for axis in moving)

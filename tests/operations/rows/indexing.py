@@ -1,6 +1,11 @@
+import functools
+
+import numpy as np
+
 import cinn
 from tests.operations.table import Arg, Op
 
+QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 KINDS = ("float64", "int32")
 INSIDE, ANYWHERE, START = Arg("6", (-4, 4), "int32"), Arg("6", (-7, 7), "int64"), Arg("()", (-7, 7), "int64")
 
@@ -13,10 +18,14 @@ def as_in_jax(name, call, args, dtypes=KINDS, **options):
 
         return call(jax, *map(jax.numpy.asarray, arrays))
 
-    def reference(*arrays):
+    @functools.cache
+    def compiled():
         import jax
 
-        return jax.device_get(in_jax(*arrays))
+        return jax.jit(in_jax, compiler_options=QUICKLY)
+
+    def reference(*arrays):
+        return cinn.tree.map(np.asarray, compiled()(*arrays))
 
     return Op(name, lambda xp, *arrays: call(cinn, *arrays), args, dtypes, numpy=reference, jax=in_jax, **options)
 

@@ -43,6 +43,7 @@ def rarer_draws(fw, seed):
             getattr(fw.nn.initializers, name)()(key, (2, 3, 4))
             for name in ("glorot_uniform", "he_normal", "normal", "orthogonal")
         ],
+        "poisson": [r.poisson(key, np.array(rates), (5, 3)) for rates in ([0, 0.3, 9.9], [10, 20, 55])],
         "beta": r.beta(key, 0.5, np.array([1.0, 3.0])),
     }
 
@@ -58,19 +59,20 @@ def assert_same(got, want):
 
 
 @functools.cache
-def in_jax(function, seed):
+def in_jax(function):
     quickly = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-    return jax.jit(functools.partial(function, jax), compiler_options=quickly)(seed)
+    return jax.jit(functools.partial(function, jax), compiler_options=quickly)
 
 
-@pytest.mark.parametrize("seed", [2**40 + 5, -1])
-def test_compiled_draws_are_those_of_jax(target, seed):
-    assert_same(cinn.jit(functools.partial(draws, cinn))(seed), in_jax(draws, seed))
+def test_compiled_draws_are_those_of_jax(target):
+    compiled = cinn.jit(functools.partial(draws, cinn))
+    for seed in (2**40 + 5, -1):
+        assert_same(compiled(seed), in_jax(draws)(seed))
 
 
 def test_draws_outside_a_trace_are_those_of_jax():
-    assert_same(draws(cinn, -1), in_jax(draws, -1))
-    assert_same(rarer_draws(cinn, 3), in_jax(rarer_draws, 3))
+    assert_same(draws(cinn, -1), in_jax(draws)(-1))
+    assert_same(rarer_draws(cinn, 3), in_jax(rarer_draws)(3))
 
 
 def test_gamma_draws_and_their_gradients_are_those_of_jax(target):
