@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import MutableMapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from cinn.prim.graph import Graph, ancestors, interpret
 from cinn.prim.ir import Node, Value
+
+# Whether a value is being computed for the trace's sake. The program will compute it again, and call back then.
+looking_ahead = ContextVar("looking_ahead", default=False)
 
 
 def _run(node: Node, arrays: Sequence[Any]) -> list[Any]:
@@ -29,7 +33,11 @@ def unknown_inputs(value: Value, known: MutableMapping[Value, Any]) -> list[Valu
 
 def evaluate_value(value: Value, known: MutableMapping[Value, Any]) -> Any:
     """The array of a value with no `unknown_inputs`. All that is computed on the way is added to `known`."""
-    with np.errstate(all="ignore"):
-        for node in ancestors([value], stop=known)[0]:
-            known.update(zip(node.outputs, _run(node, [known[x] for x in node.inputs])))
+    token = looking_ahead.set(True)
+    try:
+        with np.errstate(all="ignore"):
+            for node in ancestors([value], stop=known)[0]:
+                known.update(zip(node.outputs, _run(node, [known[x] for x in node.inputs])))
+    finally:
+        looking_ahead.reset(token)
     return known[value]

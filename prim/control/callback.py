@@ -10,6 +10,7 @@ import numpy as np
 
 from cinn.prim.control.bodies import Flags, contains
 from cinn.prim.control.scan import one_by_one
+from cinn.prim.evaluator import looking_ahead
 from cinn.prim.graph import Graph
 from cinn.prim.ir import ArrayType, Dim, Primitive, Value
 
@@ -24,7 +25,8 @@ class Callback(Primitive):
         return []
 
     def evaluate(self, *arrays: Any, function: Callable[..., Any]) -> list[Any]:
-        function(*(np.array(array)[()] for array in arrays))
+        if not looking_ahead.get():
+            function(*(np.array(array)[()] for array in arrays))
         return []
 
     def has_effects(self, params: dict[str, Any]) -> bool:

@@ -227,6 +227,15 @@ def test_prints_keep_their_order_and_happen_once_under_grad(target, capsys):
     assert capsys.readouterr().out.splitlines() == wanted
 
 
+def test_a_loop_prints_once_even_if_python_branches_on_its_result(capsys):
+    def f(x):
+        y = lax.fori_loop(0, 2, lambda i, y: (cinn.debug.print("{}", i), y * x)[1], 1.0)
+        return y if y > 0 else -y
+
+    assert cinn.grad(f)(3.0) == 6
+    assert capsys.readouterr().out.split() == ["0", "1"]
+
+
 def test_under_vmap_only_the_lanes_that_take_a_branch_print(capsys):
     cinn.vmap(lambda x: lax.cond(x > 0, lambda: cinn.debug.print("{}", x), lambda: None))(np.array([1, -2, 3]))
     assert capsys.readouterr().out.split() == ["1", "3"]
