@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,11 @@ from cinn.prim import dtypes, layout
 from cinn.prim import elementwise as e
 from cinn.prim.composites import statistics
 from cinn.prim.composites.arithmetic import widen
-from cinn.prim.constants import full
+from cinn.prim.constants import full, iota
 from cinn.prim.dtypes import DType
-from cinn.prim.elementwise import cast, select
+from cinn.prim.elementwise import cast, eq, ne, select
 from cinn.prim.errors import ShapeError, UnsupportedError
+from cinn.prim.indexing import gather
 from cinn.prim.ir import ELEMENTWISE, Value
 from cinn.prim.reductions import arg_reduce, identity, reduce
 from cinn.tracer.axes import as_axes, as_axis
@@ -36,6 +38,27 @@ def _mask(where: Value, a: Value) -> Value:
     return layout.broadcast_to(cast(where, dtypes.bool_), a.shape)
 
 
+def _from_zero(total: Value, a: Value) -> Value:
+    """A sum starts from 0.0, so it is never -0.0. A sum of one term is compiled as that term, and needs the addition."""
+    return total + 0 if a.dtype in dtypes.INEXACT and total.size == a.size else total
+
+
+def _complex_ranks(op: str, z: Value, axis: int) -> Value:
+    """Reals that have their first extreme where `z` has: it is ordered by its real parts, and then by the others."""
+    best = eq(e.real(z), statistics.spread(reduce(op, e.real(z), [axis]), z, (axis,)))
+    worst = dtypes.limits(e.real(z).dtype)[op == "minimum"]
+    inside = (e.maximum if op == "maximum" else e.minimum)(e.imag(z), math.copysign(dtypes.finfo(z.dtype).max, worst))
+    return select(ne(z, z), math.nan, select(best, inside, worst))
+
+
+def _complex_extreme(op: str, z: Value, axes: tuple[int, ...]) -> Value:
+    for axis in reversed(axes):
+        found = arg_reduce(op, _complex_ranks(op, z, axis), axis)
+        others = [iota(found.shape, n) for n in range(found.ndim)]
+        z = gather(z, [*others[:axis], found, *others[axis:]], range(z.ndim))
+    return z
+
+
 def reduction(
     op: str, a: Value, axis: Any, keepdims: bool = False, initial: Operand | None = None, where: Value | None = None
 ) -> Value:
@@ -44,7 +67,9 @@ def reduction(
     empty = any(a.shape[n] == 0 for n in axes)
     if op in ("maximum", "minimum"):
         if a.dtype in dtypes.COMPLEX:
-            raise UnsupportedError(f"The {op} of complex numbers is not supported.")
+            if initial is not None or where is not None:
+                raise UnsupportedError(f"The {op} of complex numbers with `initial` or `where` is not supported.")
+            return with_kept_axes(_complex_extreme(op, a, axes), a, axes, keepdims)
         if initial is None and (empty or where is not None):
             raise ShapeError(
                 f"The {op} of {a.type} needs `initial` {'over an axis of size 0' if empty else 'with `where`'}."
@@ -55,6 +80,8 @@ def reduction(
         result = full(tuple(size for n, size in enumerate(a.shape) if n not in axes), neutral, a.dtype)
     else:
         result = reduce(op, a if where is None else select(_mask(where, a), a, full((), neutral, a.dtype)), axes)
+    if op == "add":
+        result = _from_zero(result, a)
     if initial is not None:
         result = ELEMENTWISE[op](convert(initial, a.dtype), result)
     return with_kept_axes(result, a, axes, keepdims)
@@ -110,13 +137,9 @@ def _logical(op: str, name: str) -> Callable[..., Value]:
 def _position(op: str, name: str) -> Callable[..., Value]:
     @function(name)
     def position(a: Value, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> Value:
-        if a.dtype in dtypes.COMPLEX:
-            raise UnsupportedError(f"`{name}` of complex numbers is not supported.")
         x = cast(a, dtypes.uint8) if a.dtype == dtypes.bool_ else a
-        if axis is None or not a.ndim:
-            result = arg_reduce(op, layout.reshape(x, (a.size,)), 0)
-        else:
-            result = arg_reduce(op, x, as_axis(axis, a.ndim))
+        x, along = (layout.reshape(x, (a.size,)), 0) if axis is None or not a.ndim else (x, as_axis(axis, a.ndim))
+        result = arg_reduce(op, _complex_ranks(op, x, along) if x.dtype in dtypes.COMPLEX else x, along)
         return with_kept_axes(result, a, reduced_axes(a, axis), keepdims)
 
     return position
@@ -145,7 +168,7 @@ def mean(
     axes = reduced_axes(a, axis)
     x = inexact(a if dtype is None else cast(a, dtype))
     if where is None:
-        result = statistics.mean(x, axes=axes)
+        result = _from_zero(statistics.mean(x, axes=axes), x)
     else:
         total = reduction("add", widen(x), axes, where=where)
         result = total / _count(where, a, axes, total.dtype)
