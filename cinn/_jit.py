@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import pkgutil
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from cinn._retracing import RetraceWatch
 from cinn._shapes import with_arrays
 from cinn.prim.errors import DTypeError, UnsupportedError
 from cinn.prim.graph import Graph
+from cinn.prim.locks import Lock
 from cinn.tracer.calls import Run, TracedCall
 from cinn.tracer.frames import current_frame
 from cinn.tracer.locations import user_location
@@ -82,7 +82,7 @@ class Jitted:
         self._function, self._options = function, options
         self._static = _selected(function, options["static_argnums"], options["static_argnames"], "static")
         self._donated = _selected(function, options["donate_argnums"], options["donate_argnames"], "donate")
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self.clear_cache()
 
     def clear_cache(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from cinn.lowering.program import Instruction
 from cinn.lowering.target import Executable, Target, find_target
 from cinn.lowering.traffic import bytes_moved
 from cinn.prim.graph import Graph
+from cinn.prim.locks import Lock
 from cinn.prim.passes import decompose, simplify
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class Compiler:
         self._named: dict[_Key, Lowered] = {}
         self._recent: OrderedDict[_Key, Lowered] = OrderedDict()
         self._recent_bytes = 0
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def add_graph(self, graph: Graph) -> str:
         """Keeps `graph`, and gives a key that depends only on its structure."""

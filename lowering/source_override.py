@@ -6,19 +6,19 @@ import contextlib
 import hashlib
 import os
 import re
-import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from cinn.prim.errors import CompileError
+from cinn.prim.locks import Lock
 
 SAVE_VARIABLES = ("CINN_SOURCE_CODE_SAVE_PATH", "FLAGS_cinn_source_code_save_path")
 CUSTOM_VARIABLES = ("CINN_CUSTOM_CODE_PATH", "FLAGS_cinn_custom_code_path")
 _SUFFIXES = {"//": ".cu", ";": ".ll"}
 
-_lock = threading.Lock()
+_lock = Lock()
 _saved: dict[Path, tuple[str, dict[str, None], dict[str, str]]] = {}  # comment marker, shared pieces, kernels
 _accounted_for: set[tuple[Path, str]] = set()  # files that have matched a kernel, or have been warned about
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import optree
 
 from cinn.prim.errors import ShapeError
+from cinn.prim.locks import Lock
 from cinn.tracer.frames import current_frame
 
 TreeDef: TypeAlias = optree.PyTreeSpec
@@ -18,7 +18,7 @@ NAMESPACE = "cinn"
 # The classes that were registered by hand, each with `flatten(node) -> (children, aux)` and `unflatten(aux, children)`.
 CUSTOM_NODES: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 _dataclasses: set[type] = set()
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def register_node(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from cinn.lowering import disk_cache, source_override
 from cinn.lowering.cuda import codegen, nvrtc, simulator
 from cinn.lowering.cuda.codegen import Function
 from cinn.lowering.source_override import EditedFile
+from cinn.prim.locks import Lock
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class Recent(Generic[T]):
 
     def __init__(self, capacity: int = 2048) -> None:
         self._items: OrderedDict[Hashable, T] = OrderedDict()
-        self._capacity, self._lock = capacity, threading.Lock()
+        self._capacity, self._lock = capacity, Lock()
 
     def get(self, key: Hashable) -> T | None:
         with self._lock:
