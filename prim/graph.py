@@ -9,6 +9,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, TypeVar
 
+from cinn.prim import limits
 from cinn.prim.ir import ArrayType, Node, Value, current_effects, current_location, next_serial
 
 T = TypeVar("T")
@@ -152,6 +153,8 @@ class Scope:
         """The graph, and the values from outside that it captured, which are its inputs after `inputs`."""
         given = set(inputs)
         nodes, frontier = ancestors(outputs, self.start, given, self.effects)
+        if len(nodes) > limits.MOST_NODES:
+            raise limits.too_many_nodes(nodes[limits.MOST_NODES].location)
         captured = [value for value in frontier if value not in given]
         graph = Graph((*inputs, *captured), tuple(nodes), tuple(outputs))
         if any(value.node for value in graph.inputs):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cinn.prim import autodiff, dtypes
+from cinn.prim import autodiff, dtypes, limits
 from cinn.prim.elementwise import stop_gradient
 from cinn.prim.errors import CinnError, ConcretizationError, UnsupportedError
 from cinn.prim.evaluator import evaluate_value, unknown_inputs
@@ -55,7 +55,13 @@ class Trace:
         self.autodiff: Any = autodiff  # Checks against JAX put theirs in its place.
         self.derivatives = 0  # how many have been begun
         self.layout_matters = False
+        self.operations = 0
         self.root = Frame("jit", self)
+
+    def count_operation(self) -> None:
+        self.operations += 1
+        if self.operations > limits.MOST_OPERATIONS:
+            raise limits.too_many_operations(user_location())
 
     def release(self) -> None:
         """Lets go of the caller's arrays at once; the trace itself has cycles, and waits for the collector."""
@@ -89,6 +95,9 @@ class Frame:
 
     def __enter__(self) -> Frame:
         self.parent = current_frame.get()
+        self.depth: int = self.parent.depth + 1 if self.parent else 0
+        if self.depth > limits.MOST_NESTING:
+            raise limits.too_deep(self.kind, user_location())
         self.scope.__enter__()
         self._token, self.open = current_frame.set(self), True
         return self

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from cinn.prim import limits
 from cinn.prim.algebra import dense_strides
 from cinn.prim.dtypes import DType
 from cinn.prim.errors import DTypeError, ShapeError, UnsupportedError
@@ -20,6 +21,9 @@ class Storage:
     __slots__ = ("__weakref__", "frame", "maybe_shared", "regrouped", "strides", "value", "written")
 
     def __init__(self, value: Value, frame: Frame) -> None:
+        if len(value.shape) > limits.MOST_AXES:
+            raise ShapeError(f"An array can have at most {limits.MOST_AXES} axes, not {len(value.shape)}.")
+        frame.trace.count_operation()
         self.value, self.frame = value, frame
         self.strides: Strides | None = None  # in elements, if they are known not to be those of C order
         self.written = False
@@ -45,6 +49,7 @@ class Storage:
                 "would have copied depends on a memory order that is not known here.",
                 advice="Call `.copy()` on the array before reshaping it.",
             )
+        frame.trace.count_operation()
         frame.trace.layout_matters |= self.regrouped
         self.value, self.written = value, True
 
