@@ -160,7 +160,8 @@ Also missing: the rest of the functions of `np.polynomial`, `np.matrix`, `np.ma`
 ## Shapes that depend on the data
 
 The shape or the dtype of the result of a function marked † depends on the values that it is given. It works when those
-are known, as they are for constants and under plain `cinn.grad`. Otherwise it raises a `ConcretizationError`.
+are known, as they are for constants and under plain `cinn.grad`. Otherwise it raises a `ConcretizationError`,
+and so does differentiating `np.roots`, `np.polydiv` or a function of `np.emath`.
 
 | Instead of | Under `jit` |
 |---|---|

@@ -113,3 +113,18 @@ def test_a_polynomial_that_is_returned_is_numpys_own():
     series, older = cinn.jit(lambda x: (np.polynomial.Polynomial.fit(x, x * x, 2), np.poly1d(x)))(x)
     assert (type(series), older) == (np.polynomial.Polynomial, np.poly1d(x))
     assert_same(series(x), x * x, ulps=256)
+
+
+def test_plain_grad_goes_through_shapes_that_depend_on_the_data():
+    def total(x):
+        return (np.unique(x) * [1, 2, 3]).sum() + np.extract(x > 2, x).sum() + x[np.flatnonzero(x < 2)].sum()
+
+    assert cinn.grad(total)(np.array([3.0, 1.0, 2.0])).tolist() == [4, 2, 2]
+
+
+def test_the_nan_functions_give_no_nan_to_a_gradient():
+    def total(x):
+        return np.nanmedian(x) + np.nanpercentile(x, 25) + np.nanmax(x) + np.nanmean(x) + np.median(x[x > 0])
+
+    gradient = cinn.jit(cinn.grad(total))(np.array([4.0, np.nan, 1.0, 2.0]))
+    assert_same(gradient, np.array([1, 0, 0.5, 2.5]) + np.array([1, 0, 1, 1]) / 3)
