@@ -13,13 +13,13 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**3
 
 
 def main() -> int:
-    from bench import cuda_code, overheads, ranks, speed
+    from bench import cuda_code, overheads, ranks, sizes, speed
     from bench.machine import Machine, installed
     from bench.report import PAGE, Report
 
     common = [speed.against_compilers, overheads.tiny_call, overheads.compile_scaling, overheads.peak_memory]
     only_cpu = [speed.further, speed.loops, speed.plain_numpy, *[cuda_code.cuda_code] * installed("cuda")]
-    only_cpu += [ranks.two_ranks] * installed("mpi4py")
+    only_cpu += [sizes.symbolic_sizes, *[ranks.two_ranks] * installed("mpi4py")]
     plans = {"cpu": [*common, *only_cpu], "cuda": [overheads.launches, *common[::-1]]}
     names = {part.__name__: part for plan in plans.values() for part in plan}
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)

@@ -6,8 +6,9 @@ import functools
 import inspect
 import pkgutil
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
@@ -17,7 +18,9 @@ from cinn._shapes import with_arrays
 from cinn.prim.errors import DTypeError, UnsupportedError
 from cinn.prim.graph import Graph
 from cinn.prim.locks import Lock
+from cinn.prim.sizes import is_usable_name
 from cinn.tracer.calls import Run, TracedCall
+from cinn.tracer.dynamic import Axes
 from cinn.tracer.frames import current_frame
 from cinn.tracer.locations import user_location
 from cinn.tracer.operands import is_cupy_array, static
@@ -68,6 +71,35 @@ def _selected(function: Callable[..., Any], numbers: Any, names: Any, what: str)
     return frozenset([*numbers, *names, *(key for pair in pairs for key in pair)])
 
 
+def _dynamic_axes(function: Callable[..., Any], given: Any, static: frozenset[int | str]) -> dict[int | str, Axes]:
+    """The names of the dynamic axes of each parameter, by its position and by its name."""
+    example = 'Write it as `dynamic_axes={"x": {0: "batch"}}`.'
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(axes, Mapping) for axes in given.values()):
+        raise DTypeError("`dynamic_axes` must map parameters to dicts of axes.", user_location(), example)
+    found: dict[int | str, Axes] = {}
+    for parameter, axes in given.items():
+        if type(parameter) not in (int, str) or not all(type(axis) is int for axis in axes):
+            raise DTypeError(
+                "`dynamic_axes` takes parameters' names or positions, then axes.", user_location(), example
+            )
+        if wrong := [name for name in axes.values() if not is_usable_name(name)]:
+            advice = "Use an ASCII identifier that is no keyword or built-in function."
+            raise DTypeError(f"{wrong[0]!r} cannot name a dynamic size.", user_location(), advice)
+        named = type(parameter) is str
+        try:
+            keys = _selected(function, None if named else parameter, parameter if named else None, "dynamic")
+        except ValueError:
+            raise ValueError(f"dynamic_axes has {parameter!r}, which is not a parameter of the function.") from None
+        if keys & static or keys & found.keys():
+            raise ValueError(
+                f"dynamic_axes has {parameter!r}, which is {'static' if keys & static else 'there twice'}."
+            )
+        found |= {key: dict(axes) for key in keys}
+    return found
+
+
 def _at(keys: frozenset[int | str], count: int) -> set[int | str]:
     return {key + count if isinstance(key, int) and key < 0 else key for key in keys}
 
@@ -83,15 +115,18 @@ class Jitted:
         self._static = _selected(function, options["static_argnums"], options["static_argnames"], "static")
         self._donated = _selected(function, options["donate_argnums"], options["donate_argnames"], "donate")
         self._lock = Lock()
+        self._dynamic = _dynamic_axes(function, options["dynamic_axes"], self._static)
         self.clear_cache()
 
     def clear_cache(self) -> None:
         self._last: Run = _miss
         self._entries: OrderedDict[Any, list[_Entry]] = OrderedDict()
+        self._growing: WeakSet[Any] = WeakSet()  # the executables that compile more kernels as new sizes come
         self._watch = RetraceWatch(self._function)
         self._hits = self._misses = self._kernels_compiled = 0
 
     def cache_info(self) -> CacheInfo:
+        self._kernels_compiled += sum(map(_newly_compiled, self._growing))
         return CacheInfo(self._hits, self._misses, self._kernels_compiled)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +151,9 @@ class Jitted:
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: list[Run]) -> Any:
         if jit_is_disabled():
             return self._function(*args, **kwargs)
-        signature = (*kwargs, *(_outline(x, key in self._static) for key, x in (*enumerate(args), *kwargs.items())))
+        dynamic = self._dynamic_at(len(args))
+        given: tuple[tuple[int | str, Any], ...] = (*enumerate(args), *kwargs.items())
+        signature = (*kwargs, *(_outline(x, key in self._static, dynamic.get(key)) for key, x in given))
         while True:
             for entry in self._entries.get(signature, ()):
                 if entry.run not in tried:
@@ -145,6 +182,8 @@ class Jitted:
         executable = lowered.compile()
         entry = _Entry(traced.runner(executable, executable.try_call), traced, lowered)
         self._misses += 1
+        if traced.graph.sizes:
+            self._growing.add(executable)
         self._kernels_compiled += _newly_compiled(executable)
         self._entries[signature] = [entry, *self._entries.pop(signature, ())][:_MOST_TRACES]
         if len(self._entries) > _MOST_SIGNATURES:
@@ -155,9 +194,11 @@ class Jitted:
 
     def trace(self, /, *args: Any, **kwargs: Any) -> TracedCall:
         static_keys, donated = _at(self._static, len(args)), _at(self._donated, len(args))
-        return TracedCall(
-            self._function, args, kwargs, static_keys, donated, check_bounds=self._options["check_bounds"]
-        )
+        options = {"check_bounds": self._options["check_bounds"], "dynamic": self._dynamic_at(len(args))}
+        return TracedCall(self._function, args, kwargs, static_keys, donated, **options)
+
+    def _dynamic_at(self, count: int) -> dict[int | str, Axes]:
+        return {key + count if isinstance(key, int) and key < 0 else key: axes for key, axes in self._dynamic.items()}
 
     def lower(self, /, *args: Any, target: str | None = None, arch: str | None = None, **kwargs: Any) -> Lowered:
         """The program for these arguments, which is not run. It needs no device."""
@@ -181,20 +222,26 @@ class Jitted:
         return f"<cinn.jit of {self._function!r}>"
 
 
-def _outline(x: Any, is_static: bool) -> Any:
+def _outline(x: Any, is_static: bool, dynamic: Axes | None) -> Any:
     """Narrows the search for a trace; its guards decide."""
     kind = type(x)
     if is_static and kind in (int, float, str):
         return x
-    return (kind, x.shape, x.dtype) if kind is np.ndarray or is_cupy_array(x) else kind
+    if kind is not np.ndarray and not is_cupy_array(x):
+        return kind
+    if not dynamic:
+        return kind, x.shape, x.dtype
+    return (
+        kind,
+        tuple(None if n in dynamic or n - x.ndim in dynamic else size for n, size in enumerate(x.shape)),
+        x.dtype,
+    )
 
 
 def _newly_compiled(executable: Any) -> int:
     """The compiler gives the same executable for the same graph, and its kernels count only the first time."""
-    if getattr(executable, "counted_by_jit", False):
-        return 0
-    executable.counted_by_jit = True
-    return int(executable.kernels_compiled)
+    counted, executable.counted_by_jit = getattr(executable, "counted_by_jit", 0), executable.kernels_compiled
+    return int(executable.counted_by_jit - counted)
 
 
 class _Method(functools.partial[Any]):
@@ -256,16 +303,16 @@ def jit(
     """Compiles `fun` for `target`: "cpu", "cuda" or "cuda-sim". By default CINN_TARGET decides, or else the arrays.
 
     Numbers in static arguments are constants of the program. The memory of donated arguments may be used for results.
+    With `dynamic_axes={"x": {0: "batch"}}`, one trace serves every size of axis 0 of the arrays in the argument `x`.
     Without `check_bounds`, an index out of range is clamped instead of raising IndexError.
     """
-    if dynamic_axes is not None:
-        raise UnsupportedError("`dynamic_axes` is not supported.", user_location())
     options = {
         "target": target,
         "static_argnums": static_argnums,
         "static_argnames": static_argnames,
         "donate_argnums": donate_argnums,
         "donate_argnames": donate_argnames,
+        "dynamic_axes": dynamic_axes,
         "check_bounds": check_bounds,
     }
     return (lambda function: Jitted(function, options)) if fun is None else Jitted(fun, options)

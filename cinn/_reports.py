@@ -49,5 +49,5 @@ def _report(kind: str, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ta
     finally:
         in_step.reset(token)
     name = str(getattr(f, "__qualname__", type(f).__name__)).rpartition("<locals>.")[2]
-    names, widened = traced.input_names, widenings(traced.graph, traced.input_names)
-    return Report(name, lowered.target_name, lowered.program, names, widened, survey, timing, timed)
+    names, widened = traced.input_names, widenings(lowered.graph_as_run, traced.input_names)
+    return Report(name, lowered.target_name, lowered.program, names, widened, survey, timing, timed, lowered.size_notes)

@@ -27,7 +27,7 @@ _ADVICE = {
     "the keyword arguments": "Pass the same keywords, in the same order.",
     "the memory layout of ": "Apply np.ascontiguousarray to it before the call.",
 }
-_FOR_SHAPES = "Each shape is compiled anew. Pad it to one of a few sizes, and mask the padding."
+_FOR_SHAPES = "Each shape is compiled anew. Pad it to one of a few sizes, or name the axes that vary in `dynamic_axes`."
 _FOR_STATIC = "It is static, so each value is compiled anew. If it is a number, take it out of `static_argnums`."
 _FOR_FUNCTIONS = "Define the function once, outside the loop, and pass what varies to it as an argument."
 _FOR_ARGUMENTS = (

@@ -5,8 +5,17 @@ from cinn.prim.errors import (
     CompileError,
     ConcretizationError,
     DisagreementError,
+    FixedSizeWarning,
     TargetError,
     UnsupportedError,
 )
 
-__all__ = ["CinnError", "CompileError", "ConcretizationError", "DisagreementError", "TargetError", "UnsupportedError"]
+__all__ = [
+    "CinnError",
+    "CompileError",
+    "ConcretizationError",
+    "DisagreementError",
+    "FixedSizeWarning",
+    "TargetError",
+    "UnsupportedError",
+]

@@ -15,11 +15,13 @@ from cinn.lowering.donation import Donating, donate
 from cinn.lowering.kernel import Kernel
 from cinn.lowering.pipeline import lower
 from cinn.lowering.program import Instruction
+from cinn.lowering.sized import SizedExecutable, Template, make_template
 from cinn.lowering.target import Executable, Target, find_target
 from cinn.lowering.traffic import bytes_moved
 from cinn.prim.graph import Graph
 from cinn.prim.locks import Lock
 from cinn.prim.passes import decompose, simplify
+from cinn.prim.specialise import specialise
 
 if TYPE_CHECKING:
     from cinn.lowering.report.rows import Survey
@@ -42,13 +44,31 @@ def _collector_paused() -> Iterator[None]:
 
 
 class Lowered:
-    """A graph as kernels and library calls for one target. Nothing here needs a device."""
+    """A graph as kernels and library calls for one target. Nothing here needs a device.
+
+    With symbolic sizes, `program` is that of the sizes which were traced, and `compile` gives one for all sizes.
+    """
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._target, self.target_name = graph, target, target.name
+        self.template: Template | None = None
         with _collector_paused():
-            self.program, self._donations = donate(lower(graph, target.budget), graph.aliases)
+            if graph.sizes:
+                self.template = make_template(graph, graph.sizes.values, target)
+                self.program = self.template.instance(graph.sizes.values)
+            else:
+                self.program, self._donations = donate(lower(graph, target.budget), graph.aliases)
         self._compiled: dict[Hashable, Executable] = {}
+
+    @property
+    def graph_as_run(self) -> Graph:
+        """The graph at the sizes of `program`."""
+        return specialise(self._graph, self._graph.sizes.values) if self._graph.sizes else self._graph
+
+    @property
+    def size_notes(self) -> list[str]:
+        """For each symbolic size, which other values share the trace and the kernels."""
+        return self.template.notes(self._graph.sizes) if self.template and self._graph.sizes else []
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -78,7 +98,8 @@ class Lowered:
     def as_text(self) -> str:
         """The primitive graph, the instructions, the kernels, and why values between kernels are stored."""
         sections = {
-            "primitive graph": [str(simplify(decompose(self._graph)))],
+            "primitive graph": [str(simplify(decompose(self.graph_as_run)))],
+            "symbolic sizes": self.size_notes,
             "instructions": printing.instruction_lines(self.program),
             "kernels": [f"kernel {kernel.name}{kernel.text}" for kernel in self.kernels],
             "not fused": self.program.refusals,
@@ -94,7 +115,11 @@ class Lowered:
 
     def compile(self) -> Executable:
         edits = source_override.fingerprint()
-        if edits not in self._compiled:
+        if edits not in self._compiled and self.template:
+            self._compiled.setdefault(
+                edits, SizedExecutable(self._graph, self._target, self.template, _collector_paused)
+            )
+        elif edits not in self._compiled:
             with _collector_paused():
                 executable: Any = self._target.compile(self.program)
             self._compiled.setdefault(edits, Donating(executable, self._donations) if self._donations else executable)

@@ -12,7 +12,7 @@ another of its points writes. Kernels hold no complex numbers, and no loop has a
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -20,9 +20,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cinn.prim.algebra import Index, Symbol
-from cinn.prim.dtypes import DType
+from cinn.prim.algebra import Expr, Index, Symbol
+from cinn.prim.dtypes import DType, int64
 from cinn.prim.errors import Location
+from cinn.prim.sizes import MARKED
 
 
 @dataclass(frozen=True)
@@ -228,9 +229,53 @@ class Kernel:
         return kernel_text(self)
 
     @cached_property
+    def is_symbolic(self) -> bool:
+        """Whether it holds a symbolic size. Its text alone would not show one that is a term of 0 or a factor of 1."""
+        indices = [getattr(x, "index", None) for x in (*self.scalars, *self.stores)] + [s.limit for s in self.stages]
+        indices += [x.range.position for x in self.scalars if isinstance(x, Within)]
+        indices += [position for x in self.scalars if isinstance(x, Load) for position, _ in x.mask]
+        return any(map(MARKED.search, (self.text, *(index.key for index in indices if isinstance(index, Expr)))))
+
+    @cached_property
     def name(self) -> str:
         """An identifier that says what the kernel fuses, and is the same in every run."""
         return f"{self.label}_{hashlib.sha256(self.text.encode()).hexdigest()[:8]}"
+
+
+class Generated(NamedTuple):
+    """A target's `code` for a kernel with symbolic sizes. It reads `formulas` from one more parameter, as int64."""
+
+    name: str
+    formulas: tuple[str, ...]
+    code: Any
+
+
+class Prebuilt(Kernel):
+    """The kernel `general` at given sizes, whose `code` all such kernels share, apart from the numbers of a launch."""
+
+    def __init__(
+        self,
+        general: Kernel,
+        generated: Generated,
+        concrete: Callable[[Any], Any],
+    ) -> None:
+        self.general, self.name, self._concrete = general, generated.name, concrete
+        self.params = (*general.params, *[Param(len(general.params), int64)] * bool(generated.formulas))
+        self.rows, self.parts, self.code = concrete((general.rows, general.parts, generated.code))
+        self.is_symbolic = True
+        self.along_rows, self.label, self.text, self.locations = general.along_rows, general.label, general.text, {}
+
+    @cached_property
+    def stages(self) -> tuple[Stage, ...]:  # type: ignore[override]
+        """Most launches need none of this."""
+        self._concrete(self.general.scalars)  # Operands come first, which keeps the recursion shallow.
+        stages: tuple[Stage, ...] = self._concrete(self.general.stages)
+        return stages
+
+
+def generated_name(kernel: Kernel, code: str) -> str:
+    """Kernels for different ranges of sizes have one name if they have one code."""
+    return f"{kernel.label}_{hashlib.sha256(code.replace(kernel.name, '').encode()).hexdigest()[:12]}"
 
 
 def points(loops: Iterable[Symbol]) -> int:

@@ -20,7 +20,7 @@ from cinn.prim.passes import decompose, simplify
 
 def lower(graph: Graph, budget: Budget) -> Program:
     if not all(isinstance(size, int) for x in graph.inputs for size in x.shape):
-        raise UnsupportedError("Symbolic sizes cannot be compiled.", advice="Compile for fixed shapes.")
+        raise UnsupportedError("A loop variable cannot be a size.", advice="Get symbolic sizes from `dynamic_axes`.")
     graph = simplify(decompose(graph))
     if has_control(graph):
         graph = simplify(prune(graph))

@@ -27,6 +27,7 @@ from cinn.prim import dtypes
 from cinn.prim.algebra import Index, Symbol, bounds, symbols
 from cinn.prim.dtypes import DType
 from cinn.prim.reductions import identity
+from cinn.prim.sizes import Size
 
 S = TypeVar("S", bound=Scalar)
 
@@ -53,11 +54,13 @@ class Builder:
         return self._made[key]
 
     def const(self, value: Any, dtype: DType) -> Const:
+        if type(value) is Size:
+            return self.cast(self.position(value), dtype)  # type: ignore[arg-type, return-value]
         number: Any = np.asarray(value, dtype)[()]
         return self._share((dtype, np.asarray(number).tobytes()), lambda: Const(dtype, (), frozenset(), number))
 
     def position(self, index: Index) -> Scalar:
-        if isinstance(index, int):
+        if isinstance(index, int) and type(index) is not Size:
             return self.const(index, dtypes.int64)
         return self._share(index, lambda: Position(dtypes.int64, (), symbols(index), index))
 

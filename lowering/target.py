@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
+from cinn.lowering.kernel import Generated, Kernel
 from cinn.lowering.program import Program
 from cinn.prim.errors import TargetError
 
@@ -55,6 +56,9 @@ class Target(Protocol):
 
     def source(self, program: Program) -> str:
         """The text of the program's kernels. Needs no device."""
+
+    def generalise(self, program: Program, sizes: Mapping[str, Any]) -> tuple[Program, dict[Kernel, Generated]]:
+        """A program with symbolic sizes as it will run, and the code of those kernels that depend on them."""
 
     def compile(self, program: Program) -> Executable:
         """Needs no device until the result is called."""

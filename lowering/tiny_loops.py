@@ -135,6 +135,8 @@ class _Writer:
             raise _TooMuch
         for launch in self.launches:
             kernel = launch.kernel
+            if kernel.is_symbolic:
+                raise _TooMuch
             size = kernel.row_count * max((points(stage.columns) for stage in kernel.stages), default=1)
             unusual = any(isinstance(store, Accumulate) for store in kernel.stores) or isinstance(kernel, Repeated)
             if unusual or size > _MOST_POINTS or (launch.overwrites and len(kernel.stages) > 1):

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+from cinn.prim.sizes import Size, common_factor
 
 UNBOUNDED = 2**62
 _NO_SYMBOLS: frozenset[Symbol] = frozenset()
@@ -35,13 +37,13 @@ class Expr:
     def __add__(self, other: Index) -> Index:
         if isinstance(other, Expr):
             return linear(((self, 1), (other, 1)))
-        shift = int(other)
+        shift = _whole(other)
         return _sum(self.terms, self.constant + shift) if shift else self
 
     __radd__ = __add__
 
     def __sub__(self, other: Index) -> Index:
-        return linear(((self, 1), (other, -1))) if isinstance(other, Expr) else self + -int(other)
+        return linear(((self, 1), (other, -1))) if isinstance(other, Expr) else self + -_whole(other)
 
     def __rsub__(self, other: Index) -> Index:
         return linear(((self, -1), (other, 1)))
@@ -51,7 +53,7 @@ class Expr:
 
     def __mul__(self, other: Index) -> Index:
         if not isinstance(other, Expr):
-            return self if other == 1 else linear(((self, int(other)),))
+            return self if other == 1 else linear(((self, _whole(other)),))
         products = [(Product.of(a, b), m * n) for a, m in self.terms for b, n in other.terms]
         return linear([*products, (self, other.constant), (other - other.constant, self.constant)])
 
@@ -139,6 +141,11 @@ class Product(Atom):
         return "*".join(map(repr, self.factors))
 
 
+def _whole(number: Any) -> Any:
+    """One of NumPy's integers as an int. A symbolic size may stand wherever an int does."""
+    return number if type(number) is int or type(number) is Size else int(number)
+
+
 def linear(pairs: Iterable[tuple[Index, int]]) -> Index:
     """The sum of `index * coefficient` over the pairs."""
     coefficients: dict[Atom, int] = {}
@@ -149,7 +156,7 @@ def linear(pairs: Iterable[tuple[Index, int]]) -> Index:
             for atom, n in index.terms:
                 coefficients[atom] = coefficients.get(atom, 0) + n * scale
         else:
-            constant += int(index) * scale
+            constant += _whole(index) * scale
     terms = [term for term in coefficients.items() if term[1]]
     if not terms:
         return constant
@@ -204,7 +211,7 @@ def _divide(x: Index, divisor: int) -> tuple[Index, Index]:
     # With x = g * coarse + fine and 0 <= fine < g, the fine part cannot carry into the quotient.
     common = divisor
     for count, (_, n) in enumerate(x.terms, 1):
-        common = math.gcd(common, n)
+        common = common_factor(common, n)
         if common == 1:
             break
         fine = linear([*x.terms[count:], (constant, 1)])

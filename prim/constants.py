@@ -12,6 +12,7 @@ from cinn.prim import dtypes
 from cinn.prim.dtypes import DType
 from cinn.prim.errors import DTypeError
 from cinn.prim.ir import ArrayType, Primitive, Shape, Tangent, Value
+from cinn.prim.sizes import Size, as_difference
 
 
 class Literal:
@@ -96,9 +97,21 @@ _common_literal = lru_cache(1024, typed=True)(_literal)
 
 
 def full(shape: Shape, value: Any, dtype: DType) -> Value:
+    if type(value) is Size:
+        return _filled_with_size(tuple(shape), value, dtype)
     # Zeros are not looked up, because 0.0 and -0.0 would share an entry.
     make = _common_literal if type(value) is int or (type(value) is float and value) else _literal
     return FULL.bind(shape=tuple(shape), value=make(value, dtype))
+
+
+def _filled_with_size(shape: Shape, size: Size, dtype: DType) -> Value:
+    """A symbolic size is the last position of a longer `iota`, which kernels know as an index with no load."""
+    from cinn.prim import elementwise, layout  # They build on this module.
+
+    if size.terms is None:
+        return full(shape, size.reveal(), dtype)
+    plus, minus = (layout.reshape(layout.slice_(iota((n + 1,)), (n,), (1,)), ()) for n in as_difference(size))
+    return layout.broadcast(elementwise.cast(plus - minus, dtype), shape, ())
 
 
 def full_like(like: Value | ArrayType, value: Any) -> Value:

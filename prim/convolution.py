@@ -51,9 +51,11 @@ def windows(x: Value, axis: int, window: int, stride: int, dilation: int) -> Val
 
 def spaced(x: Value, edges: Sequence[tuple[Dim, Dim]], steps: Sequence[int], fill: Value | complex = 0) -> Value:
     """`x` with its elements `steps` apart and `(before, after)` more on each axis. A negative edge cuts some off."""
-    reach = [(size - 1) * step + 1 if size else 0 for size, step in zip(x.shape, steps, strict=True)]
+    reach = [
+        size if step == 1 else (size - 1) * step + 1 if size else 0 for size, step in zip(x.shape, steps, strict=True)
+    ]
     shape = [low + size + high for size, (low, high) in zip(reach, edges, strict=True)]
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise ShapeError(f"The padding {list(edges)} cuts off more than all of {x.type}.")
     whole = tuple(max(low, 0) + size + max(high, 0) for size, (low, high) in zip(reach, edges))
     border = layout.broadcast_to(fill, whole) if isinstance(fill, Value) else full(whole, fill, x.dtype)

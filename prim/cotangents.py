@@ -8,6 +8,7 @@ from cinn.prim.constants import full, uniform_value
 from cinn.prim.indexing import SCATTER
 from cinn.prim.ir import Value
 from cinn.prim.layout import UPDATE_SLICE, concatenate, pad, with_size
+from cinn.prim.sizes import structural
 
 
 class Cotangent:
@@ -57,6 +58,7 @@ def summed(a: Value, b: Value) -> Value:
     return a + b
 
 
+@structural
 def _slab(term: Value) -> tuple[int, int, Value] | None:
     """The axis, start and content of the one run along an axis outside which `term` is known to be zero."""
     node = term.made_by(UPDATE_SLICE)
@@ -64,5 +66,5 @@ def _slab(term: Value) -> tuple[int, int, Value] | None:
         return None
     piece, starts = node.inputs[1], node.params["starts"]
     axes = [axis for axis, size in enumerate(piece.shape) if size != term.shape[axis]]
-    fixed = len(axes) == 1 and all(isinstance(n, int) for n in (starts[axes[0]], term.shape[axes[0]]))
+    fixed = len(axes) == 1 and all(type(n) is int for n in (starts[axes[0]], term.shape[axes[0]]))
     return (axes[0], starts[axes[0]], piece) if fixed else None

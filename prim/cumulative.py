@@ -14,6 +14,7 @@ from cinn.prim.errors import DTypeError, ShapeError
 from cinn.prim.graph import build
 from cinn.prim.ir import ELEMENTWISE, ArrayType, Dim, Primitive, Tangent, Value
 from cinn.prim.layout import slice_axis, update_slice, with_size
+from cinn.prim.sizes import is_certainly
 
 Combine = Callable[[list[Value], list[Value]], Sequence[Value]]
 _LONG_ROW = 256
@@ -64,7 +65,7 @@ CUMULATIVE = Cumulative()
 
 
 def flipped(x: Value, axis: int) -> Value:
-    return slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1) if x.shape[axis] != 0 else x
+    return slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1) if not is_certainly(x.shape[axis], 0) else x
 
 
 def cumulative(op: str, x: Value, axis: int, reverse: bool = False) -> Value:

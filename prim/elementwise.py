@@ -15,6 +15,7 @@ from cinn.prim.dtypes import ALL, BITS, COMPLEX, FLOAT, INEXACT, INTEGER, NUMBER
 from cinn.prim.errors import DTypeError, ShapeError
 from cinn.prim.ir import ELEMENTWISE, ArrayType, Dim, Operand, Primitive, Tangent, Value
 from cinn.prim.layout import BROADCAST, all_batched, broadcast_shapes, broadcast_to, same_dtype
+from cinn.prim.sizes import structural
 
 Rule = Callable[..., Any]
 
@@ -95,6 +96,7 @@ class Elementwise(Primitive):
         return self.bind(*all_batched(size, batched, inputs), **params)
 
 
+@structural
 def _aligned(operands: Sequence[Operand]) -> list[Value]:
     values = [x for x in operands if isinstance(x, Value)]
     shape, dtype = values[0].shape, values[0].dtype

@@ -71,3 +71,7 @@ class IndexingError(CinnError, IndexError):
 
 class LinAlgError(ShapeError, np.linalg.LinAlgError):
     """A matrix is singular, not square, or otherwise unfit for a routine of linear algebra."""
+
+
+class FixedSizeWarning(UserWarning):
+    """A function needs the value of a dynamic size, and so is traced again for each one."""

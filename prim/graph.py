@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from cinn.prim import limits
 from cinn.prim.ir import ArrayType, Node, Value, current_effects, current_location, next_serial
+from cinn.prim.sizes import Sizes, sizes_in, structural
 
 T = TypeVar("T")
 
@@ -36,6 +37,11 @@ class Graph:
         return [value.type for value in self.outputs]
 
     @cached_property
+    def sizes(self) -> Sizes | None:
+        """The symbolic sizes of its inputs, with the conditions under which it was traced."""
+        return sizes_in(value.shape for value in self.inputs)
+
+    @cached_property
     def has_effects(self) -> bool:
         return any(node.primitive.has_effects(node.params) for node in self.nodes)
 
@@ -53,6 +59,7 @@ class Graph:
             parts.append((node.primitive.name, [numbers[value] for value in node.inputs], params))
             numbers.update(zip(node.outputs, range(len(numbers), len(numbers) + len(node.outputs))))
         parts.append([numbers[value] for value in self.outputs])
+        parts += self.sizes.conditions if self.sizes else ()
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     def __call__(self, *inputs: Value) -> list[Value]:
@@ -207,6 +214,7 @@ def map_subgraphs(params: dict[str, Any], transform: Callable[[Graph], Graph]) -
     return {name: visit(param) for name, param in params.items()}
 
 
+@structural
 def verify(graph: Graph) -> None:
     """Raises AssertionError unless every value is defined once, before its uses, with the type its primitive gives."""
     defined = set(graph.inputs)

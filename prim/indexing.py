@@ -18,6 +18,7 @@ from cinn.prim.errors import DTypeError, IndexingError, ShapeError, UnsupportedE
 from cinn.prim.ir import ELEMENTWISE, ArrayType, Dim, Primitive, Shape, Tangent, Value, current_location
 from cinn.prim.layout import Axes, all_batched, broadcast, reshape, same_dtype, shifted
 from cinn.prim.reductions import kept_axes
+from cinn.prim.sizes import is_certainly
 
 
 def _picked(x: ArrayType, indices: Sequence[ArrayType], axes: Axes) -> ArrayType:
@@ -96,7 +97,7 @@ class Scatter(Primitive):
         base, updates, *indices = inputs
         axes, op = params["axes"], params["op"]
         d_base, d_updates = instantiate(tangents[0], base), instantiate(tangents[1], updates)
-        if op is None and tangents[1] is not None and indices[0].size != 1:
+        if op is None and tangents[1] is not None and not is_certainly(indices[0].size, 1):
             # The value and its tangent must come from the same winner, so the winners are drawn once.
             indices = winners_only(base.shape, indices, axes)
         result = scatter(base, updates, indices, axes, op)

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from cinn.prim.algebra import Index, product
 from cinn.prim.dtypes import DType
 from cinn.prim.errors import CinnError, Location, UnsupportedError
+from cinn.prim.sizes import structural, traced_sizes
 
-# A size is an int or an `algebra.Expr`. It is typed loosely because most code treats it as an int.
+# A size is an int or a `sizes.Size`. It is typed loosely because most code treats it as an int.
 Dim: TypeAlias = Any
 Shape: TypeAlias = tuple[Dim, ...]
 
@@ -210,6 +211,8 @@ class Primitive:
 
     def bind(self, *inputs: Value, **params: Any) -> Any:
         """Applies the primitive."""
+        if (sizes := traced_sizes.get()) is not None and not sizes.structural:
+            return structural(Primitive.bind)(self, *inputs, **params)
         try:
             types = self.infer(*[value.type for value in inputs], **params)
         except CinnError as error:

@@ -12,6 +12,7 @@ from cinn.prim.algebra import product
 from cinn.prim.constants import full, full_like, instantiate, refilled
 from cinn.prim.errors import DTypeError, ShapeError
 from cinn.prim.ir import ArrayType, Dim, Linear, Primitive, Shape, Tangent, Value, current_location
+from cinn.prim.sizes import agree, is_symbolic, structural
 
 Axes = tuple[int, ...]
 
@@ -47,7 +48,7 @@ class Reshape(Linear):
     name = "reshape"
 
     def infer(self, x: ArrayType, shape: Shape) -> ArrayType:
-        if product(x.shape) != product(shape) or any(isinstance(size, int) and size < 0 for size in shape):
+        if not agree(product(x.shape), product(shape)) or any(type(size) is int and size < 0 for size in shape):
             raise ShapeError(f"Cannot reshape {x} to shape {shape}.")
         return ArrayType(shape, x.dtype)
 
@@ -96,7 +97,7 @@ class Transpose(Linear):
 def _check_window(x: ArrayType, starts: Shape, steps: Axes, shape: Shape) -> None:
     fits = len(starts) == len(steps) == len(shape) == len(x.shape) and 0 not in steps
     for extent, start, step, size in zip(x.shape, starts, steps, shape):
-        if all(isinstance(n, int) for n in (extent, start, size)) and size:
+        if all(isinstance(n, int) for n in (extent, start, size)) and not is_symbolic(extent, start, size) and size:
             fits &= size > 0 and 0 <= start < extent and 0 <= start + (size - 1) * step < extent
     if not fits:
         raise ShapeError(f"A window of shape {shape}, from {starts} in steps of {steps}, does not fit in {x}.")
@@ -232,6 +233,7 @@ def broadcast(x: Value, shape: Shape, axes: Sequence[int]) -> Value:
     return BROADCAST.bind(x, shape=tuple(shape), axes=tuple(axes))
 
 
+@structural
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """The shape that NumPy would broadcast to. A symbolic size matches only itself and 1."""
     rank = max(map(len, shapes), default=0)
@@ -243,6 +245,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(found.pop() if found else 1 for found in sizes)
 
 
+@structural
 def broadcast_to(x: Value, shape: Shape) -> Value:
     """Broadcasts as NumPy does."""
     if x.shape == shape:
@@ -281,6 +284,7 @@ def update_slice(base: Value, update: Value, starts: Sequence[Dim], steps: Seque
     return UPDATE_SLICE.bind(base, update, starts=tuple(starts), steps=_steps(steps, update.shape))
 
 
+@structural
 def _steps(steps: Sequence[int] | None, shape: Sequence[Dim]) -> Axes:
     """A step means nothing along an axis of one element; making it 1 lets equal windows compare equal."""
     return tuple(1 if steps is None or size in (0, 1) else steps[axis] for axis, size in enumerate(shape))

@@ -12,6 +12,7 @@ from cinn.prim.ir import Node, Value
 from cinn.prim.layout import BROADCAST, RESHAPE, SLICE, TRANSPOSE
 from cinn.prim.ordering import ARGSORT, TOP_K
 from cinn.prim.reductions import ARG_REDUCE
+from cinn.prim.sizes import is_empty
 
 Range = tuple[int, int]
 
@@ -19,7 +20,7 @@ Range = tuple[int, int]
 def value_range(x: Value, depth: int = 8) -> Range:
     """Inclusive bounds on the elements of an array of integers or bools."""
     least, greatest = map(int, dtypes.limits(x.dtype))
-    found = _from_node(x.node, depth - 1) if x.node and depth and 0 not in x.shape else None
+    found = _from_node(x.node, depth - 1) if x.node and depth and not is_empty(x.shape) else None
     proved = found and all(isinstance(end, int) for end in found) and least <= found[0] and found[1] <= greatest
     return found if found and proved else (least, greatest)  # Past the dtype's limits it may have wrapped around.
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cinn.prim.algebra import Expr
 from cinn.prim.errors import DTypeError, IndexingError, ShapeError
 from cinn.prim.ir import Dim, Shape
+from cinn.prim.sizes import Size
 
 
 class AxisError(ShapeError, IndexingError, np.exceptions.AxisError):
@@ -18,13 +18,13 @@ class AxisError(ShapeError, IndexingError, np.exceptions.AxisError):
 
 def as_integer(number: Any, what: str) -> Dim:
     try:
-        return number if isinstance(number, Expr) else operator.index(number)
+        return number if type(number) is Size and number.terms else operator.index(number)
     except TypeError:
         raise DTypeError(f"{what} must be an integer, not {type(number).__name__}.") from None
 
 
 def as_axis(axis: Any, rank: int) -> int:
-    number: int = as_integer(axis, "An axis")
+    number = int(as_integer(axis, "An axis"))
     if not -rank <= number < rank:
         raise AxisError(f"Axis {axis} is out of bounds for an array with {rank} axes.")
     return number % rank

@@ -5,20 +5,22 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from cinn.prim.errors import CinnError, ConcretizationError, UnsupportedError
+from cinn.prim.errors import CinnError, ConcretizationError, ShapeError, UnsupportedError
 from cinn.prim.evaluator import evaluate
 from cinn.prim.graph import Graph
 from cinn.prim.ir import ArrayType, current_location
+from cinn.prim.sizes import Size, structural, traced_sizes
 from cinn.tracer import methods as methods  # It completes the tracer,
 from cinn.tracer import numpy as numpy  # and this fills the table.
 from cinn.tracer.capture import objects
 from cinn.tracer.capture.ownership import Role, claim
 from cinn.tracer.capture.reader import Reader
+from cinn.tracer.dynamic import Axes, DynamicSizes
 from cinn.tracer.frames import Trace, current_frame
 from cinn.tracer.locations import failing_line, user_location
 from cinn.tracer.operands import is_array, is_cupy_array, plain_array
@@ -49,14 +51,29 @@ class TracedCall:
         donated: Container[int | str] = (),
         once: bool = False,
         check_bounds: bool = True,
+        dynamic: Mapping[int | str, Axes] | None = None,
     ) -> None:
         claim(getattr(inspect.unwrap(function), "__module__", None))
         outer = current_frame.set(None), current_location.set(None)
         try:
-            try:
-                self._trace(function, args, kwargs, static, donated, Trace(once, check_bounds), shared=False)
-            except _SharingMatters:
-                self._trace(function, args, kwargs, static, donated, Trace(once, check_bounds), shared=True)
+            trace, shared = Trace(once, check_bounds), False
+            trace.dynamic = DynamicSizes(trace.script) if dynamic else None
+            while True:
+                sizes = trace.dynamic
+                token = traced_sizes.set(sizes.sizes if sizes else None)
+                try:
+                    self._trace(function, args, kwargs, static, donated, dynamic or {}, trace, shared)
+                    break
+                except Exception as error:
+                    trace = Trace(once, check_bounds)
+                    if isinstance(error, _SharingMatters) and not shared:
+                        trace.dynamic, shared = sizes and sizes.again(trace.script), True
+                    elif sizes and (attempt := sizes.after(error, trace.script)):
+                        trace.dynamic = attempt
+                    else:
+                        raise
+                finally:
+                    traced_sizes.reset(token)
         except CinnError as error:
             error.location = error.location or user_location()
             raise
@@ -80,6 +97,7 @@ class TracedCall:
         kwargs: dict[str, Any],
         static: Container[int | str],
         donated: Container[int | str],
+        dynamic: Mapping[int | str, Axes],
         trace: Trace,
         shared: bool,
     ) -> None:
@@ -96,12 +114,18 @@ class TracedCall:
         with trace.root:
             for key, name, arg, source in zip([*range(len(args)), *kwargs], names, [*args, *kwargs.values()], sources):
                 first = len(reader.arrays)
+                if trace.dynamic:
+                    trace.dynamic.axes = dynamic.get(key, {})
                 given.append(
                     reader.read(
                         arg, source, f"the argument `{name}`", Role.CONSTANT if key in static else Role.ARGUMENT
                     )
                 )
                 reusable += range(first, len(reader.arrays)) if key in donated else ()
+                if trace.dynamic:
+                    trace.dynamic.axes = {}
+                    if dynamic.get(key) and arg is not None and len(reader.arrays) == first:
+                        raise ShapeError(f"dynamic_axes names the argument `{name}`, which holds no array.")
             result = reader.callable(function)(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
             for space in reader.functions.spaces.values():
                 space.check_unassigned()
@@ -115,6 +139,8 @@ class TracedCall:
         aliases = _aliases(graph, reusable, epilogue.result_count)
         # An argument that is written back may as well be computed where it is.
         aliases |= {n: arrays.index(read.value) for n, read in enumerate(epilogue.written, epilogue.result_count)}
+        if trace.dynamic:
+            trace.dynamic.close()
         self.graph = Graph(graph.inputs, graph.nodes, graph.outputs, aliases)
         self.on_device = reader.on_device
         self._devices = [is_cupy_array(read.array) for read in reader.arrays] + [False] * len(scalars)
@@ -201,6 +227,7 @@ def _apart(changed: list[Any], others: list[Any]) -> bool:
     return len(identities) == len(changed) and identities.isdisjoint(map(id, others))
 
 
+@structural
 def _aliases(graph: Graph, donated: Sequence[int], count: int) -> dict[int, int]:
     """Pairs each of the first `count` outputs with a donated input of its type, in order."""
     free: dict[ArrayType, list[int]] = {}
@@ -212,8 +239,10 @@ def _aliases(graph: Graph, donated: Sequence[int], count: int) -> dict[int, int]
 
 
 def _fits(x: Any, type_: ArrayType, device: bool) -> bool:
-    if not (is_cupy_array(x) if device else type(x) is np.ndarray) or x.shape != type_.shape:
+    if not (is_cupy_array(x) if device else type(x) is np.ndarray) or x.ndim != len(type_.shape):
         return False
+    if any(type(wanted) is not Size and size != wanted for size, wanted in zip(x.shape, type_.shape)):
+        return False  # The script has guarded the symbolic sizes.
     return bool(x.dtype == type_.dtype or (not x.dtype.isnative and x.dtype.newbyteorder() == type_.dtype))
 
 

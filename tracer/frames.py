@@ -16,11 +16,13 @@ from cinn.prim.errors import CinnError, ConcretizationError, UnsupportedError
 from cinn.prim.evaluator import evaluate_value, unknown_inputs
 from cinn.prim.graph import Scope, is_local
 from cinn.prim.ir import ArrayType, Value
+from cinn.prim.sizes import is_symbolic
 from cinn.tracer.locations import user_location
 from cinn.tracer.script import Script
 
 if TYPE_CHECKING:
     from cinn.tracer.capture.reader import Reader
+    from cinn.tracer.dynamic import DynamicSizes
     from cinn.tracer.tracer import Storage
 
 current_frame: ContextVar[Frame | None] = ContextVar("frame", default=None)
@@ -46,6 +48,7 @@ class Trace:
     def __init__(self, once: bool, check_bounds: bool = True) -> None:
         self.once, self.check_bounds = once, check_bounds
         self.script = Script()
+        self.dynamic: DynamicSizes | None = None
         self.inputs: dict[Value, Input] = {}
         self.names: dict[Value, str] = {}  # of inputs, for messages
         self.aliases: dict[Value, Value] = {}  # an inner frame's input, and the outer value that it always equals
@@ -151,6 +154,8 @@ def _obstacle(value: Value, trace: Trace, guard: bool = True) -> Value | None:
         if found is None and x.node is None and x not in trace.aliases:
             found = None if x in trace.inputs and trace.inputs[x].reveal and (guard or trace.once) else x
         elif x.node and not trace.once and not is_local(x.node):  # No guard could watch what other ranks hold.
+            found = x
+        if trace.dynamic and not guard and is_symbolic(*x.shape):  # To know it would fix the size.
             found = x
         if found is not None and found not in trace.known:
             answers[value] = found

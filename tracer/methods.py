@@ -6,6 +6,7 @@ import functools
 import importlib
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,10 +14,11 @@ import numpy as np
 
 from cinn.prim import dtypes
 from cinn.prim.errors import DTypeError, ShapeError, UnsupportedError
+from cinn.prim.sizes import Size
 from cinn.tracer import subscripts
 from cinn.tracer.fallback import untraceable
 from cinn.tracer.frames import active_frame, concrete, current_frame, is_known
-from cinn.tracer.locations import located, user_location
+from cinn.tracer.locations import is_ours, located, user_location
 from cinn.tracer.masks import Selection
 from cinn.tracer.operands import as_operand, as_value, is_array, known_array, static
 from cinn.tracer.promotion import can_cast, convert, kind_of
@@ -42,7 +44,7 @@ _LIKE_FUNCTIONS = {
 
 def is_number(x: Any) -> bool:
     """Whether `x` is a Python number, traced or not."""
-    return type(x) in DEFAULT_DTYPES or (type(x) is Tracer and x.weak is not None)
+    return type(x) in DEFAULT_DTYPES or (type(x) is Tracer and x.weak is not None) or type(x) is Size
 
 
 def in_python(function: Callable[..., Any], *operands: Any) -> Any:
@@ -149,6 +151,13 @@ def _array_ufunc(_: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any
     if method != "__call__":
         entry = getattr(entry, method, None) or untraceable(f"{ufunc.__name__}.{method}", getattr(ufunc, method))
     return entry(*args, **kwargs)
+
+
+def _size_ufunc(size: Size, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    """A size that meets NumPy's numbers is traced in the user's code. Ours expects NumPy's own results."""
+    if size.sizes.is_foreign and not size.sizes.closed and not is_ours(sys._getframe(1).f_code.co_filename):
+        return _array_ufunc(size, ufunc, method, *args, **kwargs)
+    return getattr(ufunc, method)(*[x.reveal() if type(x) is Size else x for x in args], **kwargs)
 
 
 def _array_function(_: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -323,6 +332,7 @@ def _install() -> None:
         shared | {special: _forwarded(special) for special in sized if special != "__getitem__"}
     ).items():
         setattr(Selection, name, method)
+    Size.__array_ufunc__ = _size_ufunc  # type: ignore[attr-defined]
 
 
 _install()

@@ -12,7 +12,8 @@ from cinn.prim.constants import constant
 from cinn.prim.dtypes import DType
 from cinn.prim.errors import ConcretizationError, DTypeError, ShapeError, UnsupportedError
 from cinn.prim.ir import Value
-from cinn.tracer.frames import carries_derivative, concrete, escaped
+from cinn.prim.sizes import Size
+from cinn.tracer.frames import Trace, active_frame, carries_derivative, concrete, escaped
 from cinn.tracer.locations import user_location
 from cinn.tracer.promotion import Operand, as_dtype, common_dtype, convert
 from cinn.tracer.scalars import DEFAULT_DTYPES, PythonScalar, Weak, gathered
@@ -61,7 +62,7 @@ def host_array(x: Any) -> np.ndarray:
 def has_tracer(x: Any) -> bool:
     if isinstance(x, list | tuple):
         return any(type(item) not in DEFAULT_DTYPES and has_tracer(item) for item in x)
-    return type(x) is Tracer or hasattr(type(x), "as_tracer")
+    return type(x) is Tracer or type(x) is Size or hasattr(type(x), "as_tracer")
 
 
 def as_operand(x: Any) -> Operand:
@@ -69,12 +70,31 @@ def as_operand(x: Any) -> Operand:
     if type(x) is Tracer:
         value = x.read()
         return x.weak or value
+    if type(x) is Size:
+        return size_scalar(x)
     return x if type(x) in DEFAULT_DTYPES or isinstance(x, Weak) else as_value(x)
+
+
+def size_scalar(size: Size) -> PythonScalar:
+    """A symbolic size as a traced Python number, which the script computes."""
+    trace = active_frame().trace
+    if not trace.dynamic or trace.dynamic.sizes is not size.sizes:
+        raise escaped()
+    return _SizeScalar(trace, trace.dynamic.variable(size), size)
+
+
+class _SizeScalar(PythonScalar):
+    def __init__(self, trace: Trace, name: str, size: Size) -> None:
+        super().__init__(trace, name, size.value, f"the size `{size.text}`")
+        self.size = size
+
+    def reveal(self) -> Any:
+        return self.size.reveal()
 
 
 def as_value(x: Any, dtype: DType | None = None) -> Value:
     """What `np.asarray(x, dtype)` would hold."""
-    if type(x) is Tracer or type(x) in DEFAULT_DTYPES or isinstance(x, Weak):
+    if type(x) in (Tracer, Size) or type(x) in DEFAULT_DTYPES or isinstance(x, Weak):
         return convert(as_operand(x), dtype)
     if isinstance(x, Value):
         return convert(x, dtype)

@@ -11,13 +11,14 @@ import numpy as np
 
 from cinn.prim.errors import UnsupportedError
 from cinn.prim.ir import Value
+from cinn.prim.sizes import Size
 from cinn.tracer import pytrees
 from cinn.tracer.capture import objects
 from cinn.tracer.capture.reader import ArrayRead, Reader, contents
 from cinn.tracer.masks import Selection
 from cinn.tracer.numpy.polynomials import TracedPolynomial
 from cinn.tracer.numpy.series import Series
-from cinn.tracer.operands import as_value, is_cupy_array
+from cinn.tracer.operands import as_value, is_cupy_array, size_scalar
 from cinn.tracer.scalars import PythonScalar
 from cinn.tracer.tracer import Tracer
 
@@ -67,6 +68,8 @@ class Epilogue:
         if kind is Tracer and isinstance(thing.weak, PythonScalar):
             thing.read()
             return thing.weak.name
+        if kind is Size:
+            return size_scalar(thing).name
         copied = kind is Tracer or isinstance(thing, tuple | list | dict)
         if id(thing) in self.reader.sources and not (fresh and copied):
             return self.reader.sources[id(thing)]

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cinn.prim import dtypes, layout
-from cinn.prim.algebra import Expr
 from cinn.prim.constants import constant
 from cinn.prim.errors import DTypeError, IndexingError, ShapeError, UnsupportedError
 from cinn.prim.graph import ancestors
 from cinn.prim.ir import ArrayType, Dim, Shape, Value
+from cinn.prim.sizes import Size, at_least_zero, is_symbolic, least
 from cinn.tracer import masks
 from cinn.tracer.axes import as_integer
 from cinn.tracer.frames import concrete, is_known
@@ -32,7 +31,7 @@ def parse_key(key: Any) -> list[Any]:
 
 
 def _item(item: Any) -> Any:
-    if type(item) is int or item is None or item is Ellipsis or isinstance(item, Expr):
+    if type(item) is int or item is None or item is Ellipsis or (type(item) is Size and item.terms):
         return item
     if type(item) is slice:
         parts = static((item.start, item.stop, item.step), "A slice")
@@ -84,13 +83,28 @@ def first_axes(rank: int, items: Sequence[Any]) -> list[int]:
 
 def slice_window(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
     """The start, the length and the step of a slice along an axis."""
-    if item == slice(None):
+    if item.start is item.stop is item.step is None:
         return 0, size, 1
+    if is_symbolic(size, item.start, item.stop) and (step := 1 if item.step is None else int(item.step)):
+        return _symbolic_window(item, size, step)
     try:
         picked = range(*item.indices(size))
     except ValueError:
         raise ShapeError("The step of a slice cannot be zero.") from None
     return (picked.start if picked else 0), len(picked), picked.step
+
+
+def _symbolic_window(item: slice, size: Dim, step: int) -> tuple[Dim, Dim, int]:
+    """As formulas that hold for short axes too. The start of an empty window may lie anywhere."""
+    if step < 0:  # The same window of the reversed axis.
+        start, stop = (None if bound is None else -1 - bound for bound in (item.start, item.stop))
+        first, count, _ = _symbolic_window(slice(start, stop), size, -step)
+        return size - 1 - first, count, step
+    first = 0 if item.start is None else item.start if item.start >= 0 else at_least_zero(size + item.start)
+    rest = at_least_zero(size - first) if item.start is None or item.start >= 0 else least(size, -item.start)
+    if item.stop is not None:
+        rest = least(rest, at_least_zero(item.stop - first)) if item.stop >= 0 else at_least_zero(rest + item.stop)
+    return first, (rest + step - 1) // step, step
 
 
 def _window(shape: Shape, items: Sequence[Any]) -> tuple[list[Dim], list[Dim], list[int], list[Dim]]:
@@ -109,7 +123,7 @@ def _window(shape: Shape, items: Sequence[Any]) -> tuple[list[Dim], list[Dim], l
         elif item is not Ellipsis:
             if not -shape[axis] <= item < shape[axis]:
                 raise IndexingError(f"Index {item} is out of bounds for axis {axis} with size {shape[axis]}.")
-            starts[axis], sizes[axis] = operator.index(item) % shape[axis], 1
+            starts[axis], sizes[axis] = item + shape[axis] if item < 0 else item, 1
     return starts, sizes, steps, [*result, *shape[done:]]
 
 
@@ -200,7 +214,7 @@ def getitem(x: Tracer, key: Any) -> Any:
         ):
             return x.viewed_at(result.read(), _RunTimeMap(items))
         return result
-    if len(items) == x.ndim and all(type(item) is int for item in items):
+    if len(items) == x.ndim and all(type(item) in (int, Size) for item in items):
         return Tracer(basic_get(value, items), scalar=True)
     if copies:
         return wrap(basic_get(value, items), False, x.permuted)

@@ -164,7 +164,7 @@ class Tracer:
             maps.append(base.map)
             base = base.parent
         strides = base.storage.strides
-        if strides is None and not base.permuted and all(isinstance(size, int) for size in base.shape):
+        if strides is None and not base.permuted and all(type(size) is int for size in base.shape):
             strides = dense_strides(base.shape)
         for index_map in reversed(maps):
             strides = None if strides is None else index_map.strides(strides)

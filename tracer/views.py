@@ -11,6 +11,7 @@ from cinn.prim import layout
 from cinn.prim.elementwise import complex_, imag, real
 from cinn.prim.graph import rebind
 from cinn.prim.ir import Node, Shape, Value
+from cinn.prim.sizes import structural
 
 Strides = tuple[int, ...]
 
@@ -79,6 +80,7 @@ def model(shape: Shape, strides: Strides) -> Any:
     return np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides, writeable=False)
 
 
+@structural
 def _merges(node: Node) -> bool:
     before, after = ([size for size in x.shape if size != 1] for x in (node.inputs[0], node.outputs[0]))
     return len(before) > 1 and before != after and 0 not in before

@@ -13,6 +13,7 @@ from cinn.lowering.cpu.host import HOST
 from cinn.lowering.kernel import Accumulate, Kernel, Load, Param, Scatter, Store, walk
 from cinn.prim.algebra import Expr, Index, Symbol, stride, symbols
 from cinn.prim.dtypes import DType, bool_
+from cinn.prim.sizes import is_symbolic
 
 if TYPE_CHECKING:
     from cinn.lowering.cpu.frame import Frame
@@ -39,6 +40,8 @@ class Patterns:
 
     def fills(self, load: Load, step: int) -> bool:
         """Whether the load and its neighbours, at this stride, want enough of memory for it to be read whole."""
+        if is_symbolic(step):
+            return False
         variable, constant = _variable_part(load.index)
         neighbours = sum(abs(offset - constant) < step for offset in self.offsets[load.param, variable])
         return 0 < step <= MAX_INTERLEAVING or (0 < step <= _MAX_RECORD and 2 * neighbours > step)
@@ -179,7 +182,8 @@ def _joined(f: Function, pieces: Sequence[Reg]) -> Reg:
 
 
 def is_interleaved(index: Index, along: Symbol) -> bool:
-    return 1 < (stride(index, along) or 0) <= _MAX_RECORD
+    step = stride(index, along) or 0
+    return not is_symbolic(step) and 1 < step <= _MAX_RECORD
 
 
 def stores(frame: Frame, statements: Sequence[Store]) -> None:

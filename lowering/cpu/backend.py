@@ -12,7 +12,7 @@ import numpy as np
 
 from cinn.lowering.cpu import kernel_cache, native
 from cinn.lowering.cpu.chains import fuse_chains
-from cinn.lowering.cpu.codegen import BUDGET, generate
+from cinn.lowering.cpu.codegen import BUDGET, KernelCode, generalised, generate
 from cinn.lowering.cpu.footprint import footprint
 from cinn.lowering.cpu.host import HOST, thread_count
 from cinn.lowering.cpu.kernel_cache import Compiled
@@ -21,7 +21,7 @@ from cinn.lowering.cpu.matmul.half import widen_products
 from cinn.lowering.cpu.runtime import loading_meanwhile, runtime
 from cinn.lowering.cpu.table import Table, canonical
 from cinn.lowering.cpu.work import Footprint, Step
-from cinn.lowering.kernel import Kernel
+from cinn.lowering.kernel import Generated, Kernel, Prebuilt
 from cinn.lowering.memory import Placed, plan_workspace
 from cinn.lowering.program import Buffer, Launch, Nested, Program
 from cinn.lowering.tiny_loops import merge_tiny_loops
@@ -91,7 +91,7 @@ def _steps(program: Program, compiled: Mapping[Kernel, Compiled], threads: int) 
     for instruction in program.instructions:
         if isinstance(instruction, Launch):
             kernel = instruction.kernel
-            code, library = compiled[kernel].code, compiled[kernel].library
+            code, library = _code(kernel, compiled[kernel]), compiled[kernel].library
             yield Step(
                 function=library[code.name],
                 code=library,
@@ -113,11 +113,17 @@ def _steps(program: Program, compiled: Mapping[Kernel, Compiled], threads: int) 
             yield instruction
 
 
+def _code(kernel: Kernel, compiled: Compiled) -> KernelCode:
+    """Kernels that take sizes share their function, but not the number of their units."""
+    return generate(kernel) if isinstance(kernel, Prebuilt) else compiled.code
+
+
 def _footprint(kernel: Kernel, compiled: Compiled, argument: int, block: int) -> Footprint | None:
-    rows_per_unit = compiled.code.rows_per_unit
-    if rows_per_unit is None or compiled.edited:  # An edited kernel may touch anything.
+    code = _code(kernel, compiled)
+    rows_per_unit = code.rows_per_unit
+    if not rows_per_unit or compiled.edited:  # An edited kernel may touch anything.
         return None
-    assert compiled.code.units == -(-kernel.row_count // rows_per_unit)
+    assert code.units == -(-kernel.row_count // rows_per_unit)
     return footprint(kernel, rows_per_unit * block, kernel.params[argument])
 
 
@@ -127,6 +133,10 @@ class CpuTarget:
 
     def source(self, program: Program) -> str:
         return kernel_cache.source(map(generate, _adapted(program).kernels))
+
+    def generalise(self, program: Program, sizes: Mapping[str, Any]) -> tuple[Program, dict[Kernel, Generated]]:
+        program = _adapted(program)
+        return program, {kernel: generalised(kernel) for kernel in program.kernels if kernel.is_symbolic}
 
     def compile(self, program: Program) -> CpuExecutable:
         return CpuExecutable(program)

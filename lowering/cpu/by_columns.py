@@ -15,6 +15,7 @@ from cinn.lowering.cpu.sweep import Scratch, lanes_for, needs_whole_vectors, str
 from cinn.lowering.kernel import Accumulate, Apply, Kernel, Load, Reduction, Scalar, Stage, points, walk
 from cinn.prim import dtypes
 from cinn.prim.algebra import Symbol, flatten, stride
+from cinn.prim.sizes import always_divides, exactly_divided
 
 _RUN = 64  # The most vectors that one running sum takes in before it is added to a sum of such sums.
 _WORTH_KEEPING = 4  # Instructions that a value must cost before later stages read it back.
@@ -27,7 +28,7 @@ class ByColumns:
         self.kernel, self.scratch = kernel, Scratch()
         self.accumulators = [store for store in kernel.stores if isinstance(store, Accumulate)]
         self.units = kernel.parts if self.accumulators else kernel.row_count
-        self.rows_per_unit = None if kernel.row_count % self.units else kernel.row_count // self.units
+        self.rows_per_unit = exactly_divided(kernel.row_count, self.units)
         self.lanes = [lanes_for(kernel, stage.columns[-1].extent) if stage.columns else 1 for stage in kernel.stages]
         self.saved: list[dict[Scalar, Callable[[Frame], Reg]]] = [{} for _ in kernel.stages]
         self.kept: list[dict[Scalar, Callable[[Frame], Reg]]] = [{} for _ in kernel.stages]
@@ -93,7 +94,7 @@ class ByColumns:
             accesses.write(frame.f, store.param.dtype, address, inner.identity(store.combiner, lanes)[0], inner.active)
             return []
 
-        sweep(frame, element, (0, store.size), lanes, body, ragged=store.size % lanes > 0)
+        sweep(frame, element, (0, store.size), lanes, body, ragged=not always_divides(lanes, store.size))
 
     def _rows(self, frame: Frame, first: Reg, last: Reg) -> None:
         with frame.f.loop(first, last) as loop:
@@ -163,7 +164,7 @@ class _Columns:
         f, stage, column = frame.f, self.stage, self.stage.columns[depth]
         innermost = depth == len(stage.columns) - 1
         if innermost and not runs:
-            ragged = column.extent % self.lanes > 0 or (depth == 0 and stage.limit is not None)
+            ragged = not always_divides(self.lanes, column.extent) or (depth == 0 and stage.limit is not None)
             split = needs_whole_vectors(stage, column)
             return sweep(frame, column, span, self.lanes, self._point, state, ragged=ragged, split=split)
         apart = bool(runs) or (self.rounds and points(stage.columns[depth:]) > _RUN * self.lanes)

@@ -15,6 +15,7 @@ from cinn.lowering.cpu.sweep import Scratch, lanes_for, needs_whole_vectors, str
 from cinn.lowering.kernel import Kernel, Load, Reduced, Reduction, Scalar, Stage, points, walk
 from cinn.prim import dtypes
 from cinn.prim.algebra import Symbol, stride
+from cinn.prim.sizes import always_divides, is_certainly, is_symbolic, typical
 
 Span = tuple[Reg | int, Reg | int]
 Array = Callable[[Frame, Reg], Reg]
@@ -43,7 +44,7 @@ class ByRows:
         self.units = math.prod(self.counts) * self.tiles
         regular = not self.crosswise and (not self.outer or self.tiles == 1 or not extent % self.tile)
         self.rows_per_unit = min(self.tile, extent) if regular else None
-        self.ragged = extent % self.lanes > 0
+        self.ragged = not always_divides(self.lanes, extent)
         self.origin: Reg | int = 0
 
     def _find_transposed(self) -> tuple[Symbol | None, list[Load]]:
@@ -58,19 +59,21 @@ class ByRows:
         return None, []
 
     def _choose_tile(self) -> int:
-        extent, lanes = self.along.extent, self.lanes
+        extent, lanes = typical(self.along.extent), self.lanes
         if self.crosswise:
             return min(_TRANSPOSED_TILE, extent + -extent % lanes)
         if not self.reduces and not self.outer:
             return lanes  # Consecutive units run as one range.
-        most = extent / -(-_ENOUGH_UNITS // points(self.outer))
+        most = extent / -(-_ENOUGH_UNITS // typical(points(self.outer)))
         least = 256
         if self.reduces:
             arrays = sum(len(reduction.operands) + 1 for stage in self.kernel.stages for reduction in stage.reductions)
             most, least = min(most, HOST.l1_bytes / 16 / arrays), 4 * lanes
             looping = [stage for stage in self.kernel.stages if stage.columns]
             if len(looping) > 1:  # Later stages should find the tile in cache.
-                most = min(most, HOST.l2_bytes / 16 / max(points(stage.columns) for stage in looping))
+                most = min(most, HOST.l2_bytes / 16 / max(typical(points(stage.columns)) for stage in looping))
+        if is_symbolic(self.along.extent):  # The rows may be several times as many as the typical ones.
+            extent = max(extent, least)
         tiles = math.ceil(extent / max(most, least))
         return -(-extent // (tiles * lanes)) * lanes
 
@@ -78,7 +81,7 @@ class ByRows:
         f, extent = frame.f, self.along.extent
         if not self.reduces and not self.outer:
             stop = frame.least(f.binary("mul", last, self.tile), extent)
-            self._tile(frame, (0, extent) if self.units == 1 else (f.binary("mul", first, self.tile), stop))
+            self._tile(frame, (0, extent) if is_certainly(self.units, 1) else (f.binary("mul", first, self.tile), stop))
             return
         counters = [Symbol(symbol.name, count) for symbol, count in zip(self.outer, self.counts)]
         tile = Symbol("tile", self.tiles)
@@ -172,7 +175,8 @@ class ByRows:
         if not rounds or length <= _RUN:
             self._columns(frame, span, stage, whole, totals)
             return
-        run = max(1, max(_RUN // 4, math.isqrt(length)) * first.extent // length)
+        length = typical(length)
+        run = max(1, max(_RUN // 4, math.isqrt(length)) * typical(first.extent) // length)
         sums = [[self.scratch.array(x.dtype, self.tile) for x in reduction.operands] for reduction in stage.reductions]
 
         def flush(inner: Frame) -> None:
@@ -233,7 +237,11 @@ class ByRows:
         f, lanes = frame.f, self.lanes
         self.origin, stop = span[0], frame.least(f.binary("add", block, lanes), crosswise.extent)
         left = f.splat(f.convert("trunc", f.binary("sub", i64(stop), block), "i32"), lanes)
-        active = f.compare("icmp slt", accesses.ramp("i32", lanes), left) if crosswise.extent % lanes else None
+        active = (
+            f.compare("icmp slt", accesses.ramp("i32", lanes), left)
+            if not always_divides(lanes, crosswise.extent)
+            else None
+        )
         kept: dict[Scalar, Callable[[Frame], Reg]] = {}
         for load in self.transposed:
             squares = self.scratch.array(load.dtype, lanes * self.tile)

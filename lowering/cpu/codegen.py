@@ -7,18 +7,21 @@ parameter, `first < last`, and any way of cutting `range(units)` into such range
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from cinn.lowering.cpu import accesses
 from cinn.lowering.cpu.by_columns import ByColumns
 from cinn.lowering.cpu.by_rows import ByRows
-from cinn.lowering.cpu.emit import Function, Reg
+from cinn.lowering.cpu.emit import Function, Reg, i64
 from cinn.lowering.cpu.frame import Frame
 from cinn.lowering.cpu.repeated import write_repeated
 from cinn.lowering.cpu.sweep import lanes_for, work
-from cinn.lowering.kernel import Kernel, Scalar, Scatter, points
+from cinn.lowering.kernel import Generated, Kernel, Prebuilt, Scalar, Scatter, generated_name, points
 from cinn.lowering.target import Budget
 from cinn.lowering.tiny_loops import Repeated
+from cinn.prim.errors import UnsupportedError
+from cinn.prim.sizes import MARKED
 
 # These depend on the machine and not on CINN_NUM_THREADS, so that the number of threads never changes a result.
 _CORES = os.cpu_count() or 1
@@ -37,7 +40,7 @@ BUDGET = Budget(
 
 @dataclass(frozen=True)
 class KernelCode:
-    """Unit `u` covers the rows from `u * rows_per_unit`, unless that is None. `unit_cost` is in cycles, roughly."""
+    """Unit `u` covers the rows from `u * rows_per_unit`, unless that is 0 or None. `unit_cost` counts cycles."""
 
     name: str
     definition: str
@@ -49,6 +52,9 @@ class KernelCode:
 
 
 def generate(kernel: Kernel) -> KernelCode:
+    if isinstance(kernel, Prebuilt):
+        code: KernelCode = kernel.code
+        return code
     f = Function(f"void @{kernel.name}(ptr %arguments, i64 %first, i64 %last, ptr noalias %scratch) nounwind")
     arguments, first, last = Reg("ptr", "%arguments"), Reg("i64", "%first"), Reg("i64", "%last")
     pointers = [f.let("ptr", f"load ptr, {f.address('ptr', arguments, param.number)}") for param in kernel.params]
@@ -59,13 +65,30 @@ def generate(kernel: Kernel) -> KernelCode:
     schedule = ByRows(kernel) if kernel.along_rows and kernel.rows else ByColumns(kernel)
     units, rows_per_unit = schedule.units, schedule.rows_per_unit
     if any(isinstance(store, Scatter) for store in kernel.stores):  # Its points may collide, so one thread runs all.
-        first, last, units, rows_per_unit = Reg("i64", "0"), Reg("i64", str(units)), 1, None
+        first, last, units, rows_per_unit = i64(0), i64(units), 1, None
     schedule.write(Frame(f, pointers, accesses.Patterns(kernel)), first, last)
     if any(map(accesses.streams, kernel.stores)):
         f.call("void", "llvm.x86.sse.sfence")
     f.do("ret void")
     cost = _cycles(kernel) / units
     return KernelCode(kernel.name, f.text(), f.preamble, units, rows_per_unit, cost, schedule.scratch.nbytes)
+
+
+def generalised(kernel: Kernel) -> Generated:
+    """The code of a kernel with symbolic sizes, which it loads on entry."""
+    code = generate(kernel)
+    formulas = tuple(dict.fromkeys(MARKED.findall(code.definition)))
+    if line := re.search("^.*[^%]«.*$", code.definition, re.MULTILINE):
+        raise UnsupportedError(f"A size must be a constant in `{line[0].strip()}`.")
+    head, entry, body = MARKED.sub(lambda mark: f"size{formulas.index(mark[1])}", code.definition).partition("entry:\n")
+    f = Function("", count=10**6)  # Its registers must be new to the body.
+    if formulas:
+        sizes = f.let("ptr", f"load ptr, {f.address('ptr', Reg('ptr', '%arguments'), len(kernel.params))}")
+        for number in range(len(formulas)):
+            f.do(f"%size{number} = load i64, {f.address('i64', sizes, number)}")
+    definition = "\n".join([head + entry.rstrip(), *f.lines[2:], body])
+    name = generated_name(kernel, definition)
+    return Generated(name, formulas, replace(code, name=name, definition=definition.replace(kernel.name, name)))
 
 
 def _cycles(kernel: Kernel) -> float:

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cinn.prim.sizes import Size
+
 
 class Reg(NamedTuple):
     """An operand: its LLVM type, and its name or literal."""
@@ -22,7 +24,8 @@ class Reg(NamedTuple):
 
 
 def i64(value: int | Reg) -> Reg:
-    return value if isinstance(value, Reg) else Reg("i64", str(value))
+    """A symbolic size is a register, which `codegen.generalised` defines."""
+    return value if isinstance(value, Reg) else Reg("i64", f"%{value}" if type(value) is Size else str(value))
 
 
 def vector(element: str, lanes: int) -> str:
@@ -171,8 +174,12 @@ class Function:
         """The definition, without the preamble. The body must have ended in a `ret`."""
         return "\n".join([f"define {self.header} {{", *filter(None, (line.rstrip("\n") for line in self.lines)), "}"])
 
+    def number(self, type_: str, value: int) -> Reg:
+        """An integer, which may be a symbolic size, in every lane."""
+        element, lanes = split_type(type_)
+        if type(value) is not Size:
+            return Reg(type_, str(value) if lanes == 1 else f"splat ({element} {value})")
+        return self.splat(i64(value) if element == "i64" else self.convert("trunc", i64(value), element), lanes)
+
     def _like(self, a: Reg, b: Reg | int) -> str:
-        if isinstance(b, Reg):
-            return b.name
-        element, lanes = split_type(a.type)
-        return str(b) if lanes == 1 else f"splat ({element} {b})"
+        return (b if isinstance(b, Reg) else self.number(a.type, b)).name

@@ -71,9 +71,8 @@ class Frame:
         return self._index(index, vector("i32" if _reach(index) < 2**30 else "i64", self.lanes))
 
     def _index(self, index: Index, type_: str) -> Reg:
-        element, lanes = split_type(type_)
         if not isinstance(index, Expr):
-            return self.f.splat(Reg(element, str(index)), lanes)
+            return self.f.number(type_, index)
         if (index, type_) not in self.memo:
             self.memo[index, type_] = self._compute_index(index, type_)
         return self.memo[index, type_]
@@ -88,7 +87,7 @@ class Frame:
             return self.loops[index]
         if isinstance(index, Quotient | Remainder):
             lift = max(-(index.operand.low // index.divisor), 0)  # Unsigned division rounds down, as indices do.
-            operand, power = self._index(index.operand + lift * index.divisor, type_), index.divisor.bit_count() == 1
+            operand, power = self._index(index.operand + lift * index.divisor, type_), _is_power_of_two(index.divisor)
             if isinstance(index, Remainder):
                 return (
                     f.binary("and", operand, index.divisor - 1) if power else f.binary("urem", operand, index.divisor)
@@ -206,7 +205,7 @@ class Frame:
         return {**found, loops[0]: position} if loops else {}
 
     def least(self, a: Reg | int, b: Reg | int) -> Reg | int:
-        if isinstance(a, int) and isinstance(b, int):
+        if type(a) is int and type(b) is int:
             return min(a, b)
         return self.f.intrinsic("smin", i64(a), i64(b))
 
@@ -217,6 +216,10 @@ class _Either:
 
     def __contains__(self, scalar: object) -> bool:
         return scalar in self.kept or scalar in self.frame
+
+
+def _is_power_of_two(divisor: int) -> bool:
+    return type(divisor) is int and divisor.bit_count() == 1
 
 
 def _reach(index: Index) -> int:

@@ -11,7 +11,7 @@ from cinn.lowering import disk_cache, source_override
 from cinn.lowering.cpu import native
 from cinn.lowering.cpu.codegen import KernelCode, generate
 from cinn.lowering.cpu.host import HOST
-from cinn.lowering.kernel import Kernel
+from cinn.lowering.kernel import Kernel, Prebuilt
 
 _MODULE_CHARACTERS = 4000  # Less IR than this compiles in the time that it takes to set up another module.
 
@@ -37,7 +37,7 @@ def source(codes: Iterable[KernelCode]) -> str:
 
 def compile_kernels(kernels: Sequence[Kernel], threads: int) -> tuple[dict[Kernel, Compiled], int]:
     """Each kernel's function, the user's edited one if there is one, and how many were in no cache."""
-    keys = {kernel: (kernel.name, kernel.text, HOST.key) for kernel in kernels}
+    keys = {kernel: (kernel.name, _meaning(kernel), HOST.key) for kernel in kernels}
     fresh = 0
     with native.LOCK:
         found = {key: compiled for key in keys.values() if (compiled := _loaded.get(key))}
@@ -59,6 +59,10 @@ def compile_kernels(kernels: Sequence[Kernel], threads: int) -> tuple[dict[Kerne
                 library = native.Library(binary, file.names)
                 result |= {k: Compiled(c.code, library, True) for k, c in result.items() if c.code.name in file.names}
     return result, fresh
+
+
+def _meaning(kernel: Kernel) -> str:
+    return generate(kernel).definition if isinstance(kernel, Prebuilt) else kernel.text
 
 
 def _libraries(codes: Sequence[KernelCode], threads: int) -> tuple[dict[str, native.Library], int]:

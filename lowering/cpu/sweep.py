@@ -14,6 +14,7 @@ from cinn.lowering.kernel import Apply, Kernel, Load, Reduction, Scalar, Stage, 
 from cinn.prim import dtypes
 from cinn.prim.algebra import Symbol, stride
 from cinn.prim.dtypes import DType
+from cinn.prim.sizes import is_symbolic
 
 Body = Callable[[Frame, State], State]
 
@@ -21,7 +22,8 @@ Body = Callable[[Frame, State], State]
 def lanes_for(kernel: Kernel, extent: int) -> int:
     """A register's worth of the narrowest type that the kernel computes in, but no more than `extent` needs."""
     sizes = [x.dtype.itemsize for x in kernel.scalars if isinstance(x, Apply | Load) and x.dtype != dtypes.bool_]
-    return min(HOST.vector_bytes // max(min(sizes, default=4), 4), 1 << (extent - 1).bit_length())
+    most = HOST.vector_bytes // max(min(sizes, default=4), 4)
+    return most if is_symbolic(extent) else min(most, 1 << (extent - 1).bit_length())
 
 
 def work(roots: Iterable[Scalar], known: Container[Scalar] = ()) -> int:
@@ -66,7 +68,7 @@ def sweep(
     the price of a second copy of the code.
     """
     f, (start, stop) = frame.f, span
-    if isinstance(start, int) and isinstance(stop, int) and stop - start <= lanes:
+    if type(start) is int and type(stop) is int and stop - start <= lanes:
         active = accesses.first_lanes(stop - start, lanes) if stop - start < lanes else None
         return body(frame.vectorised(along, i64(start), lanes, active), list(state))
 
@@ -82,7 +84,7 @@ def sweep(
 
     if not ragged or lanes == 1 or (has_masks() and not split):
         return run(stop, ragged and lanes > 1)
-    if isinstance(start, int) and isinstance(stop, int):
+    if type(start) is int and type(stop) is int:
         rest = (stop - start) % lanes
         whole = run(stop - rest, False)
         return body(frame.vectorised(along, i64(stop - rest), lanes, accesses.first_lanes(rest, lanes)), whole)

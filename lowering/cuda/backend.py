@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cinn.lowering.cuda import codegen, nvrtc, steps
 from cinn.lowering.cuda.executor import DeviceProgram
 from cinn.lowering.cuda.geometry import MULTIPROCESSORS
 from cinn.lowering.cuda.simulated import SimulatedProgram
+from cinn.lowering.kernel import Generated, Kernel
 from cinn.lowering.program import Program
 from cinn.lowering.target import Budget, Executable
 from cinn.lowering.tiny_loops import merge_tiny_loops
@@ -43,6 +45,10 @@ class CudaTarget:
 
     def source(self, program: Program) -> str:
         return codegen.source(steps.functions(steps.plan(merge_tiny_loops(program, _BURST_WORK))))
+
+    def generalise(self, program: Program, sizes: Mapping[str, Any]) -> tuple[Program, dict[Kernel, Generated]]:
+        program = merge_tiny_loops(program, _BURST_WORK)
+        return program, {kernel: codegen.generalised(kernel, sizes) for kernel in program.kernels if kernel.is_symbolic}
 
     def compile(self, program: Program) -> Executable:
         program = merge_tiny_loops(program, _BURST_WORK)

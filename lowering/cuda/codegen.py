@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import re
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from cinn.lowering.cuda import elementwise, reductions, repeated
 from cinn.lowering.cuda.geometry import Choice, Geometry
 from cinn.lowering.cuda.operations import memory_type
 from cinn.lowering.cuda.scope import Scope, pointer
 from cinn.lowering.cuda.writer import Writer
-from cinn.lowering.kernel import Accumulate, Kernel, Param
+from cinn.lowering.kernel import Accumulate, Generated, Kernel, Param, Prebuilt, generated_name
 from cinn.lowering.tiny_loops import Repeated
+from cinn.prim.dtypes import int64
 from cinn.prim.errors import UnsupportedError
+from cinn.prim.sizes import MARKED, evaluate
 
 _MAX_BLOCKS = 2**31 - 1
 _DEFAULT = Choice()
+# A size as an array's length or a template's argument.
+_AS_CONSTANT = re.compile(r"^[^=\n]*\[«[^=\n]*\];$|\w<[^>;()]*«", re.MULTILINE)
 _bodies: weakref.WeakKeyDictionary[Kernel, dict[Choice, tuple[str, Geometry]]] = weakref.WeakKeyDictionary()
 
 
@@ -36,8 +42,7 @@ class Function:
     @functools.cached_property
     def key(self) -> str:
         """A digest of the code. The user's lines, which are comments, do not count."""
-        code = (line for line in self.text.splitlines() if not line.lstrip().startswith("//"))
-        return hashlib.sha256("\n".join(code).encode()).hexdigest()
+        return hashlib.sha256(_without_comments(self.text).encode()).hexdigest()
 
 
 @functools.cache
@@ -99,7 +104,29 @@ def side_by_side(runs: Sequence[tuple[Kernel, int]], in_place: bool = False) -> 
     return Function(name, "\n".join(lines), blocks, threads, one_argument=True)
 
 
+def generalised(kernel: Kernel, sizes: Mapping[str, Any]) -> Generated:
+    """The body of a kernel with symbolic sizes, which it loads on entry with the types that literals would have."""
+    body, shape = _body(kernel)
+    formulas = tuple(dict.fromkeys(MARKED.findall(body)))
+    if found := _AS_CONSTANT.search(_without_comments(body)) or MARKED.search(_bounds(shape)):
+        raise UnsupportedError(f"A size must be a constant in `{found[0].strip()}`.")
+    lines = [
+        f"  const {'int' if abs(evaluate(formula, sizes)) < 2**31 else 'i64'} size{number} = "
+        f"{pointer(Param(len(kernel.params), int64))}[{number}];"
+        for number, formula in enumerate(formulas)
+    ]
+    body = "\n".join([*lines, MARKED.sub(lambda mark: f"size{formulas.index(mark[1])}", body)])
+    code = _signature(kernel.params, False) + _bounds(shape) + _without_comments(body)
+    return Generated(generated_name(kernel, code), formulas, (body, shape))
+
+
+def _without_comments(text: str) -> str:
+    return "\n".join(line for line in text.splitlines() if not line.lstrip().startswith("//"))
+
+
 def _body(kernel: Kernel, choice: Choice = _DEFAULT) -> tuple[str, Geometry]:
+    if isinstance(kernel, Prebuilt):
+        return kernel.code
     known = _bodies.setdefault(kernel, {})
     if choice not in known:
         writer = Writer()

@@ -60,6 +60,12 @@ class Layout:
 
 
 def choose(kernel: Kernel, choice: Choice) -> Layout:
+    """Its numbers are plain ints even for symbolic sizes, since they are the lengths of arrays in registers."""
+    layout = _choose(kernel, choice)
+    return replace(layout, steps=tuple(map(int, layout.steps)))
+
+
+def _choose(kernel: Kernel, choice: Choice) -> Layout:
     outline = _across_rows(kernel) if kernel.along_rows else _across_columns(kernel)
     teams = [outline.team]
     while not kernel.along_rows and teams[-1] < 1024:

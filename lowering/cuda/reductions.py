@@ -32,6 +32,7 @@ from cinn.lowering.kernel import (
 )
 from cinn.prim.algebra import Index, Symbol
 from cinn.prim.dtypes import FLOAT
+from cinn.prim.sizes import always_divides
 
 # The most terms that are added one after another. Longer sums nest, to be as accurate as pairwise ones.
 _CHAIN = 32
@@ -49,7 +50,7 @@ class _Schedule:
         self.persistent = any(isinstance(store, Accumulate) for store in kernel.stores)
         self.row_packs = kernel.row_count // self.layout.row_width
         self.blocks = kernel.parts if self.persistent else ceil_div(self.row_packs, self.teams)
-        self.active = "active" if self.row_packs % self.teams else None
+        self.active = None if always_divides(self.teams, self.row_packs) else "active"
         self.sums: dict[Store, tuple[Fold, str]] = {}
         self.held: dict[Nest, dict[Scalar, str]] = defaultdict(dict)
 
@@ -171,8 +172,9 @@ class _Schedule:
         layout, length = self.layout, points(stage.columns)
         width, packs = layout.widths[nest(stage)], layout.packs(stage)
         pack = "first + " * self._loops(stage, steps) + f"step * {layout.team} + " * (steps > 1) + "member"
-        exists = f"pack * {width} < {limit}" if limit else f"pack < {packs}" if packs % (steps * layout.team) else None
-        ragged = length % width or not is_multiple(end, width)
+        whole = always_divides(steps * layout.team, packs)
+        exists = f"pack * {width} < {limit}" if limit else None if whole else f"pack < {packs}"
+        ragged = not always_divides(width, length) or not is_multiple(end, width)
         return Tiling(
             packed(stage.columns, "pack", width),
             self.kernel.row_count * length,

@@ -13,7 +13,7 @@ from cinn.lowering.cuda import codegen
 from cinn.lowering.cuda.codegen import Function
 from cinn.lowering.cuda.geometry import RESIDENT_THREADS
 from cinn.lowering.cuda.user_source import UserSource
-from cinn.lowering.kernel import Kernel
+from cinn.lowering.kernel import Kernel, Prebuilt
 from cinn.lowering.program import Buffer, Launch, LibraryCall, Nested, Pointer, Program
 
 MAX_POINTERS = 500  # Older toolchains allow 4 KB of arguments.
@@ -117,6 +117,9 @@ def routines(steps: Sequence[Step], target: str) -> dict[LibraryCall, registry.R
 def _groups(launches: Sequence[Launch]) -> Iterator[dict[Kernel, list[Launch]]]:
     kinds: dict[Kernel | int, dict[Kernel, list[Launch]]] = defaultdict(lambda: defaultdict(list))
     for launch in launches:
+        if isinstance(launch.kernel, Prebuilt):  # The code of a shared launch has each member's number of blocks in it.
+            yield {launch.kernel: [launch]}
+            continue
         kernel, shape = launch.kernel, codegen.geometry(launch.kernel)
         light = shape.schedule == "elementwise" and len(kernel.scalars) <= _LIGHT_SCALARS
         mixes = not shape.tile_bytes and (light or shape.blocks * shape.threads <= RESIDENT_THREADS)

@@ -11,7 +11,7 @@ from cinn.lowering.cuda.commands import KernelCommand
 from cinn.lowering.cuda.device import Device, checked
 from cinn.lowering.cuda.geometry import Choice
 from cinn.lowering.cuda.steps import Grid
-from cinn.lowering.kernel import Scatter
+from cinn.lowering.kernel import Prebuilt, Scatter
 
 MIN_BYTES = 2**24  # A smaller kernel takes about as long as its launch, whatever the choice.
 _CHOICES = {
@@ -29,6 +29,8 @@ def choices(grid: Grid) -> tuple[Choice, ...]:
     if not grid.launches:
         return ()
     kernel = grid.launches[0].kernel
+    if isinstance(kernel, Prebuilt):  # A search for each size would cost more than it gains.
+        return ()
     repeatable = not grid.overwrites and set(grid.reads).isdisjoint(grid.writes)
     if len(grid.launches) > 1 or not repeatable or any(isinstance(store, Scatter) for store in kernel.stores):
         return ()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cinn.lowering.fusion.costs import operation_cost
 from cinn.lowering.fusion.loops import Loops, nested
 from cinn.lowering.fusion.nests import Nest
-from cinn.lowering.fusion.prepare import SHORT
+from cinn.lowering.fusion.prepare import SHORT, is_short
 from cinn.lowering.fusion.terms import Chosen, Computed, Gathered, Loaded, Looped, Use, operands
 from cinn.lowering.kernel import Range, points
 from cinn.lowering.program import Buffer
@@ -20,6 +20,7 @@ from cinn.prim.algebra import Index, Symbol, flatten, linear, stride, substitute
 from cinn.prim.constants import IOTA
 from cinn.prim.ir import Value
 from cinn.prim.reductions import kept_axes
+from cinn.prim.sizes import typical
 
 _MAX_UNROLLING = 16
 _LANES = 16
@@ -177,7 +178,7 @@ def _short_loops(
 ) -> list[Symbol]:
     """The short loops that would waste vector lanes, decide a choice, or repeat costly work."""
     every = [*rows, *(symbol for space in spaces for symbol in space)]
-    long = {symbol for symbol in every if symbol.extent > (SHORT if spaces else budget.short_loop)}
+    long = {symbol for symbol in every if not is_short(symbol.extent, SHORT if spaces else budget.short_loop)}
     if len(long) in (0, len(every)):
         return []
     positions = [substitute(position, renaming) for position in survey.positions]
@@ -203,8 +204,9 @@ def _runs_along_rows(result: Arrangement, survey: _Survey) -> bool:
 
     def cost(space: Space, along: Symbol) -> float:
         steps = [stride(position, along) for position in positions if not symbols(position).isdisjoint(space.columns)]
-        accesses = sum(8 if step is None or abs(step) > SHORT else (0.5, 1, 2, 3, 3)[abs(step)] for step in steps)
-        return (accesses + 1) * -(-along.extent // _LANES) * _LANES / along.extent * points(space.columns)
+        accesses = sum(8 if step is None or not is_short(abs(step)) else (0.5, 1, 2, 3, 3)[abs(step)] for step in steps)
+        extent = typical(along.extent)
+        return (accesses + 1) * -(-extent // _LANES) * _LANES / extent * typical(points(space.columns))
 
     across = sum(cost(space, result.rows[-1]) for space in result.spaces)
     return across < sum(cost(space, space.columns[-1]) for space in result.spaces)

@@ -17,6 +17,7 @@ from cinn.prim.constants import FULL, IOTA
 from cinn.prim.graph import Graph
 from cinn.prim.ir import Node, Value
 from cinn.prim.layout import SLICE
+from cinn.prim.sizes import typical
 
 _COSTS = {"div": 12, "sqrt": 16, "quot": 40, "rem": 40, "pow": 80, "lgamma": 200, "gather": 16, "hypot": 30}
 _COSTS |= dict.fromkeys(["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "sin", "cos"], 20)
@@ -64,10 +65,11 @@ class Costs:
         if cone is None or len(uses) > _MAX_COPIES:
             return "computing it again would repeat too much code"
         work, leaves = cone
+        repeats, size = typical(repeats), typical(value.size)
         kernels = len({use.nest for use in uses})
         again = repeats * work * max(value.dtype.itemsize / 4, 1)
-        again += (kernels - 1) * sum(min(x.size, value.size) * x.dtype.itemsize for x in leaves) * budget.byte_cost
-        once = (1 + kernels) * value.size * value.dtype.itemsize * budget.byte_cost + budget.launch_cost
+        again += (kernels - 1) * sum(min(typical(x.size), size) * x.dtype.itemsize for x in leaves) * budget.byte_cost
+        once = (1 + kernels) * size * value.dtype.itemsize * budget.byte_cost + budget.launch_cost
         once += repeats * _LOAD_COST
         return f"computing it again would cost {again / once:.1f} times as much" if again > once else None
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from cinn.lowering.fusion.loops import Loops, nested
-from cinn.lowering.fusion.prepare import SHORT, starves
+from cinn.lowering.fusion.prepare import SHORT, is_short, starves
 from cinn.lowering.fusion.terms import Sink, Strided
 from cinn.lowering.kernel import points
 from cinn.lowering.target import Budget
 from cinn.prim.algebra import Index, Symbol
 from cinn.prim.ir import Node, Value
+from cinn.prim.sizes import typical
 
 SMALL = 4096  # Points below which the order of memory accesses does not matter.
 _SEARCH_LIMIT = 256  # Steps that a search for a dependency may visit before it assumes one.
@@ -190,7 +191,9 @@ class Joiner:
         if len(shapes) > 1:
             return "their reductions differ"
         for _, parts in shapes if rows is not None else ():
-            if (parts or 1) < min(self.budget.parallel_rows, self.budget.parts, work // (4 * self.budget.split_points)):
+            if (parts or 1) < min(
+                self.budget.parallel_rows, self.budget.parts, typical(work) // (4 * self.budget.split_points)
+            ):
                 return "accumulating across rows would leave the machine idle"
         return None
 
@@ -226,4 +229,4 @@ class Joiner:
     def _innermost(self, nest: Nest) -> Symbol | None:
         """The loop along which memory runs, passing over a short one at the end."""
         loops = self.loops.order(nest.whole)
-        return loops[-2] if len(loops) > 1 and loops[-1].extent <= SHORT else loops[-1] if loops else None
+        return loops[-2] if len(loops) > 1 and is_short(loops[-1].extent) else loops[-1] if loops else None

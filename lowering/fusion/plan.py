@@ -18,7 +18,7 @@ from cinn.lowering.fusion.access import CHOICES, VIEWS
 from cinn.lowering.fusion.costs import Costs, follows_reduction
 from cinn.lowering.fusion.loops import Loops, nested
 from cinn.lowering.fusion.nests import SMALL, Call, Joiner, Loose, Nest, Step
-from cinn.lowering.fusion.prepare import COMBINE, is_across, is_unrolled
+from cinn.lowering.fusion.prepare import COMBINE, is_across, is_short, is_unrolled
 from cinn.lowering.fusion.terms import Chosen, Computed, Gathered, Loaded, Looped, Same, Sink, Strided, Unrolled, Use
 from cinn.lowering.kernel import points
 from cinn.lowering.program import Buffer
@@ -362,7 +362,7 @@ class Plan:
             return False
         use = uses[0]
         around = self.loops.order(use.space)
-        if prod(lengths) > _MAX_SERIAL or points(around) > use.value.size or use.value.size <= 64 * SMALL:
+        if not is_short(prod(lengths), _MAX_SERIAL) or points(around) > use.value.size or use.value.size <= 64 * SMALL:
             return False
         if not is_across(shape, axes):
             # A loop would gather each vector anew. Written out, the loads move out of the loops around.

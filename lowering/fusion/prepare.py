@@ -13,6 +13,7 @@ from cinn.prim.graph import Graph, rebind, rewrite
 from cinn.prim.ir import ArrayType, Node, Primitive, Shape, Value
 from cinn.prim.layout import RESHAPE, TRANSPOSE, Axes, broadcast, reshape
 from cinn.prim.reductions import ARG_REDUCE, MATMUL, REDUCE, kept_axes
+from cinn.prim.sizes import is_symbolic, typical
 
 SHORT = 4  # An axis up to this long is unrolled and not looped over.
 _LANES = 32  # How many adjacent rows of a column reduction count as one unit of parallel work.
@@ -40,17 +41,23 @@ class Combine(Primitive):
 COMBINE = Combine()
 
 
+def is_short(extent: int, limit: int = SHORT) -> bool:
+    """A loop of symbolic extent counts as long, so that its kernel need not be written anew for each extent."""
+    return not is_symbolic(extent) and extent <= limit
+
+
 def is_across(shape: Shape, axes: Axes) -> bool:
     """Whether memory runs along the axes that a reduction keeps."""
-    return prod(shape[axes[-1] + 1 :]) > SHORT
+    return not is_short(prod(shape[axes[-1] + 1 :]))
 
 
 def is_unrolled(shape: Shape, axes: Axes) -> bool:
-    return prod(shape[axis] for axis in axes) <= (2 * SHORT if is_across(shape, axes) else SHORT)
+    return is_short(prod(shape[axis] for axis in axes), 2 * SHORT if is_across(shape, axes) else SHORT)
 
 
 def starves(rows: int, length: int, across: bool, budget: Budget) -> bool:
     """Whether `rows` rows of `length` points are too few to keep the machine busy, and long enough to matter."""
+    rows, length = typical(rows), typical(length)
     width = min(rows, _LANES) if across else 1
     return rows < budget.parallel_rows * width and length * width > 2 * budget.split_points
 
@@ -93,8 +100,9 @@ def _combine(state: list[Value], op: str, axes: Axes, budget: Budget) -> list[Va
     # A sum down the leading axes is split even when it is wide: its parts then read memory in order, and it can
     # share a pass with reductions along the rows.
     streams = across and prod(shape[: axes[-1] + 1]) == length and rows <= budget.row_points
+    most, rows, length = length, typical(rows), typical(length)
     parts = min(budget.parts, rows * length // budget.split_points, length // 8)
-    if parts < 2 or not (streams or starves(rows, length, across, budget)):
+    if parts < 2 or parts > most or not (streams or starves(rows, length, across, budget)):
         return COMBINE.bind(*state, op=op, axes=axes)
     if not streams and rows > 1:
         parts = max(2, min(parts, length * (min(rows, _LANES) if across else 1) // budget.split_points))
@@ -104,10 +112,10 @@ def _combine(state: list[Value], op: str, axes: Axes, budget: Budget) -> list[Va
 
 def _is_no_library_product(a: Value, b: Value) -> bool:
     (m, k), n = a.shape[-2:], b.shape[-1]
-    if a.dtype not in dtypes.FLOAT or k == 1 or m * n == 1 or m * n * k <= _TINY_PRODUCT or 0 in a.shape:
+    if a.dtype not in dtypes.FLOAT or k == 1 or m * n == 1 or typical(m * n * k) <= _TINY_PRODUCT or 0 in a.shape:
         return True
     # A matrix that is computed only to meet a few vectors need never be stored.
-    return min(m, n) <= SHORT and _is_computed(a if n <= m else b)
+    return (is_short(m) or is_short(n)) and _is_computed(a if is_short(n) and not is_short(m, n - 1) else b)
 
 
 def _is_computed(x: Value) -> bool:

@@ -79,6 +79,7 @@ class Report:
         survey: Survey,
         timing: Timing | None,
         timing_wanted: bool,
+        size_notes: Sequence[str] = (),
     ) -> None:
         self.name, self.target, self.program, self.widenings = name, target, program, list(widenings)
         self.input_names = dict(zip(program.inputs, input_names))
@@ -89,7 +90,7 @@ class Report:
         self.minimum_bytes = _minimum(survey.rows)
         self._workspace_bytes = survey.workspace_bytes
         self.peak_bytes = survey.workspace_bytes + _size(program.outputs)
-        self.refusals = list(program.refusals)
+        self.refusals, self.size_notes = list(program.refusals), list(size_notes)
         self.seconds = timing.call_seconds if timing else None
         self.copy_bandwidth = timing.copy_bytes_per_second if timing else None
 
@@ -178,6 +179,7 @@ class Report:
         sections = [
             Section("Not fused", [(text, None) for text in refusals]),
             Section("Widened to float64", widened),
+            Section("Symbolic sizes", [(note, None) for note in self.size_notes]),
             Section("Notes", [(note, None) for note in self._notes()]),
         ]
         return [section for section in sections if section.items]

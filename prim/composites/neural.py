@@ -13,6 +13,7 @@ from cinn.prim.elementwise import cast, select
 from cinn.prim.ir import Value
 from cinn.prim.layout import Axes
 from cinn.prim.reductions import reduce
+from cinn.prim.sizes import is_empty
 
 
 @composite
@@ -56,7 +57,7 @@ def _average(x: Value, axes: Axes) -> Value:
 
 def _below_peak(x: Value, axes: Axes) -> Value:
     wide = widen(x)
-    return wide if 0 in x.shape else wide - spread(reduce("maximum", wide, axes), x, axes)
+    return wide if is_empty(x.shape) else wide - spread(reduce("maximum", wide, axes), x, axes)
 
 
 @composite

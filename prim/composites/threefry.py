@@ -32,7 +32,7 @@ def _hashed(key: Value, x: Value, y: Value) -> tuple[Value, Value]:
 def _hashed_positions(key: Value, shape: Shape) -> tuple[Value, Value]:
     size = product(shape)
     position = layout.reshape(iota((size,)), shape)
-    high = full(shape, 0, dtypes.int64) if isinstance(size, int) and size <= 2**32 else position >> 32
+    high = full(shape, 0, dtypes.int64) if type(size) is int and size <= 2**32 else position >> 32
     return _hashed(key, cast(high, dtypes.uint32), cast(position, dtypes.uint32))
 
 

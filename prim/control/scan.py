@@ -21,6 +21,7 @@ from cinn.prim.graph import Graph, ancestors
 from cinn.prim.ir import ArrayType, Dim, Tangent, Value
 from cinn.prim.layout import BROADCAST, all_batched, broadcast, move_axis, reshape
 from cinn.prim.reductions import MATMUL, matmul, matrix_transpose
+from cinn.prim.sizes import is_certainly
 
 Step = Callable[[list[Value], list[Value]], Sequence[Value]]
 _MOST_TERMS = 32  # of a sum that is looked into
@@ -151,7 +152,7 @@ class _Sum:
 
 def _is_thin(a: Value, b: Value) -> bool:
     sizes = a.size, b.size, a.shape[0] * b.shape[1]
-    return all(isinstance(size, int) for size in sizes) and sizes[2] >= max(256, (sizes[0] + sizes[1]) // 2)
+    return all(type(size) is int for size in sizes) and sizes[2] >= max(256, (sizes[0] + sizes[1]) // 2)
 
 
 def _only_row(x: Value) -> Value | None:
@@ -189,7 +190,7 @@ def scan(step: Step, init: Sequence[Value], xs: Sequence[Value], length: Dim, re
     count, scanned = len(init), len(xs)
     types = [*(x.type for x in init), *(ArrayType(x.shape[1:], x.dtype) for x in xs)]
     body, captured = closed(lambda *v: step(list(v[:count]), spread(v[count:], varies, map(_only_row, alike))), types)
-    if length == 0:
+    if is_certainly(length, 0):
         return SCAN.bind(*init, *xs, *captured, body=body, length=0, reverse=reverse, carries=count, scanned=scanned)
     changes = [x is not y for x, y in zip(body.inputs[:count], body.outputs)]
     constant = spread(pick(init, negated(changes)), negated(changes))

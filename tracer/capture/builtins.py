@@ -13,6 +13,7 @@ import numpy as np
 
 from cinn.prim import dtypes
 from cinn.prim.errors import DTypeError
+from cinn.prim.sizes import Size, applied, at_least_zero, is_symbolic, least
 from cinn.tracer.frames import current_frame, is_known
 from cinn.tracer.locations import user_location
 from cinn.tracer.masks import Selection
@@ -33,7 +34,7 @@ def apparent_type(x: Any) -> type:
         return x.weak.python_type if x.weak else x.dtype.type if x.scalar else _array_class()
     if type(x) is Selection:
         return _array_class()
-    return x.__class__ if hasattr(type(x), "stands_for_node") else type(x)
+    return x.__class__ if type(x) is Size or hasattr(type(x), "stands_for_node") else type(x)
 
 
 def _isinstance(x: Any, classes: Any) -> bool:
@@ -47,6 +48,8 @@ def _hasattr(x: Any, name: str) -> bool:
 
 
 def _len(x: Any) -> Any:
+    if type(x) is Tracer and x.shape:
+        return x.shape[0]
     return x.count() if type(x) is Selection and x.axis == 0 and not is_known(x.mask) else len(x)
 
 
@@ -76,6 +79,8 @@ class _Class:
 
 def _converter(cls: type) -> _Class:
     def call(*args: Any) -> Any:
+        if len(args) == 1 and type(args[0]) is Size and cls is not complex:
+            return args[0] if isinstance(args[0], cls) else applied(cls.__name__, args[0])
         if not any(type(x) is Tracer for x in args):
             return NotImplemented
         if (result := in_python(cls, *args)) is not NotImplemented:
@@ -100,6 +105,8 @@ def _extreme(python: Callable[..., Any], beats: Callable[..., Any]) -> Callable[
         if kwargs or not args:
             return python(*args, **kwargs)
         items = list(args[0]) if len(args) == 1 else list(args)
+        if len(items) == 2 and is_symbolic(*items) and all(x.__class__ is int for x in items):
+            return least(*items) if python is min else items[0] + at_least_zero(items[1] - items[0])
         scalars = all(is_number(x) or isinstance(x, np.number) or (type(x) is Tracer and not x.shape) for x in items)
         if len(items) < 2 or not scalars or not any(type(x) is Tracer for x in items):
             return python(items)

@@ -13,6 +13,7 @@ import numpy as np
 
 from cinn.prim.errors import DTypeError, UnsupportedError
 from cinn.prim.ir import ArrayType, Value
+from cinn.prim.sizes import Size, is_symbolic
 from cinn.tracer import pytrees
 from cinn.tracer.capture import builtins, libraries, objects
 from cinn.tracer.capture.functions import FunctionCopier, Globals, UserModule
@@ -96,7 +97,7 @@ class Reader:
         kind, script = type(thing), self.script
         if kind is np.ndarray:
             return self._array(thing, source, about, role)
-        if kind in (Tracer, Selection, UserClass, libraries.Library, UserModule) or issubclass(kind, Proxy):
+        if kind in (Tracer, Size, Selection, UserClass, libraries.Library, UserModule) or issubclass(kind, Proxy):
             return thing
         if isinstance(thing, tuple | list | dict | collections.deque):
             return self._container(thing, source, about, role)
@@ -199,10 +200,13 @@ class Reader:
 
         knowable = self.trace.once or role is not Role.ARGUMENT or isinstance(array, np.integer | np.bool_)
         expression = f"{script.pin(np.asarray)}({name})" if scalar else name
-        value = self.trace.add_input(ArrayType(array.shape, dtype), about, expression, reveal if knowable else None)
+        dynamic = self.trace.dynamic
+        shape = dynamic.shape(array.shape, name, about) if dynamic and dynamic.axes else array.shape
+        value = self.trace.add_input(ArrayType(shape, dtype), about, expression, reveal if knowable else None)
         tracer = Tracer(value, scalar, self.trace.root)
         if not array.flags.c_contiguous:
-            tracer.storage.strides = tuple(stride // array.itemsize for stride in array.strides)
+            if not is_symbolic(*shape):
+                tracer.storage.strides = tuple(stride // array.itemsize for stride in array.strides)
             tracer.permuted = array.ndim > 1
         tracer.readonly = not getattr(array.flags, "writeable", True)
         self.arrays.append(ArrayRead(array, name, about, tracer, value))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,9 @@ from cinn.prim.control import while_loop as whiles
 from cinn.prim.errors import CinnError, DTypeError, ShapeError
 from cinn.prim.ir import ArrayType, Value
 from cinn.prim.layout import concatenate, reshape, slice_axis
+from cinn.prim.sizes import at_least_zero, is_symbolic
 from cinn.tracer import pytrees, transforms
+from cinn.tracer.axes import as_integer
 from cinn.tracer.control.agreement import Side, agreed, as_leaves, converted, leaf_names, same_structure
 from cinn.tracer.control.custom import derivatives_ahead
 from cinn.tracer.frames import active_frame, is_known
@@ -70,7 +71,7 @@ def _count(given: Any, what: str) -> int:
         raise DTypeError(f"{what} must be an integer, not {number!r}.")
     if number < 0:
         raise ShapeError(f"{what} cannot be {number}.")
-    return operator.index(number)
+    return as_integer(number, what)
 
 
 def _scanned(kind: str, xs: Any, length: Any) -> tuple[list[Value], pytrees.TreeDef, int]:
@@ -140,8 +141,9 @@ def fori_loop(lower: Any, upper: Any, function: Function, init: Any) -> Any:
         return state[0] + 1, inner(*state)
 
     # A new count should not cost a new trace, unless a derivative may need a loop of a fixed length.
-    if all(is_known(x, guard=derivatives_ahead() > 0) for x in limits):
-        length = max(int(static(upper)) - int(static(lower)), 0)
+    pairs = zip((lower, upper), limits)
+    if all(is_symbolic(given) or is_known(x, guard=derivatives_ahead() > 0) for given, x in pairs):
+        length = at_least_zero(as_integer(static(upper), "A limit") - as_integer(static(lower), "A limit"))
         return scan(lambda state, _: (step(state), None), (first, init), None, length, False, "fori_loop")[0][1]
     return while_loop(lambda state: state[0] < upper, step, (first, init), None, "fori_loop")[1]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from cinn.prim.dtypes import DType
 from cinn.prim.elementwise import cast
 from cinn.prim.errors import DTypeError, ShapeError
 from cinn.prim.ir import Value
+from cinn.prim.sizes import at_least_zero, is_symbolic
 from cinn.tracer import promotion
 from cinn.tracer.axes import as_shape
 from cinn.tracer.methods import weakened
@@ -28,7 +30,7 @@ def in_order(value: Value, order: str | None, like: Any = None) -> Tracer:
     if value.ndim > 1 and order != "C":
         tracer.permuted = order == "F" or (type(like) is Tracer and like.permuted)
         if order == "F":
-            tracer.storage.strides = tuple(int(np.prod(value.shape[:axis])) for axis in range(value.ndim))
+            tracer.storage.strides = tuple(math.prod(value.shape[:axis]) for axis in range(value.ndim))
     return tracer
 
 
@@ -123,6 +125,9 @@ def arange(start: Any = None, stop: Any = None, step: Any = None, dtype: DType |
     if stop is None:
         start, stop = 0, start
     bounds = [0 if start is None else start, stop, 1 if step is None else step]
+    if is_symbolic(*bounds[:2]) and all(isinstance(bound, int) for bound in bounds) and (pace := int(bounds[2])):
+        count = (at_least_zero(bounds[1] - bounds[0] if pace > 0 else bounds[0] - bounds[1]) - 1) // abs(pace) + 1
+        return convert(constants.iota((count,)) * pace + bounds[0], dtype)
     if not all(type(bound) is int for bound in bounds) or not bounds[2] or dtype not in {None, *dtypes.INTEGER}:
         return as_value(np.arange(*bounds, dtype=dtype))
     positions = constants.iota((len(range(*bounds)),)) * bounds[2]

@@ -20,6 +20,7 @@ from cinn.prim.errors import DTypeError, ShapeError
 from cinn.prim.indexing import gather, scatter
 from cinn.prim.ir import Value
 from cinn.prim.reductions import kept_axes, matmul, reduce
+from cinn.prim.sizes import structural
 from cinn.tracer.axes import as_axes
 from cinn.tracer.operands import as_value, static
 from cinn.tracer.promotion import can_cast, promote, result_type
@@ -78,7 +79,7 @@ def _order(terms: Sequence[_Term], output: Labels, sizes: dict[Hashable, Any]) -
     letters = dict(zip(sizes, _LETTERS))
     *inputs, result = ("".join(letters[label] for label in labels) for labels in (*(t.labels for t in terms), output))
     # A symbolic size counts as a large one.
-    models = [np.broadcast_to(False, [n if isinstance(n, int) else 128 for n in term.x.shape]) for term in terms]
+    models = [np.broadcast_to(False, [n if type(n) is int else 128 for n in term.x.shape]) for term in terms]
     search: Any = ("optimal" if len(terms) < 6 else "greedy", 2**62)
     return np.einsum_path(f"{','.join(inputs)}->{result}", *models, optimize=search)[0][1:]
 
@@ -93,6 +94,7 @@ def _without_repeats(term: _Term) -> _Term:
     return term
 
 
+@structural
 def contract(arrays: Sequence[Value], labels: Sequence[Labels], output: Labels) -> Value:
     """The sum of products of arrays of one dtype. An axis of size 1 broadcasts against others with its label."""
     if arrays[0].dtype == dtypes.bool_:

@@ -20,6 +20,7 @@ from cinn.prim.indexing import gather, scatter, winners_only
 from cinn.prim.ir import Dim, Shape, Value
 from cinn.prim.ranges import value_range
 from cinn.prim.reductions import reduce
+from cinn.prim.sizes import is_empty, is_symbolic, structural
 from cinn.tracer.axes import as_axis
 from cinn.tracer.frames import active_frame, concrete, is_known
 from cinn.tracer.operands import as_value
@@ -42,10 +43,16 @@ def as_mode(mode: Any) -> str:
 
 def _range_of(index: Value, size: Dim) -> tuple[int, int]:
     low, high = value_range(index)
-    if not (isinstance(size, int) and 0 <= low <= high < size) and is_known(index, guard=False):
+    if not (type(size) is int and 0 <= low <= high < size) and is_known(index, guard=False):
         array = concrete(index, "An index")
         return int(array.min()), int(array.max())
     return low, high
+
+
+@structural
+def _is_axis_of(size: Dim, shape: Shape) -> bool:
+    """If so, there is no index to be out of bounds whenever `size` is 0."""
+    return size in shape
 
 
 def positions(index: Value, size: Dim, axis: int, mode: str = "raise", from_end: bool = True) -> Value:
@@ -53,9 +60,9 @@ def positions(index: Value, size: Dim, axis: int, mode: str = "raise", from_end:
     if index.dtype not in dtypes.BITS:
         raise IndexingError(f"An index must hold integers, not {index.dtype}.")
     index = cast(index, dtypes.int64)
-    if 0 in index.shape:
+    if is_empty(index.shape):
         return index
-    if size == 0 and mode != "fill":
+    if mode != "fill" and not _is_axis_of(size, index.shape) and size == 0 and 0 not in index.shape:
         raise IndexingError(f"Any index is out of bounds for axis {axis} with size 0.")
     low, high = _range_of(index, size)
     outside = high >= size or low < (-size if from_end else 0)
@@ -113,7 +120,7 @@ class Places:
         self.at = advanced[0][1] if adjacent else 0
         self.shape = (*self.rest[: self.at], *self.index_shape, *self.rest[self.at :])
         self.axes = tuple(arrays)
-        if 0 in self.index_shape:
+        if is_empty(self.index_shape):
             self.given = [full(self.index_shape, 0, dtypes.int64)] * len(arrays)
         else:
             self.given = [positions(index, shape[axis], axis, mode, from_end) for axis, index in arrays.items()]
@@ -132,7 +139,7 @@ class Places:
         return functools.reduce(e.and_, tests, full(self.index_shape, True, dtypes.bool_))
 
     def read(self, x: Value, fill: Operand | None = None) -> Value:
-        if 0 in self.shape:
+        if is_empty(self.shape):
             return full(self.shape, 0, x.dtype)
         filler = convert(_usual_fill(x.dtype) if fill is None else fill, x.dtype) if self.mode == "fill" else None
         if filler is not None and 0 in x.shape:
@@ -146,10 +153,11 @@ class Places:
             picked = select(inside, picked, filler)
         return layout.transpose(picked, self._order)
 
+    @structural
     def write(self, x: Value, update: Value, op: str | None = None, distinct: bool = False) -> Value:
         """`x` with `update` written or combined into it. Of several writes to one element the last wins."""
         update, order = fitted(update, self.shape), self._order
-        if 0 in self.shape or 0 in x.shape:
+        if is_empty(self.shape) or is_empty(x.shape):
             return x
         repeats = op is None and not distinct and uniform_value(update) is None
         indices = self._last_of_each() if repeats else self.indices
@@ -198,6 +206,8 @@ class Places:
 
 
 def _as_index(number: int) -> Value:
+    if is_symbolic(number):
+        return full((), number, dtypes.int64)
     if not -(2**63) <= number < 2**63:
         raise IndexingError(f"Index {number} is out of bounds.")
     return full((), number, dtypes.int64)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from cinn.prim import layout
-from cinn.prim.algebra import Expr, Symbol, product, substitute
+from cinn.prim.algebra import product
 from cinn.prim.composites import statistics
 from cinn.prim.dtypes import DType
 from cinn.prim.errors import DTypeError, ShapeError, UnsupportedError
 from cinn.prim.ir import Dim, Shape, Value
+from cinn.prim.sizes import divides, is_certainly
 from cinn.tracer.axes import as_axes, as_axis, as_integer, as_shape
 from cinn.tracer.promotion import Operand, can_cast, convert, promote
 from cinn.tracer.subscripts import slice_window
@@ -28,10 +29,7 @@ def _completed(x: Value, shape: Shape) -> Shape:
         return shape
     rest: Dim = product(size for axis, size in enumerate(shape) if axis not in open_)
     total = x.size
-    if isinstance(rest, Expr):  # The symbols that both have cancel; the reshape itself checks the outcome.
-        ones: dict[Symbol, Any] = dict.fromkeys(rest.symbols, 1)
-        total, rest = substitute(total, ones), substitute(rest, ones)
-    if len(open_) > 1 or rest == 0 or total % rest != 0:
+    if len(open_) > 1 or not divides(rest, total):
         raise ShapeError(f"Cannot reshape {x.type} to shape {shape}.")
     return layout.with_size(shape, open_[0], total // rest)
 
@@ -163,7 +161,7 @@ for _rank in (1, 2, 3):
 @function("flip", view=True)
 def flip(m: Value, axis: Any = None) -> Value:
     axes = as_axes(axis, m.ndim)
-    starts = [size - 1 if n in axes and size != 0 else 0 for n, size in enumerate(m.shape)]
+    starts = [size - 1 if n in axes and not is_certainly(size, 0) else 0 for n, size in enumerate(m.shape)]
     return layout.slice_(m, starts, m.shape, [-1 if n in axes else 1 for n in range(m.ndim)])
 
 

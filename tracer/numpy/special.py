@@ -213,7 +213,7 @@ def logsumexp(
     for kept in [cast(y, dtypes.bool_) for y in (*weights, where) if y is not None]:
         x = select(kept, x, -math.inf)
     axes, size = reduced_axes(x, axis), e.stop_gradient(cast(x, dtypes.real_part(x.dtype)))
-    peak = reduction("maximum", size, axes, initial=-math.inf if 0 in x.shape else None)
+    peak = reduction("maximum", size, axes, initial=-math.inf if any(x.shape[n] == 0 for n in axes) else None)
     peak = cast(select(e.abs_(peak) < math.inf, peak, 0), x.dtype)
     terms = e.exp(x - spread(peak, x, axes))
     total = reduction("add", terms * weights[0] if weights else terms, axes)
