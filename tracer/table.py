@@ -168,13 +168,18 @@ class Function:
             **{key: converted(key if key in converters else "**", x) for key, x in kwargs.items()},
         )
         if self.view:
-            return as_views(result, parents, self.view == "contiguous")
+            views = as_views(result, parents, self.view == "contiguous")
+            keeps_scalar = self.__name__ in _SCALAR_METHODS and all(x.scalar for x in parents.values())
+            return _as_scalars(views) if keeps_scalar or self.name in _BY_INDEXING else views
         if out is not None:
             return store_result(self.name, out, as_value(result), "unsafe" if "dtype" in converters else "same_kind")
         permuted = self.name.startswith(_IN_ANY_ORDER) or (self.name not in _IN_C_ORDER and _any_permuted(args))
         return wrap(result, not self.new, permuted)
 
 
+# Where these give rank 0, NumPy gives a scalar, which shares no memory: always, or if the argument is one.
+_BY_INDEXING = {"flip", "unstack"}
+_SCALAR_METHODS = {"reshape", "transpose", "permute_dims", "squeeze", "real", "imag"}
 _NOT_GIVEN = np._NoValue
 # In NumPy, the results of other functions are in C order if their arguments are.
 _IN_C_ORDER = {"matmul", "dot"}
@@ -189,6 +194,12 @@ def _converter(annotation: str, need: str) -> Callable[[Any], Any]:
 
 def _any_permuted(args: Sequence[Any]) -> bool:
     return True in [x.permuted if type(x) is Tracer else type(x) in (list, tuple) and _any_permuted(x) for x in args]
+
+
+def _as_scalars(views: Any) -> Any:
+    if isinstance(views, tuple | list):
+        return type(views)(map(_as_scalars, views))
+    return views[()] if type(views) is Tracer and not views.shape and not views.scalar else views
 
 
 def as_views(result: Any, parents: dict[Value, Tracer], if_contiguous: bool = False) -> Any:

@@ -28,7 +28,8 @@ _SHORTEST_TILED_AXIS = 8
 
 def schedule(kernel: Kernel, scope: Scope, choice: Choice) -> Geometry:
     roots = [root for stage in kernel.stages for root in stage.roots]
-    scope.compute(roots)
+    if kernel.row_count > 1:  # At a lone point, idle threads must not read what the busy one may update in place.
+        scope.compute(roots)
     loads = direct_loads(scope.child(dict.fromkeys(kernel.rows, 0)).missing(roots))
     axis, crossing = _crossing(kernel, [*loads, *kernel.stores])
     if axis is not None:

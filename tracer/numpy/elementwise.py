@@ -214,7 +214,7 @@ def clip(
     return arithmetic.clip(*promote(a, low, high))
 
 
-@function("where")
+@function("where", new=True)
 def where(
     condition: Value,
     x: Operand | None = None,

@@ -215,7 +215,7 @@ def rollaxis(a: Value, axis: int, start: int = 0) -> Value:
     return layout.move_axis(a, axis, start - (axis < start))
 
 
-@function("roll")
+@function("roll", new=True)
 def roll(a: Value, shift: Value, axis: Any = None) -> Value:
     if axis is None:
         return layout.reshape(roll(ravel(a), shift, 0), a.shape)

@@ -35,7 +35,7 @@ def matmul(x1: Value, x2: Value, out: None = None, *, dtype: DType | None = None
     return layout.reshape(result, (*batch, *x1.shape[-2:-1], *(x2.shape[-1:] if x2.ndim > 1 else ())))
 
 
-@function("tensordot", "linalg.tensordot")
+@function("tensordot", "linalg.tensordot", new=True)
 def tensordot(a: Value, b: Value, axes: Any = 2) -> Value:
     if not isinstance(axes, tuple | list):
         count = as_integer(axes, "`axes`")

@@ -39,7 +39,7 @@ def _mask(where: Value, a: Value) -> Value:
 
 
 def _from_zero(total: Value, a: Value) -> Value:
-    """A sum starts from 0.0, so it is never -0.0. A sum of one term is compiled as that term, and needs the addition."""
+    """A sum starts from 0.0 and is never -0.0. One with a single term compiles to that term, so it needs this."""
     return total + 0 if a.dtype in dtypes.INEXACT and total.size == a.size else total
 
 

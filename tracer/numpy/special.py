@@ -192,7 +192,7 @@ def _factorial_in_double(n: Value, exact: bool = False) -> Value:
     return factorial(cast(floats(n)[0], dtypes.float64), exact)
 
 
-@function("i0")
+@function("i0", new=True)
 def i0(x: Value) -> Value:
     return cast(bessel_i(*floats(x), order=0, scaled=False), inexact(x).dtype)
 
