@@ -7,7 +7,7 @@ READY := $(VENV)/.installed
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 EXTRAS := dev$(if $(GPU),$(shell echo ,cuda13))
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint fuzz bench gpu-check
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -19,6 +19,11 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+fuzz: $(READY)
+	$(BIN)/python -m tests.fuzz evaluator cpu --count 20000
+	$(BIN)/python -m tests.fuzz cpu cuda-sim --count 1000 --batch 8
+	$(BIN)/python -m tests.fuzz cpu cuda-sim --count 1000 --batch 8 --derivatives
 
 bench: $(READY)
 	$(BIN)/python -m bench --target $(if $(GPU),cuda,cpu)

@@ -1,0 +1,84 @@
+"""Random programs agree with NumPy and JAX, and stop agreeing when a bug is planted. `make fuzz` runs many more."""
+
+import random
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from cinn.lowering import scalars
+from cinn.prim import elementwise
+from cinn.tracer import subscripts
+from tests.fuzz import checks
+from tests.fuzz.generator import generate, programs
+
+
+def assert_passes(check, batch, targets):
+    error = checks.failure(check, batch, targets)
+    assume(not checks.is_refusal(error))
+    for program in batch if error else ():
+        if checks.failure(check, [program], targets):
+            program, error = checks.minimised(check, program, targets)
+            raise AssertionError(repr(program)) from error
+    assert error is None, batch
+
+
+@settings(max_examples=300)
+@given(programs())
+def test_the_evaluator_agrees_with_numpy(program):
+    assert_passes(checks.check_values, [program], ["evaluator"])
+
+
+def test_compiled_programs_agree_with_numpy(target):
+    @settings(max_examples=100 if target == "cpu" else 10)
+    @given(st.lists(programs(), min_size=1, max_size=1) if target == "cpu" else st.tuples(*[programs()] * 4))
+    def check(batch):
+        assert_passes(checks.check_values, list(batch), [target])
+
+    check()
+
+
+def test_first_and_second_derivatives_agree_with_jax(target):
+    @settings(max_examples=8 if target == "cpu" else 2)
+    @given(st.tuples(programs(smooth=True), programs(smooth=True)))
+    def check(batch):
+        assert_passes(checks.check_derivatives, list(batch), [target])
+
+    check()
+
+
+def assert_found(word, check, target, smooth=False):
+    """Among the first programs that hold `word`, one gives a wrong value."""
+    candidates = (program for n in range(1000, 1600) if word in (program := generate(random.Random(n), smooth)).source)
+    assert any(isinstance(checks.failure(check, [program], [target]), AssertionError) for program in candidates)
+
+
+def test_a_bug_in_fusion_is_found(monkeypatch):
+    """The border between fused parts is taken to be always on one side."""
+    within = scalars.Builder.within
+    monkeypatch.setattr(scalars.Builder, "within", lambda b, at: within(b, at._replace(extent=at.extent + 1)))
+    assert_found("np.pad", checks.check_values, "cpu")
+
+
+def test_a_bug_in_indexing_is_found(monkeypatch):
+    """A slice that runs backwards by more than one starts one element late."""
+    window = subscripts.slice_window
+
+    def late(item, size):
+        start, length, step = window(item, size)
+        return start - (step < -1 and start + (length - 1) * step > 0), length, step
+
+    monkeypatch.setattr(subscripts, "slice_window", late)
+    monkeypatch.setattr(subscripts, "_index_map", subscripts._index_map.__wrapped__)  # No cache may keep the bug.
+    assert_found(":-2,", checks.check_values, "evaluator")
+
+
+def test_a_bug_in_a_second_derivative_is_found(monkeypatch):
+    """The slope of tanh is right, but is taken for a constant."""
+    monkeypatch.setattr(elementwise.tanh, "partials", [lambda t, x, y: t * elementwise.stop_gradient(1 - y * y)])
+    assert_found("np.tanh", checks.check_derivatives, "cpu", smooth=True)
+
+
+@pytest.mark.parametrize("smooth", [False, True])
+def test_a_program_depends_on_its_seed_alone(smooth):
+    assert repr(generate(random.Random(7), smooth)) == repr(generate(random.Random(7), smooth))
