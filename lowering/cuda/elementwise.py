@@ -20,6 +20,7 @@ from cinn.lowering.cuda.scope import Scope
 from cinn.lowering.cuda.sweep import Tiling, best_width, direct_loads, packed, streams, sweep, words
 from cinn.lowering.kernel import Kernel, Load, Placeholder, Range, Scalar, Scatter, Store, points
 from cinn.prim.algebra import Symbol, stride, unflatten
+from cinn.prim.sizes import always_divides
 
 _TILE = WARP
 _TILE_BYTES = 40 * 1024  # A block may declare 48 KB.
@@ -53,8 +54,8 @@ def schedule(kernel: Kernel, scope: Scope, choice: Choice) -> Geometry:
         steps,
         width,
         definitions=[("pack", packs * width, pack)],
-        guard=[f"pack < {packs}" if packs % per_block else None],
-        lanes=f"minimum<Index>({size} - pack * {width}, {width})" if size % width else None,
+        guard=[None if always_divides(per_block, packs) else f"pack < {packs}"],
+        lanes=None if always_divides(width, size) else f"minimum<Index>({size} - pack * {width}, {width})",
     )
     sweep(scope, tiling, roots, kernel.stores)
     return Geometry("elementwise", ceil_div(packs, per_block), threads)

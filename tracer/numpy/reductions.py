@@ -17,6 +17,7 @@ from cinn.prim.errors import ShapeError, UnsupportedError
 from cinn.prim.indexing import gather
 from cinn.prim.ir import ELEMENTWISE, Value
 from cinn.prim.reductions import arg_reduce, identity, reduce
+from cinn.prim.sizes import is_certainly, is_symbolic
 from cinn.tracer.axes import as_axes, as_axis
 from cinn.tracer.promotion import Operand, convert, inexact, promote
 from cinn.tracer.table import function
@@ -40,7 +41,8 @@ def _mask(where: Value, a: Value) -> Value:
 
 def _from_zero(total: Value, a: Value) -> Value:
     """A sum starts from 0.0 and is never -0.0. One with a single term compiles to that term, so it needs this."""
-    return total + 0 if a.dtype in dtypes.INEXACT and total.size == a.size else total
+    may_have_one_term = is_symbolic(a.size) or total.size == a.size
+    return total + 0 if a.dtype in dtypes.INEXACT and may_have_one_term else total
 
 
 def _complex_ranks(op: str, z: Value, axis: int) -> Value:
@@ -64,7 +66,9 @@ def reduction(
 ) -> Value:
     """Reduces with the elementwise primitive `op`, in the dtype of `a`."""
     axes = reduced_axes(a, axis)
-    empty = any(a.shape[n] == 0 for n in axes)
+    # Only an extreme that has `initial` needs to know; other reductions find out when the size is given.
+    asks = initial is not None and op in ("maximum", "minimum")
+    empty = any(a.shape[n] == 0 if asks else is_certainly(a.shape[n], 0) for n in axes)
     if op in ("maximum", "minimum"):
         if a.dtype in dtypes.COMPLEX:
             if initial is not None or where is not None:
