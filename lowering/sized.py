@@ -29,6 +29,7 @@ from cinn.prim.sizes import Size, Sizes, evaluate
 from cinn.prim.specialise import Substitution, specialise
 
 MOST_SIZES = 512  # whose plans are kept
+_MOST_CONSTANT_BYTES = 256 << 20  # On a device, each plan has its own copy of the constants.
 MOST_TEMPLATES = 128
 _RANGE_RATIO = 4  # Heuristics see the sizes 2, 8, 32 and so on, each of which stands for those up to the next.
 
@@ -187,14 +188,16 @@ class SizedExecutable:
         with self._lock, self._pause():
             known = next((template for template, _ in self._templates if template.serves(values)), None)
             template = known or made or make_template(self._graph, values, self._target)
-            executable: Any = self._target.compile(template.instance(values))
+            program = template.instance(values)
+            executable: Any = self._target.compile(program)
             self.kernels_compiled += executable.kernels_compiled
             if template.donations:
                 executable = Donating(executable, template.donations)
             if not known:
                 self._templates = [(template, executable), *self._templates][:MOST_TEMPLATES]
             self._executables[tuple(key)] = executable
-            if len(self._executables) > MOST_SIZES:
+            constants = sum(x.nbytes for each in program.programs for x in each.buffers if x.role == "constant")
+            while len(self._executables) > min(MOST_SIZES, 8 + _MOST_CONSTANT_BYTES // (constants + 1)):
                 self._executables.popitem(last=False)
         return executable
 

@@ -17,20 +17,20 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from types import CodeType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from cinn.prim.errors import UnsupportedError
+from cinn.prim.polynomials import Terms, added, exact_quotient, multiplied, term_order, written
 
 F = TypeVar("F", bound=Callable[..., Any])
-# A polynomial: the coefficient of each product of atoms. An atom is the text of a name, a quotient or a maximum.
-Terms: TypeAlias = dict[tuple[str, ...], int]
 
 FUNCTIONS = {"max": max, "abs": abs, "float": float, "int": int, "round": round, "ceil": math.ceil, "floor": math.floor}
 MARKED = re.compile("«([^»]*)»")  # A size as lowering prints it, which is how it is found again in generated code.
 _GLOBALS = {"__builtins__": {}, **FUNCTIONS, "inf": math.inf, "nan": math.nan}
 _LONGEST_FORMULA = 2000
+_PERIOD = math.lcm(2**16, *range(1, 14))  # A step that keeps the usual conditions on remainders true.
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, "==": operator.eq}
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "**": operator.pow}
 _ARITHMETIC |= {"//": operator.floordiv, "%": operator.mod}
@@ -95,7 +95,7 @@ class Sizes:
         self.require(condition)
         for name in self.values.keys() & _compiled(condition).co_names:
             self.equated.add(name)
-            others = (self.values[name] + step for step in (-1, 1, 5040))
+            others = (self.values[name] + step for step in (-1, 1, _PERIOD))
             if may_pin and not any(_is_true(condition, self.values | {name: n}) for n in others if n >= 0):
                 self.pinned.add(name)
 
@@ -318,52 +318,17 @@ def _is_evident(a: Any, b: Any, strict: bool) -> bool:
     left, right = _terms(a), _terms(b)
     if left is None or right is None:
         return False
-    gap, unsigned = _sum(_sum(right, left, -1), {(): strict}, -1), _owner(a, b).unsigned
+    gap, unsigned = added(added(right, left, -1), {(): strict}, -1), _owner(a, b).unsigned
     if not all(map(unsigned.issuperset, gap)):
         return False
     return all(n > 0 for n in gap.values()) or (() in gap and all(n < 0 for n in gap.values()))
-
-
-def _sum(a: Terms, b: Terms, scale: int = 1) -> Terms:
-    total = dict(a)
-    for atoms, n in b.items():
-        total[atoms] = total.get(atoms, 0) + n * scale
-    return {atoms: n for atoms, n in total.items() if n}
-
-
-def _product(a: Terms, b: Terms) -> Terms:
-    total: Terms = {}
-    for atoms, n in a.items():
-        total = _sum(total, {tuple(sorted(atoms + others)): m for others, m in b.items()}, n)
-    return total
-
-
-def _order(atoms: tuple[str, ...]) -> tuple[int, tuple[str, ...]]:
-    return -len(atoms), atoms
-
-
-def _exact_quotient(a: Terms, b: Terms) -> Terms | None:
-    """Long division of polynomials; None if it leaves a remainder."""
-    quotient: Terms = {}
-    leading = min(b, key=_order)
-    while a:
-        top = min(a, key=_order)
-        if a[top] % b[leading] or any(top.count(atom) < leading.count(atom) for atom in leading):
-            return None
-        rest = list(top)
-        for atom in leading:
-            rest.remove(atom)
-        step = {tuple(rest): a[top] // b[leading]}
-        quotient, a = _sum(quotient, step), _sum(a, _product(step, b), -1)
-    return quotient
 
 
 def _polynomial(sizes: Sizes, terms: Terms, value: int | None = None) -> Any:
     """An int if it is constant. Equal polynomials have the same text."""
     if not any(terms):
         return terms.get((), 0)
-    parts = ("*".join(([str(terms[x])] if terms[x] != 1 or not x else []) + list(x)) for x in sorted(terms, key=_order))
-    text = " + ".join(parts).replace("+ -", "- ").replace("- 1*", "- ")
+    text = written(terms)
     result = Size(sizes, text, evaluate(text, sizes.values) if value is None else value, terms)
     return result if len(text) < _LONGEST_FORMULA else result.reveal()
 
@@ -381,23 +346,23 @@ def _opaque(sizes: Sizes, text: str, value: Any, unsigned: bool = False) -> Any:
 def _apply(symbol: str, a: Any, b: Any) -> Any:
     sizes, left, right = _owner(a, b), _terms(a), _terms(b)
     whole = left is not None and right is not None
-    if whole and symbol in ("//", "%") and right and (exact := _exact_quotient(left, right)) is not None:  # type: ignore[arg-type]
+    if whole and symbol in ("//", "%") and right and (exact := exact_quotient(left, right)) is not None:  # type: ignore[arg-type]
         return _polynomial(sizes, exact) if symbol == "//" else 0
     value = _ARITHMETIC[symbol](_value(a), _value(b))
     if left is not None and right is not None:
         if symbol in ("+", "-"):
-            return _polynomial(sizes, _sum(left, right, 1 if symbol == "+" else -1), value)
+            return _polynomial(sizes, added(left, right, 1 if symbol == "+" else -1), value)
         if symbol == "*":
-            return _polynomial(sizes, _product(left, right), value)
+            return _polynomial(sizes, multiplied(left, right), value)
         if symbol == "%":
             return a - a // b * b
         if symbol == "//" and type(b) is int and b > 0:
             carried = {atoms: n // b for atoms, n in left.items() if not n % b or not atoms}
-            rest = _sum(left, carried, -b)
+            rest = added(left, carried, -b)
             common = math.gcd(b, *rest.values())
             if (carried and any(carried.values())) or common > 1:
                 reduced = _polynomial(sizes, {atoms: n // common for atoms, n in rest.items()})
-                return _polynomial(sizes, _sum({}, carried)) + reduced // (b // common)
+                return _polynomial(sizes, added({}, carried)) + reduced // (b // common)
         if symbol == "**" and type(b) is int and 0 <= b <= 8:
             return math.prod([a] * b)
     if symbol in ("//", "/", "%") and type(b) is Size:
@@ -426,7 +391,7 @@ def at_least_zero(x: Any) -> Any:
     assert x.terms is not None
     if _is_unsigned(x) or _is_unsigned(-x):
         return x if _is_unsigned(x) else 0
-    leading = min(x.terms, key=_order)
+    leading = min(x.terms, key=term_order)
     if x.terms[leading] < 0:  # With one form for both signs, the parts of an axis add up to it.
         return at_least_zero(-x) + x
     shift, sizes = x.terms.get((), 0), x.sizes
@@ -459,7 +424,7 @@ def common_factor(a: Any, b: Any) -> Any:
     left, right = _terms(a), _terms(b)
     assert left is not None and right is not None
     for divisor, terms, other in ((a, left, right), (b, right, left)):
-        if terms and _exact_quotient(other, terms) is not None:
+        if terms and exact_quotient(other, terms) is not None:
             return abs(divisor)
     return math.gcd(*left.values(), *right.values())
 
@@ -467,7 +432,7 @@ def common_factor(a: Any, b: Any) -> Any:
 def divides(divisor: Any, x: Any) -> bool:
     """Whether `x // divisor` is exact. A symbol that both have cancels, even where it is 0."""
     left, right = _terms(x), _terms(divisor)
-    if left is not None and right and _exact_quotient(left, right) is not None:
+    if left is not None and right and exact_quotient(left, right) is not None:
         return True
     return not agree(divisor, 0) and agree(x % divisor, 0)
 

@@ -20,7 +20,7 @@ from cinn.prim.algebra import Index, Symbol, flatten, linear, stride, substitute
 from cinn.prim.constants import IOTA
 from cinn.prim.ir import Value
 from cinn.prim.reductions import kept_axes
-from cinn.prim.sizes import typical
+from cinn.prim.sizes import is_certainly, typical
 
 _MAX_UNROLLING = 16
 _LANES = 16
@@ -232,7 +232,7 @@ def _split(result: Arrangement, parts: int) -> None:
     sizes = [-(-extent // (parts * granule)) * granule for granule in ((64, 4, 1) if wide is columns[-1] else (1,))]
     size = next((size for size in sizes if (parts - 1) * size < extent), None)
     if size:
-        start, space.limit = part * size, None if size * parts == extent else extent - part * size
+        start, space.limit = part * size, None if is_certainly(size * parts - extent, 0) else extent - part * size
     else:
         size, start = sizes[-1], part * extent // parts
         space.limit = (part + 1) * extent // parts - start

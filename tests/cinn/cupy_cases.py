@@ -39,3 +39,16 @@ def test_plain_grad_and_the_library_work_on_the_device():
     x = cupy.asarray(np.array([-1.0, 2.0]))
     assert fetched(cinn.grad(lambda x: (x**2).sum() if x.max() > 0 else x.sum())(x)).tolist() == [-2, 4]
     assert fetched(cinn.nn.relu(x)).tolist() == [0, 2]
+
+
+def test_one_trace_serves_every_size_on_the_device():
+    def f(x, w):
+        y = np.tanh(x @ w)
+        return y - y.mean(axis=0), y[1:] * len(x)
+
+    compiled, w = cinn.jit(f, dynamic_axes={"x": {0: "batch"}}), np.linspace(-1, 1, 600).reshape(30, 20)
+    for n in (40, 41, 1, 40, 300, 41, 40):  # A size that comes again is replayed as a graph.
+        x = np.random.default_rng(n).standard_normal((n, 30))
+        for got, want in zip(fetched(compiled(*cinn.device_put((x, w), "cuda"))), f(x, w), strict=True):
+            np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-9, strict=True)
+    assert compiled.cache_info().misses == 1

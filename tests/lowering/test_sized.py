@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from cinn.lowering.compiler import Lowered
+from cinn.lowering.cpu.host import HOST, pretend
 from cinn.lowering.target import find_target
 from cinn.prim.errors import CinnError
 from cinn.prim.evaluator import evaluate
@@ -37,6 +38,12 @@ def check(seed, target, sizes):
 @pytest.mark.parametrize("first", range(0, 40, 10))
 def test_random_programs_on_the_cpu(first):
     assert sum(check(seed, "cpu", SIZES) for seed in range(first, first + 10)) > 50
+
+
+@pytest.mark.skipif(not HOST.can_run("avx2"), reason="it runs AVX2 code")
+def test_random_programs_without_masked_vectors():
+    with pretend(HOST.limited_to("avx2")):
+        assert sum(check(seed, "cpu", (17, 19, 24, 5, 130)) for seed in range(50, 60)) > 30
 
 
 def test_an_offset_that_is_zero_only_at_some_sizes_is_still_an_argument():
