@@ -57,9 +57,11 @@ _NAMES = {
     "cinn.prim.passes": ("decompose",),
 }
 _MODULES = (
+    "config",
     "debug",
     "distributed",
     "errors",
+    "flatten_util",
     "lax",
     "nn",
     "numpy",
@@ -70,7 +72,7 @@ _MODULES = (
     "tree",
     "tree_util",
 )
-_ONLY_IN_JAX = {"closure_convert", "config", "custom_gradient", "device_count", "devices", "experimental", "image"}
+_ONLY_IN_JAX = {"closure_convert", "custom_gradient", "device_count", "devices", "experimental", "image"}
 _ONLY_IN_JAX |= {"linear_transpose", "make_jaxpr", "named_scope", "pmap", "pure_callback", "shard_map", "sharding"}
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = ["Array", *_HOMES, *_MODULES]

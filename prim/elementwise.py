@@ -76,7 +76,9 @@ class Elementwise(Primitive):
         sources = [node for x in varying if (node := x.made_by(BROADCAST))]
         if len(sources) == len(varying) and all(node.params == sources[0].params for node in sources):
             small = sources[0].inputs[0].shape
-            operands = [node.inputs[0] if (node := x.made_by(BROADCAST)) else refilled(x, small) for x in inputs]
+            operands: list[Any] = [
+                node.inputs[0] if (node := x.made_by(BROADCAST)) else refilled(x, small) for x in inputs
+            ]
             return BROADCAST.bind(self.bind(*operands, **params), **sources[0].params)
         return None
 
@@ -133,7 +135,7 @@ class Convert(Elementwise):
             raise DTypeError(f"Cannot {self} {x.dtype} to {dtype}.")
         return ArrayType(x.shape, dtype)
 
-    def evaluate(self, x: Any, dtype: DType) -> Any:  # type: ignore[override]
+    def evaluate(self, x: Any, dtype: DType) -> Any:
         return self.function(x, dtype)
 
     def tangent(self, tangents: Sequence[Any], result: Value, x: Value, dtype: DType) -> Tangent:  # type: ignore[override]

@@ -109,7 +109,7 @@ def _join() -> World:
         if expected == 1:
             return World()
         problem = f"This process is one of several ranks, but mpi4py cannot be loaded: {error}"
-        raise TargetError(problem, advice='Install cinn with the extra that brings it: cinn[mpi].') from None
+        raise TargetError(problem, advice="Install cinn with the extra that brings it: cinn[mpi].") from None
     if not MPI.Is_initialized():
         raise TargetError("mpi4py was told not to start MPI.", advice="Call MPI.Init before using cinn.distributed.")
     rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size

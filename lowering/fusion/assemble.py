@@ -27,7 +27,7 @@ _MOST_VARIANTS = 3  # Kernels that may differ only in their numbers before those
 
 def assemble(plan: Plan) -> Program:
     order = _in_order(plan.steps)
-    launches = {step: build_launch(step, plan, {}) for step in order if isinstance(step, Nest)}
+    launches: dict[Step, Launch] = {step: build_launch(step, plan, {}) for step in order if isinstance(step, Nest)}
     launches |= _generalised(launches, plan)
     kernels: dict[str, Kernel] = {}
     for launch in launches.values():
@@ -56,7 +56,7 @@ def _generalised(launches: Mapping[Any, Launch], plan: Plan) -> dict[Any, Launch
 
 def _tables(numbers: Sequence[Literal]) -> dict[Literal, tuple[Buffer, int]]:
     """A place for each number, in one constant array per dtype."""
-    places = {}
+    places: dict[Literal, tuple[Buffer, int]] = {}
     for dtype in {number.array.dtype for number in numbers}:
         own = [number for number in numbers if number.array.dtype == dtype]
         table = Buffer("constant", (len(own),), dtype, np.array([number.array for number in own]))

@@ -234,7 +234,8 @@ class Plan:
         """Joins the kernels that need much of one value, so that it is read or computed once."""
         firsts: dict[Nest, Use] = {}
         for use in uses:
-            firsts.setdefault(use.nest, use)
+            if not use.nest.sealed:
+                firsts.setdefault(use.nest, use)
         if len(firsts) < 2:
             return uses
         earlier: dict[int, list[Use]] = defaultdict(list)
