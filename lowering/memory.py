@@ -74,7 +74,7 @@ class Workspace:
 class _Hole:
     start: int
     stop: int
-    last_users: set[int]
+    last_users: dict[int, int]  # Each step that used some of it last, and where that part ends.
 
 
 def plan_workspace(steps: Sequence[Step], elsewhere: Container[Buffer] = ()) -> Workspace:
@@ -99,7 +99,8 @@ def plan_workspace(steps: Sequence[Step], elsewhere: Container[Buffer] = ()) -> 
                 if buffer in steps[number].writes:
                     plan.after[number] |= waits
         for buffer in (b for number in wave for b in dying[number]):
-            _release(holes, _Hole(plan.offsets[buffer], plan.offsets[buffer] + _padded(buffer), set(users[buffer])))
+            stop = plan.offsets[buffer] + _padded(buffer)
+            _release(holes, _Hole(plan.offsets[buffer], stop, dict.fromkeys(users[buffer], stop)))
     return plan
 
 
@@ -115,13 +116,16 @@ def _take(plan: Workspace, holes: list[_Hole], nbytes: int) -> tuple[int, set[in
     elif holes and holes[-1].stop == plan.nbytes:
         hole = holes[-1]
     else:
-        holes.append(hole := _Hole(plan.nbytes, plan.nbytes, set()))
+        holes.append(hole := _Hole(plan.nbytes, plan.nbytes, {}))
     start = hole.start
     hole.start += nbytes
     plan.nbytes = max(plan.nbytes, hole.start)
     if hole.start >= hole.stop:
         holes.remove(hole)
-    return start, hole.last_users
+    waits = set(hole.last_users)
+    # What is left forgets the users of what was taken, or a long loop would make each step wait for all before it.
+    hole.last_users = {step: stop for step, stop in hole.last_users.items() if stop > hole.start}
+    return start, waits
 
 
 def _release(holes: list[_Hole], hole: _Hole) -> None:

@@ -7,6 +7,7 @@ import pytest
 
 import cinn
 from cinn.errors import CinnError, UnsupportedError
+from cinn.lowering.memory import plan_workspace
 from cinn.prim import limits
 
 X = np.linspace(0.5, 1.5, 8)
@@ -122,6 +123,12 @@ def gradient(x, steps):
 
 
 GROWING = [chain, normalised, stencil, element_by_element, many_results, stacked, gradient]
+
+
+def test_steps_that_reuse_memory_wait_for_few_others():
+    instructions = cinn.jit(stencil, static_argnums=1).lower(np.ones(64), 100, target="cpu").instructions
+    assert len(instructions) > 100
+    assert max(map(len, plan_workspace(instructions).after)) < 12
 
 
 def calls_to_lower(function, steps):
