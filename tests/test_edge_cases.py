@@ -60,6 +60,7 @@ EXACT = {
     "long integer literals": (lambda n: [np.where(n > 0, n, -(2**63)), n + (2**53 + 1), n == 2**53 + 1], WIDE),
     "NaN through extremes": (lambda x: [np.maximum(x, 9), np.minimum(9, x), np.clip(x, 8, 9), x.max(1)], HOLES),
     "first NaN or tie": (lambda x: [x.argmax(1), x.argmin(1), x.argmax(0)], HOLES),
+    "sign of an infinite complex number": (lambda z: [np.sign(z)], np.array([complex(2, -inf), complex(inf, nan), 0])),
     "NaN sorts last": (lambda x: [np.sort(x[1:]), np.sort(-x[1:])], ODD),
     "bounds of clip": (lambda x: [np.clip(x, 2, -1), np.clip(x, None, 1), np.clip(x, x[:, None], 3)], TENTHS),
     "wrapping": (lambda u, n: [(u + u).astype("i2"), (u - 200) // 2, n + 1 > n, abs(n) < 0], BYTES, WORDS),

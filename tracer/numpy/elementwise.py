@@ -107,7 +107,11 @@ def sign(x: Value) -> Value:
         return arithmetic.sign(x)
     modulus = absolute(x)
     divisor = select(eq(modulus, 0), 1, modulus)
-    return e.complex_(e.real(x) / divisor, e.imag(x) / divisor)
+    parts = e.real(x), e.imag(x)
+    infinite = [eq(e.abs_(part), math.inf) for part in parts]
+    alone = infinite[0] ^ infinite[1]  # One infinite part decides the direction.
+    limits = [select(flag, e.copysign(1, part), 0) for flag, part in zip(infinite, parts)]
+    return e.complex_(*(select(alone, limit, part / divisor) for limit, part in zip(limits, parts)))
 
 
 @ufunc("square")
