@@ -220,6 +220,12 @@ def _nonzero(x: Value) -> Value:
     return select(eq(x, 0), 1, x)
 
 
+def _base_slope(t: Value, x: Value, y: Value, _: Value) -> Value:
+    """`x ** 0` is constant, also at zero, where the formula would give zero times infinity."""
+    lower = y - 1 if uniform_value(y) else select(eq(x, 0) & eq(y, 0), 1, y - 1)
+    return t * (y * pow_(x, lower))
+
+
 def _lgamma_slope(t: Value, x: Value, _: Value) -> Value:
     from cinn.prim.composites.gamma import digamma  # It is built from these primitives.
 
@@ -258,7 +264,7 @@ abs_: E = E("abs", np.abs, REAL, lambda t, x, y: select(x >= 0, t, -t))
 maximum: E = E("maximum", np.maximum, REAL, *_TIES)
 minimum: E = E("minimum", np.minimum, REAL, *_TIES)
 # For integers, a negative exponent gives 0 unless the base is 1 or -1.
-pow_: E = E("pow", _pow, NUMBER, lambda t, x, y, z: t * (y * pow_(x, y - 1)),
+pow_: E = E("pow", _pow, NUMBER, _base_slope,
             lambda t, x, y, z: t * (log(_nonzero(x)) * z))
 atan2: E = E("atan2", np.arctan2, FLOAT, lambda t, x, y, z: t * (y / (x * x + y * y)),
              lambda t, x, y, z: t * (-x / (x * x + y * y)))

@@ -165,6 +165,8 @@ SLOPES = {
     "a product with a zero": (np.prod, [0, -4, 0, 0, 0]),
     "repeated indices add up": (lambda x: x[np.arange(3000) % 3 * 2], [1000, 0, 1000, 0, 1000]),
     "a polynomial at zero": (cinn.vmap(cinn.grad(cinn.grad(lambda v: v**0 + v**1 + v**2 + v**3))), [6] * 5),
+    "an array of exponents": (lambda x: x[:, None] ** np.arange(3), 1 + 2 * POINTS),
+    "an array of exponents, twice": (cinn.grad(lambda x: (x[:, None] ** np.arange(3)).sum()), [2] * 5),
     "unused parts of a stack": (
         lambda x: cinn.grad(lambda a, b: (np.stack([a, b, np.ones(5)]) ** 3).sum(), (0, 1))(x, -x)[1],
         6 * POINTS,
