@@ -11,7 +11,7 @@ import numpy as np
 import cinn
 from bench.machine import Machine
 from bench.report import Report
-from bench.timing import assert_agree, race
+from bench.timing import assert_agree, seconds
 
 ROWS, WIDTH, COUNT = 4096, 1024, 200
 _DYNAMIC = {"x": {0: "batch"}, "dy": {0: "batch"}}
@@ -50,7 +50,10 @@ def symbolic_sizes(machine: Machine, report: Report) -> None:
     args = machine.put([x, gamma, beta, dy])
     fixed = cinn.jit(_gradient(np, cinn.grad), target=machine.target)
     assert_agree(ours(*args), fixed(*args), "the largest batch")
-    times = race({"symbolic": machine.waited(ours, args), "fixed": machine.waited(fixed, args)})
+    calls = {"symbolic": machine.waited(ours, args), "fixed": machine.waited(fixed, args)}
+    # The two share their threads, so they can alternate call by call, and a slow spell hits both.
+    samples = [[seconds(call) for call in calls.values()] for _ in range(300)]
+    times = dict(zip(calls, map(min, zip(*samples))))
     ratio = times["symbolic"] / times["fixed"]
     measured = f"{ratio:.2f}× ({1e3 * times['symbolic']:.2f} ms against {1e3 * times['fixed']:.2f})"
     report.bar(f"A symbolic size at {ROWS}×{WIDTH}", "≤ 1.15× the fixed size's time", measured, ratio <= 1.15)

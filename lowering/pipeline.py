@@ -13,14 +13,11 @@ from cinn.lowering.fusion.prepare import prepare
 from cinn.lowering.program import Program
 from cinn.lowering.target import Budget
 from cinn.prim.control.cleanup import has_control, prune
-from cinn.prim.errors import UnsupportedError
 from cinn.prim.graph import Graph
 from cinn.prim.passes import decompose, simplify
 
 
 def lower(graph: Graph, budget: Budget) -> Program:
-    if not all(isinstance(size, int) for x in graph.inputs for size in x.shape):
-        raise UnsupportedError("A loop variable cannot be a size.", advice="Get symbolic sizes from `dynamic_axes`.")
     graph = simplify(decompose(graph))
     if has_control(graph):
         graph = simplify(prune(graph))

@@ -21,7 +21,7 @@ from cinn.lowering.pipeline import lower
 from cinn.lowering.program import Buffer, Launch, Pointer, Program
 from cinn.lowering.target import Executable, Target
 from cinn.prim import dtypes
-from cinn.prim.algebra import Expr, Product, Quotient, Remainder, Symbol, linear, product
+from cinn.prim.algebra import Expr, Quotient, Remainder, Symbol, linear
 from cinn.prim.errors import DTypeError, ShapeError
 from cinn.prim.graph import Graph
 from cinn.prim.locks import Lock
@@ -127,8 +127,6 @@ class _Instance(Substitution):
         if isinstance(index, Quotient | Remainder):
             operand, divisor = self(index.operand), self(index.divisor)
             return operand // divisor if isinstance(index, Quotient) else operand % divisor
-        if isinstance(index, Product):
-            return product(map(self, index.factors))
         return linear([*((self(atom), self(n)) for atom, n in index.terms), (self(index.constant), 1)])
 
 

@@ -1,4 +1,4 @@
-"""The integer algebra shared by shapes and kernel indices.
+"""The integer algebra of kernel indices. A symbolic size (see `sizes`) may stand wherever an int does.
 
 An `Index` is a plain int or an `Expr`: a constant plus a sum of atoms with integer coefficients. Expressions are
 kept in one canonical form, with bounds, so that `==` is structural and most divisions simplify away.
@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 
 from cinn.prim.sizes import Size, common_factor
 
-UNBOUNDED = 2**62
 _NO_SYMBOLS: frozenset[Symbol] = frozenset()
 
 
@@ -52,10 +51,7 @@ class Expr:
         return linear(((self, -1),))
 
     def __mul__(self, other: Index) -> Index:
-        if not isinstance(other, Expr):
-            return self if other == 1 else linear(((self, _whole(other)),))
-        products = [(Product.of(a, b), m * n) for a, m in self.terms for b, n in other.terms]
-        return linear([*products, (self, other.constant), (other - other.constant, self.constant)])
+        return self if other == 1 else linear(((self, _whole(other)),))
 
     __rmul__ = __mul__
 
@@ -84,11 +80,11 @@ class Atom(Expr):
 
 
 class Symbol(Atom):
-    """A named integer in `range(extent)`: a loop variable, or with no extent a size known only at run time."""
+    """A loop variable: a named integer in `range(extent)`."""
 
     __slots__ = ("extent", "name")
 
-    def __init__(self, name: str, extent: int = UNBOUNDED) -> None:
+    def __init__(self, name: str, extent: int) -> None:
         self.name, self.extent = name, extent
         self.key = f"{name}<{extent}"
         self._define(self.key, 0, extent - 1, (self,))
@@ -119,30 +115,8 @@ class Remainder(Atom):
         return f"(({self.operand!r}) % {self.divisor})"
 
 
-class Product(Atom):
-    """A product of atoms, which only symbolic sizes give rise to."""
-
-    __slots__ = ("factors",)
-
-    def __init__(self, factors: Sequence[Atom]) -> None:
-        self.factors = tuple(sorted(factors, key=lambda atom: atom.key))
-        low = high = 1
-        for atom in factors:
-            corners = [a * b for a in (low, high) for b in (atom.low, atom.high)]
-            low, high = min(corners), max(corners)
-        key = "*".join(f"[{atom.key}]" for atom in self.factors)
-        self._define(key, low, high, (symbol for atom in factors for symbol in atom.symbols))
-
-    @staticmethod
-    def of(*atoms: Atom) -> Product:
-        return Product([f for atom in atoms for f in (atom.factors if isinstance(atom, Product) else (atom,))])
-
-    def __repr__(self) -> str:
-        return "*".join(map(repr, self.factors))
-
-
 def _whole(number: Any) -> Any:
-    """One of NumPy's integers as an int. A symbolic size may stand wherever an int does."""
+    """One of NumPy's integers as an int."""
     return number if type(number) is int or type(number) is Size else int(number)
 
 
@@ -246,8 +220,6 @@ def substitute(index: Index, values: Mapping[Symbol, Index]) -> Index:
         return substitute(index.operand, values) // index.divisor
     if isinstance(index, Remainder):
         return substitute(index.operand, values) % index.divisor
-    if isinstance(index, Product):
-        return product(substitute(factor, values) for factor in index.factors)
     return linear([*((substitute(atom, values), n) for atom, n in index.terms), (index.constant, 1)])
 
 

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from cinn.lowering.kernel import Range
-from cinn.prim.algebra import Atom, Expr, Index, Product, Quotient, Remainder, Symbol, bounds
+from cinn.prim.algebra import Atom, Expr, Index, Quotient, Remainder, Symbol, bounds
 from cinn.prim.errors import Location
 
 # The margin covers the idle threads of a last block, whose positions lie past the end.
@@ -89,8 +89,6 @@ class Writer:
         return " && ".join(tests) or None
 
     def _atom(self, atom: Atom) -> str:
-        if isinstance(atom, Product):
-            return " * ".join(f"({self._atom(factor)})" for factor in atom.factors)
         if not isinstance(atom, Quotient | Remainder):
             return repr(atom)
         operand, divisor = self.index(atom.operand), self.index(atom.divisor)

@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from cinn.prim.algebra import Expr, Symbol, bounds, flatten, stride, substitute, unflatten
+from cinn.prim.algebra import Symbol, bounds, flatten, stride, substitute, unflatten
+from cinn.prim.sizes import Sizes
 
 i, j, k = Symbol("i", 6), Symbol("j", 4), Symbol("k", 5)
 POINTS = [dict(zip((i, j, k), point)) for point in itertools.product(range(6), range(4), range(5))]
@@ -22,7 +23,6 @@ def random_expression(rng, depth):
         lambda: (a // d, lambda p: f(p) // d),
         lambda: (a % d, lambda p: f(p) % d),
         lambda: (a // d * d + a % d + b, lambda p: f(p) + g(p)),
-        lambda: (a * b, lambda p: f(p) * g(p)),
     ][: 6 if depth < 3 else 5])()  # fmt: skip
 
 
@@ -48,8 +48,10 @@ def test_a_stride_is_known_only_where_the_index_is_affine():
     assert [stride(index, i), stride(index, j), stride(5, i)] == [7, None, 0]
 
 
-def test_sizes_that_are_symbols_compare_by_structure():
-    batch = Symbol("batch")
-    assert isinstance(batch * 4, Expr)
-    assert (batch * 12) // 4 == batch + 2 * batch
-    assert batch * (i + 1) - batch * i == batch
+def test_a_symbolic_size_serves_as_an_extent_and_a_stride():
+    sizes = Sizes()
+    batch = sizes.add("batch", 5)
+    row, column = Symbol("row", 7), Symbol("column", batch)
+    position = row * batch + column
+    assert (position // batch, position % batch, stride(position, row)) == (row, column, batch)
+    assert not sizes.pinned

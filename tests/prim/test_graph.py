@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from cinn.prim import autodiff, dtypes
-from cinn.prim.algebra import Symbol
 from cinn.prim.constants import constant, full
 from cinn.prim.elementwise import exp, select
 from cinn.prim.errors import ShapeError, UnsupportedError
@@ -14,6 +13,7 @@ from cinn.prim.ir import ArrayType, Value
 from cinn.prim.layout import CONCATENATE, UPDATE_SLICE, concatenate, reshape, slice_axis
 from cinn.prim.passes import decompose, simplify
 from cinn.prim.reductions import reduce
+from cinn.prim.sizes import Sizes
 
 VECTOR = ArrayType((6,), dtypes.float32)
 
@@ -71,7 +71,7 @@ def test_no_pass_recurses_along_a_graph():
 
 
 def test_a_size_can_be_a_symbol():
-    batch = Symbol("batch")
+    batch = Sizes().add("batch", 5)
     x = Value(ArrayType((batch, 4), dtypes.float32))
     assert reshape(concatenate([x, x], 0), (batch * 8,)).shape == (8 * batch,)
     assert (x - reduce("add", x, [0], keepdims=True)).shape == (batch, 4)
