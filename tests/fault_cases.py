@@ -79,10 +79,13 @@ def pickling():
 
 
 def interrupted(seconds, function, *arguments):
-    timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
-    timer.start()
+    def press():
+        threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+    # Python drops an exception that is raised in a finaliser, and a user would then press the keys again.
+    sys.unraisablehook = lambda dropped: press() if dropped.exc_type is KeyboardInterrupt else None
+    press()
     raises(KeyboardInterrupt, function, *arguments)
-    timer.join()
 
 
 def interrupts():
