@@ -26,7 +26,7 @@ def specials(dtype):
         width = 8 * dtype.itemsize
         small = np.array([0, 1, 2, 3, 7, -1, -2, -7, width - 1, width, width + 1]).astype(dtype)
         return np.concatenate([small, np.array([least, least + 1, most - 1, most], dtype)])
-    info = dtypes.ml_dtypes.finfo(dtype)
+    info = dtypes.finfo(dtype)
     values = [0, 0.1, 0.5, 1, 1.5, 2.5, 3, 20.25, info.smallest_subnormal, info.tiny, info.max, np.inf, np.nan]
     return np.concatenate([np.array(values, dtype), -np.array(values, dtype)])
 
@@ -73,7 +73,7 @@ def test_operations_match_numpy(cuda_target, dtype):
             with np.errstate(over="ignore"):
                 wanted = np.array([exact_lgamma(float(x)) for x in arrays[0]]).astype(dtype)
         if primitive.name in TRANSCENDENTAL - {"sqrt"} and dtype in dtypes.FLOAT:
-            info = dtypes.ml_dtypes.finfo(dtype)
+            info = dtypes.finfo(dtype)
             bounds = 4 * float(info.eps), 4 * float(info.smallest_subnormal)
             np.testing.assert_allclose(got.astype(float), wanted.astype(float), *bounds, err_msg=primitive.name)
         else:
