@@ -77,6 +77,10 @@ EXACT = {
     "empty": (lambda e: [e + 1, e.sum(0), e.prod(), e.max(1), np.concatenate([e, np.ones((1, 3))])], np.ones((0, 3))),
     "rank 0": (lambda s: [s * 2, s.sum(), np.stack([s, s]), s.reshape(1, 1).sum(0) + s], np.array(3.0)),
     "tails": (lambda x: [f(x[:n]) for n in (1, 7, 33, 257) for f in (np.max, np.sum)], -np.arange(300, 0, -1.0)),
+    "a narrow tail of one element": (
+        lambda p: [~p, ((~p).T + 1.0).astype("bfloat16"), p.all()],
+        np.arange(66).reshape(33, 2) % 3 == 0,
+    ),
     "negative indices": (lambda x, i: [x[i], x[i, :, i], x[-1, -99:-1], x[::-2, -2]], BOX, np.array([-1, 0, -3])),
     "index chains": (lambda x: [x.transpose(2, 0, 1).reshape(6, 10)[1::2, ::-3].T.reshape(2, 6).sum(1)], BOX),
     "padding": (lambda x: [np.pad(1 / x, (2, 3)), np.pad(np.rint(x) + 1, (1, 40)).sum()], TENTHS),

@@ -90,7 +90,23 @@ def _read(f: Function, dtype: DType, address: Reg, lanes: int, mask: Reg | None)
     return f.call(type_, *_masked(f, "load", type_, dtype, address, mask), Reg(type_, "zeroinitializer"))
 
 
+def _opaque(f: Function, mask: Reg) -> Reg:
+    """The same mask, hidden from the optimiser.
+
+    With AVX-512, LLVM folds a truncation into a masked store. If it then sees that one lane alone is on, it stores that
+    lane at its width before the truncation, over the elements that follow.
+    """
+    bits = f"i{split_type(mask.type)[1]}"
+    word = f.convert("bitcast", mask, bits)
+    word = word if bits == "i64" else f.convert("zext", word, "i64")
+    word = f.let("i64", f'call i64 asm "", "=r,0"({word}) nounwind memory(none)')
+    return f.convert("bitcast", word if bits == "i64" else f.convert("trunc", word, bits), mask.type)
+
+
 def _write(f: Function, dtype: DType, address: Reg, raw: Reg, mask: Reg | None) -> None:
+    may_truncate = dtype.itemsize < 8 and memory_type(dtype).startswith("i") and "avx512f" in HOST.features
+    if mask and may_truncate and address.type == "ptr" and split_type(mask.type)[1] > 1:
+        mask = _opaque(f, mask)
     if address.type == "ptr" and not mask:
         f.do(f"store {raw}, {address}, align {dtype.itemsize}")
     else:
