@@ -202,31 +202,31 @@ and so does differentiating `np.roots`, `np.polydiv` or a function of `np.emath`
 """  # noqa: E501
 
 
-def names_in(section):
+def names_in(section: str) -> list[str]:
     names = REFERENCE[section]
     return names.split() if isinstance(names, str) else names
 
 
-def has_member(name):
+def has_member(name: str) -> bool:
     return f"ndarray.{name}" in TABLE or (name in LIKE_FUNCTIONS and name in TABLE) or name in vars(Tracer)
 
 
-def is_there(name):
+def is_there(name: str) -> bool:
     if name.startswith("ndarray."):
         return has_member(name.removeprefix("ndarray."))
     return name in TABLE and name not in REFUSED
 
 
-def listed(names, prefix=""):
+def listed(names: list[str], prefix: str = "") -> str:
     shown = (name.removeprefix(prefix).replace("lib.scimath.", "emath.") for name in names)
     return " ".join(f"`{short}`{'†' if name in DATA_DEPENDENT else ''}" for name, short in zip(names, shown))
 
 
-def paragraph(title, text):
+def paragraph(title: str, text: str) -> str:
     return f"### {title}\n\n{textwrap.fill(text, 120, break_long_words=False, break_on_hyphens=False)}\n"
 
 
-def other_namespaces():
+def other_namespaces() -> dict[str, list[str]]:
     """The rest of the table, by the module that offers it."""
     numpys = {name for section in REFERENCE for name in names_in(section)}
     modules = {}
@@ -238,7 +238,7 @@ def other_namespaces():
     return modules
 
 
-def page():
+def page() -> str:
     rows, sections = ["| Section | Names | On any values | On known values † | Missing |", "|---|--:|--:|--:|---|"], []
     for section in REFERENCE:
         names = names_in(section)

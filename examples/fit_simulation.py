@@ -22,7 +22,7 @@ SENSORS = np.array([0.2, 0.45, 0.7])
 AIR, NOISE, DT = 20.0, 0.5, 0.015
 
 
-def simulate(diffusivity, loss, power, position, steps):
+def simulate(diffusivity: float, loss: float, power: float, position: float, steps: int) -> np.ndarray:
     """The thermometers' readings at each step. This is ordinary NumPy: it writes in place and knows nothing of cinn."""
     x, dx = np.linspace(0, 1, 41, retstep=True)
     heater = power * np.exp(-(((x - position) / 0.06) ** 2))
@@ -38,16 +38,16 @@ def simulate(diffusivity, loss, power, position, steps):
     return readings
 
 
-def misfit(logarithms, measured):
+def misfit(logarithms: np.ndarray, measured: np.ndarray) -> float:
     """The mean squared error. Fitting logarithms keeps the parameters positive and of one scale."""
     return np.mean((simulate(*np.exp(logarithms), len(measured)) - measured) ** 2)
 
 
-def measure(steps):
+def measure(steps: int) -> np.ndarray:
     return simulate(*TRUTH, steps) + np.random.default_rng(0).normal(scale=NOISE, size=(steps, len(SENSORS)))
 
 
-def fit(measured):
+def fit(measured: np.ndarray) -> np.ndarray:
     """The parameters that explain the readings best."""
     gradient = cinn.jit(cinn.grad(misfit))
     started = time.perf_counter()
@@ -61,7 +61,7 @@ def fit(measured):
     return np.exp(result.x)
 
 
-def plot(measured, fitted, path):
+def plot(measured: np.ndarray, fitted: np.ndarray, path: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
@@ -78,7 +78,7 @@ def plot(measured, fitted, path):
     figure.savefig(path, dpi=120)
 
 
-def main(path="fit_simulation.png", steps=150):
+def main(path: str = "fit_simulation.png", steps: int = 150) -> np.ndarray:
     measured = measure(steps)
     fitted = fit(measured)
     print(f"{'':12}{'guess':>9}{'fit':>9}{'truth':>9}")

@@ -75,7 +75,9 @@ def original(name: str) -> Any:
 class Function:
     """An entry of the table, as the user calls it."""
 
-    def __init__(self, name: str, implementation: Callable[..., Any], view: bool | str = False, new: bool = False):
+    def __init__(
+        self, name: str, implementation: Callable[..., Any], view: bool | str = False, new: bool = False
+    ) -> None:
         self.name, self.implementation, self.view, self.new = name, implementation, view, new
         self.__name__ = self.__qualname__ = name.rpartition(".")[2]
         self.__doc__ = implementation.__doc__
