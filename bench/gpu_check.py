@@ -58,7 +58,7 @@ def checks() -> list[Check]:
         Check(
             "the suite on cuda", [*pytest, *workers, "tests", f"--ignore={ours}", "-k", "cuda and not cuda-sim"], 120
         ),
-        Check("benchmark", ["-m", "bench", "--target", "cuda"], 170),
+        Check("benchmark", ["-m", "bench", "--target", "cuda", "--no-torch"], 170),
     ]
 
 

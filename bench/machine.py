@@ -68,17 +68,21 @@ class Machine:
         return optree.tree_map(lambda x: self.xp.asarray(x) if isinstance(x, np.ndarray) else x, args)
 
     def contenders(self, workload: Workload, with_torch: bool = True) -> tuple[dict[str, Call], Sequence[Any]]:
-        """One call for each framework, on inputs that are already in its own array type."""
+        """One call for each framework, on inputs that are already in its own array type.
+
+        Only the inputs of a workload that runs on a GPU depend on its scale, so the large ones are made once.
+        """
         function, args = workload(cinn, self.scale)
         ours, jax = self.put(args), self.jax
-        theirs, jax_args = jax.jit(workload(jax, self.scale)[0]), jax.device_put(args, self.jax_device)
+        theirs, jax_args = jax.jit(workload(jax, 1)[0]), jax.device_put(args, self.jax_device)
         calls = {
             "cinn": self.waited(cinn.jit(function, target=self.target), ours),
             "jax.jit": lambda: jax.block_until_ready(theirs(*jax_args)),
         }
         if (torch := self.torch) and with_torch:
+            torch.compiler.reset()  # All gradients share one code object, which it would stop compiling anew.
             fw = types.SimpleNamespace(numpy=torch, grad=torch.func.grad)
-            compiled = torch.compile(workload(fw, self.scale)[0], fullgraph=True, dynamic=False)
+            compiled = torch.compile(workload(fw, 1)[0], fullgraph=True, dynamic=False)
             calls["torch.compile"] = self.waited(compiled, optree.tree_map(torch.from_dlpack, ours))
         gradients: list[object] = []
         plain = workload(types.SimpleNamespace(numpy=self.xp, grad=lambda f, **_: gradients.append(f)), 1)[0]
