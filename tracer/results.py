@@ -139,7 +139,8 @@ def _overlap(a: Any, b: Any) -> bool:
     if is_cupy_array(a) or is_cupy_array(b):
         return bool(a.size and b.size)
     try:
-        return np.shares_memory(a, b, max_work=10_000)  # type: ignore[arg-type]
+        effort: Any = 10_000  # Some versions of NumPy's stubs allow only -1 and 0.
+        return np.shares_memory(a, b, max_work=effort)
     except np.exceptions.TooHardError:
         return True
 

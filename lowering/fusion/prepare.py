@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
+import numpy as np
+
 from cinn.lowering.target import Budget
 from cinn.prim import dtypes
 from cinn.prim.constants import full, iota
@@ -135,12 +137,11 @@ def _product_as_sum(a: Value, b: Value, budget: Budget) -> Value:
 def _half_nextafter(x: Value, y: Value) -> Value:
     """Kernels compute half precision in float32, whose neighbours are other numbers, so this steps the bits.
 
-    Between two zeros NumPy gives `x` in float16, and `y` in every other dtype.
+    Between two zeros the result is `y`, but NumPy before 2.5 gives `x` in float16.
     """
+    keeps_zero = not np.signbit(np.nextafter(*np.array([0.0, -0.0], x.dtype)))
     bits = bitcast(x, dtypes.uint16)
     stepped = select(eq(x < y, x > 0), bits + 1, bits - 1)
     from_zero = (bitcast(y, dtypes.uint16) & 0x8000) | 1
-    moved = select(
-        eq(x, y), x if x.dtype == dtypes.float16 else y, bitcast(select(eq(x, 0), from_zero, stepped), x.dtype)
-    )
+    moved = select(eq(x, y), x if keeps_zero else y, bitcast(select(eq(x, 0), from_zero, stepped), x.dtype))
     return select(ne(x, x) | ne(y, y), x + y, moved)

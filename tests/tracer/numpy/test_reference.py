@@ -80,7 +80,6 @@ MATHEMATICS = """
     np.convolve(v, [1, inf, 1]), np.convolve(I[0], I[1]), np.convolve(f16, f16)
     np.unwrap(4 * M), np.unwrap(4 * f32, axis=0), np.unwrap(I, period=4), np.unwrap(I, period=5), np.unwrap(9 * v, 5)
     np.cross(u3, T[..., :3]), np.cross(T, T[::-1], axis=1), np.cross(I[:, :3], u3, axisc=0), np.linalg.cross(u3, v[:3])
-    np.cross(u3[:2], v[:2]), np.cross(u3[:2], v[:3]), np.cross(u3, v[:2])
     np.kron(S, M), np.kron(v, T), np.kron(I, 2), np.trace(M, 1), T.trace(0, 2, 1), np.trace(I), np.linalg.trace(T)
     np.vecdot(M, v), np.vecdot(z, z), np.vecdot(I, I, axis=0), np.vecdot(b, b), np.matvec(T, S[0]), np.vecmat(z, M.T)
     np.fix(3 * v), np.fix(i), np.modf(odd), np.signbit(np.modf(odd[1:-1])[0]), np.heaviside(odd, s), np.heaviside(I, 1)
@@ -414,3 +413,11 @@ WITH_A_SIZE = """
 @pytest.mark.parametrize("case", cases(WITH_A_SIZE))
 def test_the_forms_that_jax_adds_match_jax(case):
     assert_same(traced(case), in_jax(case))
+
+
+def test_a_cross_product_takes_a_missing_third_component_as_zero():
+    """NumPy 2.5 has dropped vectors of two components, so it cannot be the reference for them."""
+    a, b, flat = np.array([1.0, -2, 3]), np.array([4.0, 5, -6]), np.array([1, 1, 0])
+    got = cinn.jit(lambda a, b: (np.cross(a[:2], b[:2]), np.cross(a[:2], b), np.cross(a, b[:2])))(a, b)
+    for ours, want in zip(got, (np.cross(a * flat, b * flat)[2], np.cross(a * flat, b), np.cross(a, b * flat))):
+        np.testing.assert_array_equal(ours, want, strict=True)
