@@ -1,6 +1,7 @@
 """Runs random programs in each way that they can be run, and compares."""
 
 import dataclasses
+import importlib.metadata
 import warnings
 
 import numpy as np
@@ -11,7 +12,9 @@ from cinn.prim.evaluator import evaluate
 from tests.fuzz.generator import REJECTIONS, rounded
 
 # Unoptimised, XLA compiles much sooner, and does not break a tie by contracting a product on one side of it.
-PLAIN_XLA = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+PLAIN_XLA = {"xla_backend_optimization_level": 0}
+if importlib.metadata.version("jax").startswith("0.10."):  # JAX 0.12 refuses this option.
+    PLAIN_XLA["xla_cpu_use_fusion_emitters"] = False
 
 
 def for_cinn(program):

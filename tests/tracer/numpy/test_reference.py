@@ -5,6 +5,7 @@
 import numpy as np
 import pytest
 
+import cinn
 from cinn.errors import CinnError, ConcretizationError, UnsupportedError
 from tests.tracer.numpy.expressions import assert_same, cases, in_jax, in_numpy, traced
 
