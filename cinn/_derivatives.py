@@ -7,14 +7,12 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cinn._compiling import staged
-from cinn._transforms import transformed
+from cinn._transforms import LinearMap, transformed
 from cinn.prim.errors import DTypeError, UnsupportedError
 from cinn.tracer import jacobians, pytrees
 from cinn.tracer.control import branches, custom
 from cinn.tracer.frames import active_frame, current_frame
 from cinn.tracer.locations import user_location
-from cinn.tracer.transforms import Linearization
 
 Function = Callable[..., Any]
 Numbers = int | Sequence[int]
@@ -39,29 +37,16 @@ def hessian(fun: Function, argnums: Numbers = 0, has_aux: bool = False, holomorp
     return jacfwd(jacrev(fun, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)
 
 
-class Pushforward:
-    """Takes a tangent for each primal, and gives that of the result. It is a tree of its residuals."""
-
-    def __init__(self, linearization: Linearization, residuals: Sequence[Any]) -> None:
-        self.linearization, self.residuals = linearization, residuals
+class Pushforward(LinearMap):
+    """Takes a tangent for each primal, and gives that of the result."""
 
     def __call__(self, *tangents: Any) -> Any:
-        apply = self.linearization.apply
-        return staged(lambda residuals, tangents: apply(residuals, tangents), self.residuals, tangents)
-
-
-pytrees.register_node(Pushforward, lambda node: (node.residuals, node.linearization), Pushforward)
+        return self._apply(tangents)
 
 
 def linearize(fun: Function, *primals: Any, has_aux: bool = False) -> Any:
     """`fun(*primals)` and its JVP there, as a function that does not run `fun` again; then `aux` if there is one."""
-
-    def forward(*primals: Any) -> Any:
-        value, aux, linearization, residuals = jacobians.linearize(fun, primals, has_aux)
-        pushforward = Pushforward(linearization, residuals)
-        return (value, pushforward, aux) if has_aux else (value, pushforward)
-
-    return staged(forward, *primals)
+    return Pushforward.made_by(jacobians.linearize, fun, primals, has_aux)
 
 
 def checkpoint(

@@ -67,29 +67,41 @@ def jvp(fun: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux:
     return staged(lambda primals, tangents: transforms.jvp(fun, primals, tangents, has_aux), primals, tangents)
 
 
-class Pullback:
-    """Takes a cotangent for the result, and gives a tuple with one for each primal. It is a tree of its residuals."""
+class LinearMap:
+    """The function that `vjp` or `linearize` gives. It is a tree of its residuals."""
 
-    def __init__(self, linearization: transforms.Linearization, residuals: Sequence[Any]) -> None:
+    def __init__(self, linearization: Any, residuals: Sequence[Any]) -> None:
         self.linearization, self.residuals = linearization, residuals
 
-    def __call__(self, cotangent: Any) -> Any:
+    def _apply(self, argument: Any) -> Any:
         apply = self.linearization.apply
-        return staged(lambda residuals, cotangent: apply(residuals, cotangent), self.residuals, cotangent)
+        return staged(lambda residuals, argument: apply(residuals, argument), self.residuals, argument)
+
+    def __init_subclass__(cls) -> None:
+        pytrees.register_node(cls, lambda node: (node.residuals, node.linearization), cls)
+
+    @classmethod
+    def made_by(cls, transform: Function, fun: Function, primals: Sequence[Any], has_aux: bool) -> Any:
+        """`fun(*primals)` and its linear map there, and then `aux` if there is one."""
+
+        def forward(*primals: Any) -> Any:
+            value, aux, linearization, residuals = transform(fun, primals, has_aux)
+            linear = cls(linearization, residuals)
+            return (value, linear, aux) if has_aux else (value, linear)
+
+        return staged(forward, *primals)
 
 
-pytrees.register_node(Pullback, lambda pullback: (pullback.residuals, pullback.linearization), Pullback)
+class Pullback(LinearMap):
+    """Takes a cotangent for the result, and gives a tuple with one for each primal."""
+
+    def __call__(self, cotangent: Any) -> Any:
+        return self._apply(cotangent)
 
 
 def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> Any:
     """`fun(*primals)` and its pullback, and then `aux` if there is one."""
-
-    def forward(*primals: Any) -> Any:
-        value, aux, linearization, residuals = transforms.vjp(fun, primals, has_aux)
-        pullback = Pullback(linearization, residuals)
-        return (value, pullback, aux) if has_aux else (value, pullback)
-
-    return staged(forward, *primals)
+    return Pullback.made_by(transforms.vjp, fun, primals, has_aux)
 
 
 def vmap(
