@@ -1,16 +1,18 @@
 ; The thread pool. One job runs at a time, and the thread that posts it works on it too, so a job finishes even if no
 ; worker ever turns up.
 
-%Job = type { ptr, ptr, i64 }  ; void work(ptr argument, i64 thread), its argument, and the threads that it may use
+; void work(ptr argument, i64 thread); its argument; the threads that it may use; the poster's floating-point mode
+%Job = type { ptr, ptr, i64, i64 }
+; Where one worker sleeps: a mutex; a condition; whether it is asleep. A job wakes only the workers that it may use.
+%Bed = type { [128 x i8], [128 x i8], i64, [120 x i8] }
 
 ; The gate is `number of the job << 32 | open << 31 | workers inside`. A worker may read the job only while inside.
 @gate = internal global i64 0, align 128
+@wanted = internal global i64 0  ; the threads of the latest job, which a worker may read from outside
 @job = internal global %Job zeroinitializer, align 128
 @taken = internal global i64 0, align 128
 @workers = internal global i64 0
-@sleepers = internal global i64 0, align 128
-@mutex = internal global [128 x i8] zeroinitializer, align 128
-@wakeup = internal global [128 x i8] zeroinitializer, align 128
+@beds = internal global [1024 x %Bed] zeroinitializer, align 128
 @clock = internal global i32 0
 @spin_nanoseconds = internal global i64 0
 
@@ -21,7 +23,7 @@ declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
 declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
-declare i32 @pthread_cond_broadcast(ptr)
+declare i32 @pthread_cond_signal(ptr)
 declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
 
@@ -30,11 +32,8 @@ define void @pool_reset(i32 %clock, i64 %spin_nanoseconds) nounwind {
   store i64 0, ptr @gate
   store i64 0, ptr @taken
   store i64 0, ptr @workers
-  store i64 0, ptr @sleepers
   store i32 %clock, ptr @clock
   store i64 %spin_nanoseconds, ptr @spin_nanoseconds
-  call i32 @pthread_mutex_init(ptr @mutex, ptr null)
-  call i32 @pthread_cond_init(ptr @wakeup, ptr null)
   ret void
 }
 
@@ -51,24 +50,18 @@ entry:
   call void @hire(i64 %threads)
   %with_work = insertvalue %Job poison, ptr %work, 0
   %with_argument = insertvalue %Job %with_work, ptr %argument, 1
-  %job = insertvalue %Job %with_argument, i64 %threads, 2
+  %with_threads = insertvalue %Job %with_argument, i64 %threads, 2
+  %mode = call i64 @float_mode()
+  %job = insertvalue %Job %with_threads, i64 %mode, 3
   store %Job %job, ptr @job
+  store atomic i64 %threads, ptr @wanted monotonic, align 8
   atomicrmw add ptr @gate, i64 u0x180000000 seq_cst  ; the next number, and open
-  %sleepers = load atomic i64, ptr @sleepers seq_cst, align 8
-  %all_awake = icmp eq i64 %sleepers, 0
-  br i1 %all_awake, label %take_part, label %wake
-wake:
-  ; Passing through the mutex ensures that each counted sleeper has reached its wait.
-  call i32 @pthread_mutex_lock(ptr @mutex)
-  call i32 @pthread_mutex_unlock(ptr @mutex)
-  call i32 @pthread_cond_broadcast(ptr @wakeup)
-  br label %take_part
-take_part:
+  call void @wake_two(i64 0, i64 %threads)
   call void %work(ptr %argument, i64 0)
   atomicrmw sub ptr @gate, i64 u0x80000000 seq_cst
   br label %drain
 drain:
-  %turn = phi i64 [1, %take_part], [%next_turn, %wait]
+  %turn = phi i64 [1, %entry], [%next_turn, %wait]
   %gate = load atomic i64, ptr @gate acquire, align 8
   %inside = trunc i64 %gate to i32
   %empty = icmp eq i32 %inside, 0
@@ -93,6 +86,12 @@ check:
   %short = icmp slt i64 %thread, %threads
   br i1 %short, label %start, label %done
 start:
+  %mutex = getelementptr %Bed, ptr @beds, i64 %thread, i32 0
+  %condition = getelementptr %Bed, ptr @beds, i64 %thread, i32 1
+  %asleep = getelementptr %Bed, ptr @beds, i64 %thread, i32 2
+  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
+  call i32 @pthread_cond_init(ptr %condition, ptr null)
+  store i64 0, ptr %asleep
   %number = inttoptr i64 %thread to ptr
   %status = call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %number)
   %started = icmp eq i32 %status, 0
@@ -112,7 +111,7 @@ entry:
   br label %idle
 idle:
   %seen = phi i64 [0, %entry], [%current, %knock], [%current, %leave]
-  call void @await_job(i64 %seen)
+  call void @await_job(i64 %seen, i64 %thread)
   br label %knock
 knock:
   %gate = load atomic i64, ptr @gate monotonic, align 8
@@ -131,6 +130,9 @@ inside:
   %wanted = icmp slt i64 %thread, %threads
   br i1 %wanted, label %take_part, label %leave
 take_part:
+  call void @wake_two(i64 %thread, i64 %threads)
+  %mode = extractvalue %Job %job, 3
+  call void @set_float_mode(i64 %mode)  ; A result must not depend on which thread computes it.
   %work = extractvalue %Job %job, 0
   %argument = extractvalue %Job %job, 1
   call void %work(ptr %argument, i64 %thread)
@@ -140,14 +142,51 @@ leave:
   br label %idle
 }
 
-; Returns once a job other than number `seen` has been posted. Spins for a while, and then sleeps.
-define internal void @await_job(i64 %seen) nounwind {
+; Each thread of a job wakes two more, so that none makes many system calls.
+define internal void @wake_two(i64 %thread, i64 %threads) nounwind {
+  %twice = shl i64 %thread, 1
+  %first = add i64 %twice, 1
+  %second = add i64 %twice, 2
+  call void @wake(i64 %first, i64 %threads)
+  call void @wake(i64 %second, i64 %threads)
+  ret void
+}
+
+define internal void @wake(i64 %thread, i64 %threads) nounwind {
 entry:
+  %workers = load i64, ptr @workers
+  %hired = icmp sle i64 %thread, %workers
+  %wanted = icmp slt i64 %thread, %threads
+  %needed = and i1 %hired, %wanted
+  br i1 %needed, label %look, label %done
+look:
+  %asleep.at = getelementptr %Bed, ptr @beds, i64 %thread, i32 2
+  %asleep = load atomic i64, ptr %asleep.at seq_cst, align 8
+  %awake = icmp eq i64 %asleep, 0
+  br i1 %awake, label %done, label %rouse
+rouse:
+  ; Passing through the mutex ensures that the sleeper has reached its wait.
+  %mutex = getelementptr %Bed, ptr @beds, i64 %thread, i32 0
+  %condition = getelementptr %Bed, ptr @beds, i64 %thread, i32 1
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call i32 @pthread_cond_signal(ptr %condition)
+  br label %done
+done:
+  ret void
+}
+
+; Returns once a job other than number `seen` has been posted that may use this thread. Spins first, and then sleeps.
+define internal void @await_job(i64 %seen, i64 %thread) nounwind {
+entry:
+  %mutex = getelementptr %Bed, ptr @beds, i64 %thread, i32 0
+  %condition = getelementptr %Bed, ptr @beds, i64 %thread, i32 1
+  %asleep = getelementptr %Bed, ptr @beds, i64 %thread, i32 2
   %start = call i64 @now()
   br label %spin
 spin:
   %turn = phi i64 [1, %entry], [%next_turn, %wait], [%next_turn, %check_time]
-  %posted = call i1 @posted_since(i64 %seen)
+  %posted = call i1 @posted_since(i64 %seen, i64 %thread)
   br i1 %posted, label %done, label %wait
 wait:
   %next_turn = add i64 %turn, 1
@@ -160,27 +199,30 @@ check_time:
   %patient = icmp ult i64 %spent, %limit
   br i1 %patient, label %spin, label %lie_down
 lie_down:
-  call i32 @pthread_mutex_lock(ptr @mutex)
-  atomicrmw add ptr @sleepers, i64 1 seq_cst
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  store atomic i64 1, ptr %asleep seq_cst, align 8
   br label %doze
 doze:
-  %roused = call i1 @posted_since(i64 %seen)
+  %roused = call i1 @posted_since(i64 %seen, i64 %thread)
   br i1 %roused, label %get_up, label %sleep
 sleep:
-  call i32 @pthread_cond_wait(ptr @wakeup, ptr @mutex)
+  call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
   br label %doze
 get_up:
-  atomicrmw sub ptr @sleepers, i64 1 seq_cst
-  call i32 @pthread_mutex_unlock(ptr @mutex)
+  store atomic i64 0, ptr %asleep seq_cst, align 8
+  call i32 @pthread_mutex_unlock(ptr %mutex)
   br label %done
 done:
   ret void
 }
 
-define internal i1 @posted_since(i64 %seen) nounwind {
+define internal i1 @posted_since(i64 %seen, i64 %thread) nounwind {
   %gate = load atomic i64, ptr @gate seq_cst, align 8
   %current = lshr i64 %gate, 32
-  %posted = icmp ne i64 %current, %seen
+  %new = icmp ne i64 %current, %seen
+  %threads = load atomic i64, ptr @wanted monotonic, align 8
+  %wanted = icmp slt i64 %thread, %threads
+  %posted = and i1 %new, %wanted
   ret i1 %posted
 }
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from cinn.lowering.cpu import native
+from cinn.lowering.cpu import native, object_layouts
 from cinn.lowering.cpu.emit import Function, Reg
 from cinn.lowering.cpu.host import HOST
 from cinn.prim.errors import TargetError
@@ -40,8 +40,10 @@ class Runtime:
     def __init__(self, binary: bytes | None = None) -> None:
         if sysconfig.get_config_var("Py_GIL_DISABLED") or sys.maxsize < 2**32 or os.name != "posix":
             raise TargetError("The cpu target needs a 64-bit CPython with the GIL, on Linux or macOS.")
+        numpy_api = _numpy_api()
+        object_layouts.check(numpy_api["PyArray_Type"])
         binary = binary or native.cached_object_codes([source()])[0]
-        library = self._library = native.Library(binary, _EXPORTS, _numpy_api())
+        library = self._library = native.Library(binary, _EXPORTS, numpy_api)
         _python_api("Py_IncRef", None, ctypes.py_object)(library)
 
         reset_pool = ctypes.PYFUNCTYPE(None, ctypes.c_int32, ctypes.c_int64)(library["pool_reset"])
@@ -94,8 +96,28 @@ def source() -> str:
     elif HOST.triple.startswith(("aarch64", "arm64")):
         relax.call("void", "llvm.aarch64.isb", Reg("i32", "15"))  # Most cores treat `yield` as no instruction at all.
     relax.do("ret void")
+    functions = [relax, *_float_mode()]
     files = [Path(__file__).with_name(name).read_text() for name in _FILES]
-    return native.module_text(relax.preamble, [*files, relax.text()])
+    preamble = {name: text for function in functions for name, text in function.preamble.items()}
+    return native.module_text(preamble, [*files, *(function.text() for function in functions)])
+
+
+def _float_mode() -> tuple[Function, Function]:
+    """Functions that get and set how this thread rounds, and whether it flushes subnormal numbers to zero."""
+    get = Function("internal i64 @float_mode() nounwind")
+    put = Function("internal void @set_float_mode(i64 %mode) nounwind")
+    mode = Reg("i64", "0")
+    if HOST.is_x86:
+        get.call("void", "llvm.x86.sse.stmxcsr", cell := get.let("ptr", "alloca i32"))
+        mode = get.let("i64", f"zext {get.let('i32', f'load i32, {cell}')} to i64")
+        put.do(f"store {put.let('i32', 'trunc i64 %mode to i32')}, {(cell := put.let('ptr', 'alloca i32'))}")
+        put.call("void", "llvm.x86.sse.ldmxcsr", cell)
+    elif HOST.triple.startswith(("aarch64", "arm64")):
+        mode = get.call("i64", "llvm.aarch64.get.fpcr")
+        put.call("void", "llvm.aarch64.set.fpcr", Reg("i64", "%mode"))
+    get.do(f"ret {mode}")
+    put.do("ret void")
+    return get, put
 
 
 def _numpy_api() -> dict[str, int]:

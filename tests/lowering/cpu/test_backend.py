@@ -1,12 +1,15 @@
 """The native entry, executor, pool and allocator, on programs that are written out by hand."""
 
+import ctypes
 import gc
 import os
 import pickle
+import platform
 import random
 import resource
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 import weakref
@@ -17,8 +20,9 @@ import numpy as np
 import pytest
 
 from cinn.lowering import registry
+from cinn.lowering.cpu import object_layouts
 from cinn.lowering.cpu.backend import CpuExecutable
-from cinn.lowering.cpu.runtime import runtime
+from cinn.lowering.cpu.runtime import Runtime, runtime
 from cinn.lowering.kernel import Kernel, Param, Stage, Store
 from cinn.lowering.memory import dependencies
 from cinn.lowering.program import Buffer, Launch, LibraryCall, Pointer, Program, View
@@ -383,3 +387,58 @@ def test_source_and_binary_name_the_kernels():
 def test_a_foreign_architecture_is_refused():
     with pytest.raises(TargetError, match="sm_80"):
         find_target("cpu", "sm_80")
+
+
+def run_alone(script):
+    """In a process whose pool no other test has used."""
+    prologue = "import os, time, numpy as np\nfrom tests.lowering.cpu.test_backend import *\n"
+    result = subprocess.run([sys.executable, "-c", prologue + textwrap.dedent(script)], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_region_wakes_only_the_workers_that_it_may_use():
+    script = """
+        def sleeps():
+            time.sleep(0.3)
+            texts = {task: open(f"/proc/self/task/{task}/status").read() for task in workers}
+            return {task: text.split("\\nvoluntary_ctxt_switches:")[1].split()[0] for task, text in texts.items()}
+
+        before, runs = set(os.listdir("/proc/self/task")), {}
+        for threads in (8, 2):
+            os.environ["CINN_NUM_THREADS"] = str(threads)
+            check_two_waves(runs.setdefault(threads, two_waves(LARGE)), LARGE, 0)
+        workers = set(os.listdir("/proc/self/task")) - before
+        for threads in (2, 8):
+            start = sleeps()
+            for seed in range(100):
+                check_two_waves(runs[threads], LARGE, seed)
+                time.sleep(0.002)
+            print(sum(count != start[task] for task, count in sleeps().items()))
+    """
+    few, many = map(int, run_alone(script))
+    assert few == 1 and many >= 2
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="it sets x86's rounding by glibc")
+def test_workers_round_as_the_caller_does(four_threads):
+    run, upward = two_waves(LARGE), 0x800
+    x, tiny, libm = np.ones(LARGE, np.float32), np.full(LARGE, 1e-12, np.float32), ctypes.CDLL("libm.so.6")
+    assert (run(x, tiny)[0] == 2).all()
+    libm.fesetround(upward)
+    try:
+        results = [run(x, tiny)[0].min() for _ in range(50)]
+    finally:
+        libm.fesetround(0)
+    assert min(results) > 2 and all((run(x, tiny)[0] == 2).all() for _ in range(20))
+
+
+def test_an_unknown_layout_of_arrays_is_refused_at_load(monkeypatch):
+    fields = object_layouts.Array._fields_
+    shifted = type("Array", (ctypes.Structure,), {"_fields_": (fields[0], ("lock", ctypes.c_int64), *fields[1:])})
+    with pytest.raises(TargetError, match="layout in memory"):
+        object_layouts.check(id(np.generic))
+    monkeypatch.setattr(object_layouts, "Array", shifted)
+    with pytest.raises(TargetError, match="layout in memory"):
+        Runtime()
