@@ -1,4 +1,4 @@
-"""What `mpiexec` says about this process through the environment, which is known without starting MPI."""
+"""What `mpiexec` or `srun` says about this process through the environment, which is known without starting MPI."""
 
 from __future__ import annotations
 
@@ -18,7 +18,20 @@ def _count(*names: str) -> int | None:
 
 def ranks() -> int | None:
     """How many processes MPICH, Intel MPI, Open MPI or Slurm started, if one of them says so."""
-    return _count("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+    told = _count("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+    # Without a PMI plugin `srun` tells MPI nothing, and each task would believe that it is alone.
+    tasks = _count("SLURM_STEP_NUM_TASKS") or 1
+    return told if told is not None or tasks == 1 else tasks
+
+
+def advice() -> str:
+    """What to do when MPI does not see the ranks that were started."""
+    if "SLURM_STEP_NUM_TASKS" not in os.environ:
+        return "Use the mpiexec of the MPI library that mpi4py loads."
+    return (
+        "Give srun the plugin of the MPI library that mpi4py loads, as in `srun --mpi=pmix` or `--mpi=pmi2`. "
+        "For tasks that are meant to be independent, unset SLURM_STEP_NUM_TASKS."
+    )
 
 
 def is_launched() -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cinn.prim.errors import Location, ShapeError
 from cinn.prim.ir import ArrayType, Primitive, Shape, current_effects
-from cinn.prim.world import world
+from cinn.prim.world import World, world
 
 # The kinds whose input, and those whose result, has a leading axis with one row for each rank.
 DEALING = frozenset({"reduce_scatter", "scatter", "all_to_all"})
@@ -18,6 +18,9 @@ COLLECTING = frozenset({"all_gather", "gather", "all_to_all"})
 REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
 # The kinds that have a result only on the root.
 TO_ROOT = frozenset({"reduce", "gather"})
+
+# MPI-3 counts in 32 bits, so a larger transfer goes in pieces, each a range of columns of every rank's row.
+MOST_MESSAGE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -78,23 +81,35 @@ def through_mpi(x: np.ndarray, result: np.ndarray, route: Route, remark: str = "
         if not x.size:
             return
         given, wanted = (a.reshape(-1).view(a.real.dtype if kind in REDUCING else np.uint8) for a in (x, result))
-        comm, op, is_root = job.comm, getattr(job.mpi, route.op.upper()), job.rank == route.root
-        match kind:
-            case "all_reduce":
-                comm.Allreduce(given, wanted, op)
-            case "reduce":
-                comm.Reduce(given, wanted if is_root else None, op, route.root)
-            case "reduce_scatter":
-                comm.Reduce_scatter_block(given, wanted, op)
-            case "broadcast":
-                if is_root:
-                    wanted[:] = given
-                comm.Bcast(wanted, route.root)
-            case "all_gather":
-                comm.Allgather(given, wanted)
-            case "gather":
-                comm.Gather(given, wanted if is_root else None, route.root)
-            case "scatter":
-                comm.Scatter(given if is_root else None, wanted, route.root)
-            case "all_to_all":
-                comm.Alltoall(given, wanted)
+        given = given.reshape(job.size if kind in DEALING else 1, -1)
+        wanted = wanted.reshape(-1, given.shape[1])
+        width = max(MOST_MESSAGE_BYTES // (given.itemsize * max(len(given), len(wanted))), 1)
+        for start in range(0, given.shape[1], width):
+            columns = wanted[:, start : start + width]
+            received = np.ascontiguousarray(columns)
+            _exchange(job, route, np.ascontiguousarray(given[:, start : start + width]), received)
+            if not columns.flags.c_contiguous:
+                columns[...] = received
+
+
+def _exchange(job: World, route: Route, given: np.ndarray, wanted: np.ndarray) -> None:
+    comm, op, is_root = job.comm, getattr(job.mpi, route.op.upper()), job.rank == route.root
+    match route.kind:
+        case "all_reduce":
+            comm.Allreduce(given, wanted, op)
+        case "reduce":
+            comm.Reduce(given, wanted if is_root else None, op, route.root)
+        case "reduce_scatter":
+            comm.Reduce_scatter_block(given, wanted, op)
+        case "broadcast":
+            if is_root:
+                wanted[:] = given
+            comm.Bcast(wanted, route.root)
+        case "all_gather":
+            comm.Allgather(given, wanted)
+        case "gather":
+            comm.Gather(given, wanted if is_root else None, route.root)
+        case "scatter":
+            comm.Scatter(given if is_root else None, wanted, route.root)
+        case "all_to_all":
+            comm.Alltoall(given, wanted)

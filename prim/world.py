@@ -109,13 +109,14 @@ def _join() -> World:
         if expected == 1:
             return World()
         problem = f"This process is one of several ranks, but mpi4py cannot be loaded: {error}"
-        raise TargetError(problem, advice="Install cinn with the extra that brings it: cinn[mpi].") from None
+        advice = "Install cinn[mpi] to use this machine's MPI library, or cinn[mpich] if it has none."
+        raise TargetError(problem, advice=advice) from None
     if not MPI.Is_initialized():
         raise TargetError("mpi4py was told not to start MPI.", advice="Call MPI.Init before using cinn.distributed.")
     rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
     if expected not in (None, size):
         problem = f"The launcher started {expected} ranks, but MPI sees {size}."
-        raise TargetError(problem, advice="Use the mpiexec of the MPI library that mpi4py loads.")
+        raise TargetError(problem, advice=launcher.advice())
     if size == 1 and not launcher.is_launched():
         return World()
     os.environ[_INHERITED] = f"{os.getpid()} {rank} {size}"

@@ -14,6 +14,7 @@ import pytest
 import cinn
 from cinn import distributed as dist
 from cinn.errors import ConcretizationError, DisagreementError
+from cinn.prim.transfers import _exchange
 
 RANK, SIZE = dist.rank(), dist.size()
 LAST = SIZE - 1
@@ -152,6 +153,19 @@ def every_dtype_is_reduced_and_moved_exactly():
             np.testing.assert_array_equal(ours, theirs, strict=True)
     assert_close(dist.all_reduce(counts[RANK], "mean"), counts.mean(0))
     assert_close(dist.all_reduce(np.float16(60000), "mean"), np.float16(60000))
+
+
+@case("several")
+def a_large_transfer_goes_in_pieces_that_mpi_3_can_count():
+    sizes = []
+
+    def measured(job, route, given, wanted):
+        sizes.append((max(given.nbytes, wanted.nbytes), route.kind))
+        _exchange(job, route, given, wanted)
+
+    with mock.patch.multiple("cinn.prim.transfers", MOST_MESSAGE_BYTES=56, _exchange=measured):
+        values_match_one_process()
+    assert max(sizes)[0] <= 56 and len({kind for _, kind in sizes}) == 6
 
 
 @case("host")

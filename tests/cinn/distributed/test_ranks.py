@@ -1,12 +1,14 @@
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 import cinn
 from cinn import distributed as dist
 from cinn.errors import CinnError
-from tests.cinn.distributed.launching import launch
+from tests.cinn.distributed.launching import ROOT, launch
 
 CASES = Path(__file__).with_name("rank_cases.py")
 WITHOUT_MPI4PY = "import sys; sys.modules['mpi4py'] = None\n"
@@ -36,6 +38,21 @@ def test_the_same_script_runs_without_mpiexec_and_without_mpi4py():
 def test_several_ranks_without_mpi4py_do_not_each_run_alone():
     code, output = launch(2, "-c", WITHOUT_MPI4PY + "import cinn.distributed")
     assert code != 0 and "cinn[mpi]" in output, output
+
+
+@pytest.mark.parametrize(
+    "tasks, script, text", [("1", "", "size 1"), ("4", "", "srun --mpi=pmix"), ("4", WITHOUT_MPI4PY, "cinn[mpi]")]
+)
+def test_tasks_that_srun_tells_mpi_nothing_of_do_not_each_run_alone(tasks, script, text):
+    code, output = launch(
+        None, "-c", script + "import cinn; print('size', cinn.distributed.size())", SLURM_STEP_NUM_TASKS=tasks
+    )
+    assert (code == 0) == (tasks == "1") and text in output, output
+
+
+def test_the_extra_for_clusters_brings_no_mpi_library():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert [Requirement(need).name for need in extras["mpi"]] == ["mpi4py"]
 
 
 @pytest.mark.parametrize(
