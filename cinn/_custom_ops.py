@@ -137,9 +137,12 @@ def register_kernel(
             raise TargetError(f"CUDA source is for the target 'cuda', not for {target!r}.")
         if not callable(launch):
             raise DTypeError("CUDA source needs `launch`, a function that gives (blocks, threads, *scalars).")
-        routine: Function = UserSource(
-            op._key, kernel, lambda use: launch(*(ShapeDtypeStruct(*x) for x in use.inputs), **use.options)
-        )
+
+        def geometry(call: Any) -> Any:
+            use = call.params["use"]
+            return launch(*(ShapeDtypeStruct(*x) for x in use.inputs), **use.options)
+
+        routine: Function = UserSource(op._key, kernel, geometry)
         targets = ["cuda", "cuda-sim"]
     elif callable(kernel) and launch is None:
         routine = _routine(op._key, kernel)

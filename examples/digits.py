@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -88,13 +89,14 @@ def train(fw: Any, put: Callable[[np.ndarray], Any], epochs: int, verbose: bool)
     return result | {"final": params, "accuracy": float(np.mean(guesses == labels[count:]))}
 
 
-def gpu_arrays() -> Any:
-    """CuPy, if it is installed and finds a device."""
+def best_target() -> str:
     try:
-        cupy = importlib.import_module("cupy")
-        return cupy if cupy.cuda.is_available() else None
-    except (ImportError, RuntimeError):
-        return None
+        cinn.device_put(np.zeros(1), "cuda")
+    except cinn.errors.TargetError as error:
+        if shutil.which("nvidia-smi"):
+            print(f"The GPU cannot be used. {error}")
+        return "cpu"
+    return "cuda"
 
 
 def main() -> int:
@@ -104,9 +106,9 @@ def main() -> int:
     if epochs < 2:
         parser.error("--epochs must be at least 2")
 
-    cupy = gpu_arrays()
-    print(f"Training with cinn on the {'GPU' if cupy else 'CPU'}")
-    ours = train(cinn, cupy.asarray if cupy else np.asarray, epochs, verbose=True)
+    target = best_target()
+    print(f"Training with cinn on the {'GPU' if target == 'cuda' else 'CPU'}")
+    ours = train(cinn, lambda x: cinn.device_put(x, target), epochs, verbose=True)
     jax = importlib.import_module("jax")
     jax.config.update("jax_default_matmul_precision", "highest")
     print(f"Training with JAX on the {jax.default_backend().upper()}")

@@ -4,7 +4,7 @@
     python examples/gpt2.py "The history of the city began when"
 
 The first run downloads the model (350 MB) from huggingface.co. `--check` also compares the logits with those of the
-transformers library, which needs `pip install transformers torch`.
+transformers library, which needs `pip install transformers torch`. With CINN_TARGET=cuda it runs on the GPU.
 """
 
 from __future__ import annotations
@@ -83,9 +83,11 @@ def make_forward(fw: Any) -> Callable[..., tuple[Any, Cache]]:
 def generate(weights: Weights, config: dict[str, Any], prompt: Sequence[int], count: int) -> Iterator[tuple[int, Any]]:
     """The likeliest next token, `count` times over, each with the logits of the call that chose it."""
     forward = cinn.jit(make_forward(cinn), donate_argnums=1)
-    cache, tokens, start = empty_cache(config, len(prompt) + count), np.array(prompt), 0
+    weights, cache = cinn.device_put((weights, empty_cache(config, len(prompt) + count)))
+    tokens, start = np.array(prompt), 0
     for _ in range(count):
         logits, cache = forward(weights, cache, tokens, start)
+        logits = cinn.device_get(logits)
         start, tokens = start + len(tokens), logits[-1:].argmax(axis=-1)
         yield int(tokens[0]), logits
 
@@ -109,6 +111,8 @@ def main() -> int:
     options = parser.parse_args()
     weights, config = load(options.model)
     tokenizer = Tokenizer.from_file(fetch(options.model, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From version 1 on, only the compiled form encodes.
+        tokenizer = tokenizer.compile()
     tokens = tokenizer.encode(options.prompt).ids
     if not tokens or not 0 < options.tokens <= config["n_positions"] - len(tokens):
         parser.error(f"the prompt and the new tokens must each be at least 1, and together {config['n_positions']}")

@@ -11,6 +11,7 @@ import numpy as np
 from cinn.lowering.in_place import Uses, redirected
 from cinn.lowering.program import Launch, LibraryCall, Pointer, Program
 from cinn.lowering.target import Executable
+from cinn.prim.dlpack import is_writable
 
 _WORTH_REUSING = 1 << 14  # Bytes below which a fresh array costs less than the checks that reuse needs.
 
@@ -56,9 +57,7 @@ class Donating:
         ready = list(arrays)
         for number in self._unfit(arrays):
             if number < len(ready):
-                x = ready[number]
-                on_device = hasattr(x, "__cuda_array_interface__")
-                ready[number] = x.copy() if on_device else np.array(x, np.asarray(x).dtype.newbyteorder("="), order="C")
+                ready[number] = _dense_copy(ready[number])
         return self._completed(self._inner(*ready), ready)
 
     def _completed(self, results: Sequence[Any], arrays: Sequence[Any]) -> tuple[Any, ...]:
@@ -79,6 +78,16 @@ class Donating:
         return unfit
 
 
+def _dense_copy(x: Any) -> Any:
+    if not hasattr(x, "__cuda_array_interface__"):
+        return np.array(x, np.asarray(x).dtype.newbyteorder("="), order="C")
+    import cupy
+
+    copy = cupy.empty(x.shape, x.dtype)
+    copy[...] = x  # Unlike `x.copy()`, this compiles no kernel for an array that is dense already.
+    return copy
+
+
 def _owner(x: Any) -> int | None:
     """An identity for the allocation behind an array, if there is any telling."""
     if hasattr(x, "__cuda_array_interface__"):
@@ -92,7 +101,7 @@ def _owner(x: Any) -> int | None:
 def _is_writable(x: Any) -> bool:
     if type(x) is np.ndarray:
         return bool(x.flags.carray and x.dtype.isnative)
-    return hasattr(x, "__cuda_array_interface__") and x.flags.c_contiguous and x.data.ptr % 16 == 0
+    return hasattr(x, "__cuda_array_interface__") and x.flags.c_contiguous and x.data.ptr % 16 == 0 and is_writable(x)
 
 
 def _is_alone(number: int, arrays: Sequence[Any], owners: Sequence[int | None]) -> bool:

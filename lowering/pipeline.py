@@ -11,6 +11,7 @@ from cinn.lowering.fusion.assemble import assemble
 from cinn.lowering.fusion.plan import Plan
 from cinn.lowering.fusion.prepare import prepare
 from cinn.lowering.program import Program
+from cinn.lowering.routine_forms import fit_routines
 from cinn.lowering.target import Budget
 from cinn.prim.control.cleanup import has_control, prune
 from cinn.prim.graph import Graph
@@ -21,5 +22,7 @@ def lower(graph: Graph, budget: Budget) -> Program:
     graph = simplify(decompose(graph))
     if has_control(graph):
         graph = simplify(prune(graph))
+    if budget.gpu_routines:
+        graph = fit_routines(graph)
     real = fit_control(as_pairs(gather_checks(graph)), budget)
     return with_types_of(graph, lower_nested(real, lambda flat: assemble(Plan(prepare(flat, budget), budget))))

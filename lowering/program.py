@@ -53,13 +53,14 @@ class Launch:
     """Runs a kernel on one pointer per parameter. Launches of equal kernels share one `Kernel` object.
 
     Several launches may each fill a part of one buffer. One that `overwrites` updates a buffer in place, and may take
-    it both as a parameter that it reads and as one that it writes.
+    it both as a parameter that it reads and as one that it writes. With `rows`, it runs only those of the kernel.
     """
 
     kernel: Kernel
     arguments: tuple[Pointer, ...]
     locations: tuple[Location, ...] = ()
     overwrites: bool = False
+    rows: range | None = None
 
     @property
     def reads(self) -> list[Buffer]:
@@ -76,6 +77,7 @@ class LibraryCall:
 
     `matmul` takes `[*batch, m, k]` and `[*batch, k, n]` of one float dtype, with no size 0, and with no negative
     stride; of each operand's last two strides, one is 1 and the other at least the size of the axis of stride 1.
+    On CUDA it may have the parameter `accumulate`, and then adds the product to what its output holds.
     """
 
     op: str
@@ -87,7 +89,8 @@ class LibraryCall:
 
     @property
     def reads(self) -> list[Buffer]:
-        return [view.start.buffer for view in self.inputs]
+        views = (*self.inputs, *self.outputs) if self.params.get("accumulate") is True else self.inputs
+        return [view.start.buffer for view in views]
 
     @property
     def writes(self) -> list[Buffer]:

@@ -27,8 +27,10 @@ class Budget:
     parts: int  # the most parts that a column accumulator is dealt out to
     max_params: int
     max_scalars: int
+    cached_row_points: int = 0  # the longest row that may stay in a cache between stages, if that is longer
     short_loop: int = 4  # the longest loop of an elementwise kernel that may be unrolled
     alignment: int = 1  # the bytes that a kernel's pointers are a multiple of, beyond their dtype's needs
+    gpu_routines: bool = False  # whether library calls go to a GPU's routines, and are rewritten to suit them
 
 
 class Executable(Protocol):

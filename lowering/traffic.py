@@ -42,7 +42,10 @@ def traffic(step: Instruction) -> Traffic:
     if isinstance(step, Launch):
         elements = _elements(step.kernel)
         for param, (buffer, _) in zip(step.kernel.params, step.arguments):
-            moved[buffer, param.written] += min(elements[param] * param.dtype.itemsize, buffer.nbytes)
+            count = elements[param]
+            if step.rows is not None and count >= step.kernel.row_count:  # A smaller array is read by every part.
+                count = count * len(step.rows) // step.kernel.row_count
+            moved[buffer, param.written] += min(count * param.dtype.itemsize, buffer.nbytes)
     else:
         assert isinstance(step, LibraryCall), "only the instructions inside a loop or a branch move anything"
         for written, views in ((False, step.inputs), (True, step.outputs)):

@@ -130,11 +130,11 @@ class Solve(OnMatrices):
         self.check(a, b)
         return [b, ArrayType(a.shape[:-2], dtypes.bool_)]
 
-    def evaluate(self, a: Any, b: Any, xp: Any = np) -> list[Any]:
+    def evaluate(self, a: Any, b: Any) -> list[Any]:
         def routine(a: Any, b: Any) -> tuple[Any, Any]:
-            return xp.linalg.solve(a, b), xp.zeros(a.shape[:-2], bool)
+            return np.linalg.solve(a, b), np.zeros(a.shape[:-2], bool)
 
-        return each_matrix(routine, self.types_of(a, b), a, b, xp=xp)
+        return each_matrix(routine, self.types_of(a, b), a, b, xp=np)
 
     def tangent(self, tangents: Sequence[Tangent], results: Any, a: Value, b: Value) -> list[Tangent]:
         return [solve(a, residual(tangents[0], tangents[1], results[0])), None]

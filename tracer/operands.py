@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cinn.prim import layout
+from cinn.prim import dlpack, layout
 from cinn.prim.constants import constant
 from cinn.prim.dtypes import DType
 from cinn.prim.errors import ConcretizationError, DTypeError, ShapeError, UnsupportedError
@@ -45,10 +45,8 @@ def plain_array(x: Any) -> Any:
     if isinstance(x, getattr(sys.modules.get("jax.core"), "Tracer", ())):
         problem = "A value that JAX is tracing has met one of cinn's functions or traced values."
         raise UnsupportedError(problem, user_location(), "Take every transform from cinn, or every one from JAX.")
-    if int(x.__dlpack_device__()[0]) in (2, 13):  # CUDA's memory, and its managed memory
-        import cupy
-
-        return cupy.from_dlpack(x)
+    if dlpack.is_on_gpu(x):
+        return dlpack.borrow(x)
     try:
         return np.from_dlpack(x)
     except (BufferError, RuntimeError):  # NumPy's DLPack has no bfloat16.

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from cinn.prim.dlpack import is_writable
 from cinn.prim.errors import UnsupportedError
 from cinn.prim.ir import Value
 from cinn.prim.sizes import Size, is_symbolic
@@ -24,7 +25,7 @@ from cinn.tracer.capture.reader import ArrayRead, Reader, contents
 from cinn.tracer.masks import Selection
 from cinn.tracer.numpy.polynomials import TracedPolynomial
 from cinn.tracer.numpy.series import Series
-from cinn.tracer.operands import as_value, is_cupy_array, size_scalar
+from cinn.tracer.operands import as_value, host_array, is_cupy_array, size_scalar
 from cinn.tracer.scalars import PythonScalar
 from cinn.tracer.sparse import is_sparse
 from cinn.tracer.tracer import Tracer
@@ -46,9 +47,12 @@ class Epilogue:
         self.grown: set[str] = set()  # the descriptions of the lists that were appended to and not otherwise changed
         self.written.sort(key=lambda read: read.members is not None)
         for read in self.written:
-            for _, source, tracer in read.members or [(read.array, read.source, read.tracer)]:
+            for array, source, tracer in read.members or [(read.array, read.source, read.tracer)]:
                 if not tracer.readonly:
-                    self.lines.append(f"{source}[...] = {self._output(tracer.read())}")
+                    result = self._output(tracer.read())
+                    fetched = reader.on_device and not is_cupy_array(array)
+                    store = f"{source}[...] = {f'{self.pin(host_array)}({result})' if fetched else result}"
+                    self.lines.append(f"if {result} is not {source}: {store}")  # CuPy would copy it there and back.
         self._write_back()
         self.lines.append(f"return {returned}")
 
@@ -223,8 +227,7 @@ def overlapping(arrays: Sequence[Any], written: int) -> tuple[int, int] | None:
 
 def can_write(arrays: Sequence[Any], written: int) -> bool:
     for x in arrays[:written]:
-        flags = x.flags
-        if not getattr(flags, "writeable", True) or (not flags.c_contiguous and overlaps_itself(x)):
+        if not is_writable(x) or (not x.flags.c_contiguous and overlaps_itself(x)):
             return False
     return not overlapping(arrays, written)
 

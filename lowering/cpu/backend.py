@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cinn.lowering.cpu import kernel_cache, native
-from cinn.lowering.cpu.chains import fuse_chains
 from cinn.lowering.cpu.codegen import BUDGET, KernelCode, generalised, generate
-from cinn.lowering.cpu.footprint import footprint
 from cinn.lowering.cpu.host import HOST, thread_count
 from cinn.lowering.cpu.kernel_cache import Compiled
 from cinn.lowering.cpu.matmul import plan as matmul
 from cinn.lowering.cpu.matmul.half import widen_products
 from cinn.lowering.cpu.runtime import loading_meanwhile, runtime
+from cinn.lowering.cpu.strips import in_strips
 from cinn.lowering.cpu.table import Table, canonical
-from cinn.lowering.cpu.work import Footprint, Step
+from cinn.lowering.cpu.work import Step
 from cinn.lowering.kernel import Generated, Kernel, Prebuilt
 from cinn.lowering.memory import Placed, plan_workspace
 from cinn.lowering.program import Buffer, Launch, Nested, Program
+from cinn.lowering.strips.footprint import Footprint, footprint
 from cinn.lowering.tiny_loops import merge_tiny_loops
 from cinn.prim import dtypes
 from cinn.prim.errors import DTypeError, ShapeError, TargetError
@@ -83,7 +83,7 @@ def _adapted(program: Program) -> Program:
 
 
 def _work(compiled: Mapping[Kernel, Compiled], threads: int, program: Program) -> list[Any]:
-    return fuse_chains(list(_steps(program, compiled, threads)), threads)
+    return in_strips(list(_steps(program, compiled, threads)), threads)
 
 
 def _steps(program: Program, compiled: Mapping[Kernel, Compiled], threads: int) -> Iterator[Any]:

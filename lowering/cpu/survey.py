@@ -106,7 +106,17 @@ class _Stopwatch:
         account = self._accounts[after] = _words(0, 0)
         arguments = Pointer(self._clock), Pointer(account)
         stamp = self._library["stamp"]
-        return Step(stamp, self._library, arguments, (True, True), 1, 1.0, 0, lambda *_: None, Fraction(1))
+        return Step(
+            function=stamp,
+            code=self._library,
+            arguments=arguments,
+            written=(True, True),
+            units=1,
+            unit_cost=1.0,
+            scratch_bytes=0,
+            footprint=lambda *_: None,
+            share=Fraction(1),
+        )
 
     def _stamped(self, body: Body) -> Body:
         steps = []

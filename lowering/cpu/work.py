@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-from functools import reduce
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
-from cinn.lowering.program import Buffer, Instruction, Pointer
+from cinn.lowering.program import Buffer, Pointer
+from cinn.lowering.strips.members import Divisible
 
 # In cycles: the least work that pays for calling on another thread, and for claiming a chunk.
 THREAD_COST = 12_000
 CHUNK_COST = 6_000
-
-Footprint = tuple[np.ndarray, np.ndarray]
 
 
 class Private(NamedTuple):
@@ -65,35 +60,13 @@ class Work(Protocol):
         """Cuts up a range of units. Chunks of under `least` units are not worth having."""
 
 
-@dataclass(eq=False)
-class Step:
-    """The work of one native function. `code` owns whatever `function` needs to stay loaded.
-
-    `footprint(n, block)` bounds the bytes that each `block` units touch through argument `n`: from where, and up to
-    where, counted from that pointer. It gives None if there is no telling.
-    """
+@dataclass(eq=False, kw_only=True)
+class Step(Divisible):
+    """The work of one native function. `code` owns whatever `function` needs to stay loaded."""
 
     function: int
     code: object
-    arguments: tuple[Pointer, ...]
-    written: tuple[bool, ...]
-    units: int
-    unit_cost: float
     scratch_bytes: int
-    footprint: Callable[[int, int], Footprint | None]
-    share: Fraction  # of the whole, that each unit but perhaps the last one is
-    overwrites: bool = False
-    grain: int = 1  # a call on fewer units than this is inefficient
-    by_rows: Step | None = None  # the same work and the same bits, in units that suit strips better
-    origin: Instruction | None = None  # what it does all or part of
-
-    @property
-    def reads(self) -> list[Buffer]:
-        return [pointer.buffer for pointer, written in zip(self.arguments, self.written) if not written]
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [pointer.buffer for pointer, written in zip(self.arguments, self.written) if written]
 
     def chunks(self, first: int, last: int, least: int) -> Iterator[Chunk]:
         # Chunks shrink towards the end, which is where other threads help out.
@@ -128,12 +101,6 @@ def deal(wave: Sequence[Work], threads: int) -> list[list[Chunk]]:
             shares[thread] += work.chunks(first, last, least)
             loads[thread] += (last - first) * work.unit_cost
     return shares
-
-
-def hull(ranges: Sequence[Footprint]) -> Footprint:
-    """Element by element, the least range that holds all of the given ones."""
-    lows, highs = zip(*ranges)
-    return reduce(np.minimum, lows), reduce(np.maximum, highs)
 
 
 def aligned(size: int) -> int:

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from cinn.lowering.cuda import codegen, nvrtc, steps
+from cinn.lowering.cuda import codegen, numbers, nvrtc, steps
 from cinn.lowering.cuda.executor import DeviceProgram
 from cinn.lowering.cuda.geometry import MULTIPROCESSORS
 from cinn.lowering.cuda.simulated import SimulatedProgram
+from cinn.lowering.cuda.strips import in_strips
 from cinn.lowering.kernel import Generated, Kernel
 from cinn.lowering.program import Program
 from cinn.lowering.target import Budget, Executable
@@ -27,10 +28,12 @@ BUDGET = Budget(
     parallel_rows=256,
     split_points=4096,
     row_points=16384,
+    cached_row_points=65536,  # One such row for each multiprocessor takes two thirds of the L2 cache.
     parts=6 * MULTIPROCESSORS,  # All blocks of a persistent grid should be resident at once.
     max_params=256,
     alignment=16,
     max_scalars=2048,
+    gpu_routines=True,
 )
 _BURST_WORK = 1 << 22  # additions that one thread does in a few hundredths of a second
 
@@ -44,14 +47,14 @@ class CudaTarget:
     budget: Budget = BUDGET
 
     def source(self, program: Program) -> str:
-        return codegen.source(steps.functions(steps.plan(merge_tiny_loops(program, _BURST_WORK))))
+        return codegen.source(steps.functions(steps.plan(_adapted(program))))
 
     def generalise(self, program: Program, sizes: Mapping[str, Any]) -> tuple[Program, dict[Kernel, Generated]]:
         program = merge_tiny_loops(program, _BURST_WORK)
         return program, {kernel: codegen.generalised(kernel, sizes) for kernel in program.kernels if kernel.is_symbolic}
 
     def compile(self, program: Program) -> Executable:
-        program = merge_tiny_loops(program, _BURST_WORK)
+        program = _adapted(program)
         if self.name == "cuda-sim":
             return SimulatedProgram(program, self.arch or nvrtc.DEFAULT_ARCH)
         return DeviceProgram(program, self.arch)
@@ -59,7 +62,11 @@ class CudaTarget:
     def survey(self, program: Program) -> Survey:
         from cinn.lowering.cuda.survey import CudaSurvey
 
-        return CudaSurvey(program, simulated=self.name == "cuda-sim")
+        return CudaSurvey(_adapted(program), simulated=self.name == "cuda-sim")
+
+
+def _adapted(program: Program) -> Program:
+    return numbers.with_numbers_stored(in_strips(merge_tiny_loops(program, _BURST_WORK)))
 
 
 def target(name: str, arch: str | None = None) -> CudaTarget:

@@ -9,7 +9,9 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from cinn.lowering.cuda import elementwise, reductions, repeated
 from cinn.lowering.cuda.geometry import Choice, Geometry
@@ -29,20 +31,43 @@ _AS_CONSTANT = re.compile(r"^[^=\n]*\[«[^=\n]*\];$|\w<[^>;()]*«", re.MULTILINE
 _bodies: weakref.WeakKeyDictionary[Kernel, dict[Choice, tuple[str, Geometry]]] = weakref.WeakKeyDictionary()
 
 
+class Form(NamedTuple):
+    """How a launch passes its arguments to a kernel."""
+
+    in_place: bool = False  # A pointer that the kernel reads may equal one that it writes.
+    numbers: frozenset[int] = frozenset()  # the parameters that may point into the numbers of the launch
+    number_bytes: int = 0  # the size of those, or 0 if the launch has none
+    partial: bool = False  # It runs only some blocks, and takes the number of the first after its pointers.
+
+    @property
+    def suffix(self) -> str:
+        numbers = f"_numbers{self.number_bytes}_{'_'.join(map(str, sorted(self.numbers)))}" * bool(self.numbers)
+        return "_in_place" * self.in_place + numbers + "_partial" * self.partial
+
+
 @dataclass(frozen=True)
 class Function:
-    """A `__global__` function. It takes pointers only: as one argument each, or with `one_argument` in a struct."""
+    """A `__global__` function. It takes pointers, as one argument each or with `one_argument` in a struct.
+
+    If it `takes_numbers`, its last argument is the block of numbers.
+    """
 
     name: str
     text: str
     blocks: int
     threads: int
     one_argument: bool = False
+    takes_numbers: bool = False
 
     @functools.cached_property
     def key(self) -> str:
         """A digest of the code. The user's lines, which are comments, do not count."""
         return hashlib.sha256(_without_comments(self.text).encode()).hexdigest()
+
+    def arguments(self, words: np.ndarray, numbers: int) -> np.ndarray:
+        """The address of each argument, as a launch takes them, given its `words` and the address of the numbers."""
+        start, count = words.ctypes.data, 1 if self.one_argument else len(words)
+        return np.array([*range(start, start + 8 * count, 8), *[numbers] * self.takes_numbers], np.uint64)
 
 
 @functools.cache
@@ -58,38 +83,44 @@ def geometry(kernel: Kernel) -> Geometry:
     return _body(kernel)[1]
 
 
-def function(kernel: Kernel, in_place: bool = False, choice: Choice = _DEFAULT) -> Function:
-    """With `in_place`, a pointer that the kernel reads may equal one that it writes."""
+def function(kernel: Kernel, form: Form, choice: Choice = _DEFAULT) -> Function:
     body, shape = _body(kernel, choice)
-    name = kernel.name + "_in_place" * in_place
+    name = kernel.name + form.suffix
+    parameters = [*_pointers(kernel.params, form), *["const u64 first_block"] * form.partial, *_numbers([form])]
     lines = [
         f"// {shape.schedule.capitalize()}: {shape.blocks} blocks of {shape.threads} threads.",
         f'extern "C" __global__ void {_bounds(shape)} {name}(',
-        _signature(kernel.params, in_place) + ") {",
-        "  const unsigned block_number = blockIdx.x;",
+        _listed(parameters) + ") {",
+        f"  const unsigned block_number = {'first_block + ' * form.partial}blockIdx.x;",
+        *(
+            f"  const auto* {pointer(param)} = located({pointer(param)}_address, numbers);"
+            for param in kernel.params
+            if param.number in form.numbers
+        ),
         body,
         "}\n",
     ]
-    return Function(name, "\n".join(lines), shape.blocks, shape.threads)
+    return Function(name, "\n".join(lines), shape.blocks, shape.threads, takes_numbers=bool(form.numbers))
 
 
-def side_by_side(runs: Sequence[tuple[Kernel, int]], in_place: bool = False) -> Function:
+def side_by_side(runs: Sequence[tuple[Kernel, Form, int]]) -> Function:
     """One function for independent launches with equal blocks: so many of each kernel, their pointers in order."""
-    members = repr(([(kernel.name, count) for kernel, count in runs], in_place))
+    members = repr([(kernel.name + form.suffix, count) for kernel, form, count in runs])
     digest = hashlib.sha256(members.encode()).hexdigest()[:8]
     name, threads = f"side_by_side_{runs[0][0].label}_{digest}", geometry(runs[0][0]).threads
     parts, dispatch = [], []
     blocks = slots = 0
-    for kernel, count in runs:
+    for kernel, form, count in runs:
         body, shape = _body(kernel)
         parts += [
             f"// {shape.schedule.capitalize()}: {count} times {shape.blocks} blocks of {threads} threads.",
-            f"INLINE void {kernel.name}_in_{digest}(\n    const unsigned block_number,",
-            _signature(kernel.params, in_place) + ") {",
+            f"INLINE void {kernel.name}_in_{digest}(",
+            _listed(["const unsigned block_number", *_pointers(kernel.params, Form(form.in_place))]) + ") {",
             body,
             "}\n",
         ]
         arguments = [f"({_pointer_type(param)})pointers.at[first + {param.number}]" for param in kernel.params]
+        arguments = [f"located({x}, numbers)" if n in form.numbers else x for n, x in enumerate(arguments)]
         dispatch += [
             f"  if (blockIdx.x < {blocks + count * shape.blocks}) {{",
             f"    const unsigned block = blockIdx.x - {blocks};",
@@ -99,9 +130,11 @@ def side_by_side(runs: Sequence[tuple[Kernel, int]], in_place: bool = False) -> 
             "  }",
         ]
         blocks, slots = blocks + count * shape.blocks, slots + count * len(kernel.params)
+    numbers = _numbers([form for _, form, _ in runs])
     header = f'extern "C" __global__ void __launch_bounds__({threads}) {name}('
-    lines = [*parts, header, f"    const __grid_constant__ Pointers<{slots}> pointers) {{", *dispatch, "}\n"]
-    return Function(name, "\n".join(lines), blocks, threads, one_argument=True)
+    signature = _listed([f"const __grid_constant__ Pointers<{slots}> pointers", *numbers]) + ") {"
+    lines = [*parts, header, signature, *dispatch, "}\n"]
+    return Function(name, "\n".join(lines), blocks, threads, one_argument=True, takes_numbers=bool(numbers))
 
 
 def generalised(kernel: Kernel, sizes: Mapping[str, Any]) -> Generated:
@@ -116,7 +149,7 @@ def generalised(kernel: Kernel, sizes: Mapping[str, Any]) -> Generated:
         for number, formula in enumerate(formulas)
     ]
     body = "\n".join([*lines, MARKED.sub(lambda mark: f"size{formulas.index(mark[1])}", body)])
-    code = _signature(kernel.params, False) + _bounds(shape) + _without_comments(body)
+    code = _listed(_pointers(kernel.params, Form())) + _bounds(shape) + _without_comments(body)
     return Generated(generated_name(kernel, code), formulas, (body, shape))
 
 
@@ -146,14 +179,27 @@ def _body(kernel: Kernel, choice: Choice = _DEFAULT) -> tuple[str, Geometry]:
 
 
 def _bounds(shape: Geometry) -> str:
-    """Unless told that one block at a time will do, the assembler spills a row's registers to make room for more."""
-    return f"__launch_bounds__({shape.threads}{', 1' * shape.schedule.endswith('reduction')})"
+    return f"__launch_bounds__({shape.threads}{f', {shape.resident}' * bool(shape.resident)})"
 
 
 def _pointer_type(param: Param) -> str:
     return f"{'' if param.written else 'const '}{memory_type(param.dtype)}*"
 
 
-def _signature(params: Sequence[Param], in_place: bool) -> str:
-    qualifier = "" if in_place else " __restrict__"
-    return ",\n".join(f"    {_pointer_type(param)}{qualifier} {pointer(param)}" for param in params)
+def _pointers(params: Sequence[Param], form: Form) -> list[str]:
+    qualifier = "" if form.in_place else " __restrict__"
+    return [
+        f"{_pointer_type(param)} {pointer(param)}_address"
+        if param.number in form.numbers
+        else f"{_pointer_type(param)}{qualifier} {pointer(param)}"
+        for param in params
+    ]
+
+
+def _numbers(forms: Sequence[Form]) -> list[str]:
+    size = max(form.number_bytes for form in forms)
+    return [f"const __grid_constant__ Numbers<{size}> numbers"] if size else []
+
+
+def _listed(parameters: Sequence[str]) -> str:
+    return ",\n".join(f"    {parameter}" for parameter in parameters)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -11,36 +12,77 @@ from cinn.lowering import registry
 from cinn.lowering.cuda import cublas, device
 from cinn.lowering.cuda.codegen import Function
 from cinn.lowering.cuda.device import Device, checked
+from cinn.lowering.cuda.numbers import Block
 from cinn.lowering.program import LibraryCall, View
 
 
-class KernelCommand:
-    """A launch whose arguments are packed once: the driver reads them straight from `addresses`."""
+class Command(Protocol):
+    addresses: np.ndarray
 
-    def __init__(self, gpu: Device, function: Function, cubin: bytes, addresses: np.ndarray) -> None:
-        self.function, self.addresses = function, addresses
+    def enqueue(self, stream: Any) -> None: ...
+
+
+class Replayable:
+    """A command that only queues work on the stream that it is given, and so can be a node of a graph."""
+
+    addresses: np.ndarray
+
+    def enqueue(self, stream: Any) -> None:
+        raise NotImplementedError
+
+    def at(self, addresses: np.ndarray) -> Self:
+        """The same command, reading another table."""
+        moved = copy.copy(self)
+        moved.addresses = addresses
+        return moved
+
+
+class KernelCommand(Replayable):
+    """A launch whose arguments are packed once: the driver reads them straight from `addresses` and `numbers`."""
+
+    def __init__(self, gpu: Device, function: Function, cubin: bytes, addresses: np.ndarray, numbers: Block) -> None:
+        self.function, self.addresses, self.numbers = function, addresses, numbers
         self.handle, self._module = gpu.function(cubin, function.name)
-        count = 1 if function.one_argument else len(addresses)
-        self._places = addresses.ctypes.data + 8 * np.arange(count, dtype=np.uint64)
-        self.arguments = self._places.ctypes.data
         self._launch = device.driver().cuLaunchKernel
+        self._pack()
+
+    def at(self, addresses: np.ndarray) -> Self:
+        moved = super().at(addresses)
+        moved._pack()
+        return moved
+
+    def _pack(self) -> None:
+        self._places = self.function.arguments(self.addresses, self.numbers.address)
+        self.arguments = self._places.ctypes.data
 
     def enqueue(self, stream: Any) -> None:
         blocks, threads = self.function.blocks, self.function.threads
         checked(self._launch(self.handle, blocks, 1, 1, threads, 1, 1, 0, stream, self.arguments, 0))
 
 
-class ProductCommand:
+class ProductCommand(Replayable):
     """`addresses` holds those of the operands, of the result and of cuBLAS's workspace."""
 
     def __init__(self, gpu: Device, call: LibraryCall, addresses: np.ndarray) -> None:
         views = (*call.inputs, *call.outputs)
         self._gpu, self.addresses = gpu, addresses
-        self._product = cublas.Product(views[0].dtype, [v.shape for v in views], [v.strides for v in views])
+        shapes, strides = [view.shape for view in views], [view.strides for view in views]
+        self._product = cublas.Product(views[0].dtype, shapes, strides, call.params.get("accumulate", False))
 
     def enqueue(self, stream: Any) -> None:
         *arrays, workspace = self.addresses.tolist()
         self._product.enqueue(self._gpu, int(stream), workspace, arrays)
+
+
+class CopyCommand(Replayable):
+    """`addresses` holds those of the target and of the source."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._nbytes = nbytes
+
+    def enqueue(self, stream: Any) -> None:
+        target, source = self.addresses.tolist()
+        device.copy_bytes(target, source, self._nbytes, stream)
 
 
 class RoutineCommand:
@@ -70,9 +112,3 @@ class TransferCommand(RoutineCommand):
         call = self._call
         x, result = map(self._array, (*call.inputs, *call.outputs), self.addresses.tolist())
         self._routine([x], [result], **call.params, stream=int(stream))
-
-
-class Command(Protocol):
-    addresses: np.ndarray
-
-    def enqueue(self, stream: Any) -> None: ...

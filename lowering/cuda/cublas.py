@@ -45,12 +45,14 @@ _idle_handles: dict[Device, list[int]] = defaultdict(list)
 class Product:
     """The calls that multiply arrays of given shapes and strides (in elements), wherever they lie."""
 
-    def __init__(self, dtype: DType, shapes: Sequence[Sequence[int]], strides: Sequence[Sequence[int]]) -> None:
+    def __init__(
+        self, dtype: DType, shapes: Sequence[Sequence[int]], strides: Sequence[Sequence[int]], accumulate: bool = False
+    ) -> None:
         *batch, self._m, self._k = shapes[0]
         self._n = shapes[1][-1]
         self._type, self._itemsize = _DATA_TYPES[dtype.name], dtype.itemsize
         self._compute = _COMPUTE_64F if dtype == dtypes.float64 else _COMPUTE_32F
-        self._one, self._zero = map(ctypes.c_double if dtype == dtypes.float64 else ctypes.c_float, (1, 0))
+        self._alpha, self._beta = map(ctypes.c_double if dtype == dtypes.float64 else ctypes.c_float, (1, accumulate))
         self._left, self._right = (_orientation(shapes[side][-1], *strides[side][-2:]) for side in range(2))
         axes = _merged([(size, [steps[axis] for steps in strides]) for axis, size in enumerate(batch) if size > 1])
         # cuBLAS has one batch axis, which gets the longest. The others are loops here.
@@ -69,10 +71,10 @@ class Product:
             )
             # cuBLAS reads by columns, and so sees each matrix transposed: it computes right.T @ left.T.
             status = cublas.cublasGemmStridedBatchedEx(
-                *(handle, self._right[0], self._left[0], self._n, self._m, self._k, ctypes.addressof(self._one)),
+                *(handle, self._right[0], self._left[0], self._n, self._m, self._k, ctypes.addressof(self._alpha)),
                 *(right, kind, self._right[1], self._steps[1]),
                 *(left, kind, self._left[1], self._steps[0]),
-                *(ctypes.addressof(self._zero), result, kind, self._n, self._steps[2]),
+                *(ctypes.addressof(self._beta), result, kind, self._n, self._steps[2]),
                 *(self._count, self._compute, _DEFAULT_ALGORITHM),
             )
             _check(status)

@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from cinn.prim.errors import CinnError, TargetError
 
 _EXTRAS = "Install cinn with the extra that fits your driver: cinn[cuda12] or cinn[cuda13]."
@@ -58,7 +60,17 @@ def cupy() -> Any:
         import cupy
     except ImportError as error:
         raise TargetError(f"The target 'cuda' needs CuPy: {str(error).strip()}", advice=_EXTRAS) from None
+    require_driver_for("CuPy", cupy.cuda.driver.get_build_version() // 1000)
     return cupy
+
+
+def require_driver_for(package: str, major: int) -> None:
+    """Raises unless the driver can run what was built for that major version of CUDA."""
+    supported, minor = divmod(checked(driver().cuDriverGetVersion()) // 10, 100)
+    if supported < major:
+        problem = f"{package} is built for CUDA {major}, but the driver supports only CUDA {supported}.{minor}."
+        advice = "Uninstall cupy-cuda13x and nvidia-cuda-nvrtc, and install cinn[cuda12]; or update the driver to 580."
+        raise TargetError(problem, advice=advice if supported == 12 else "Update the driver to 525 or later.")
 
 
 def _after_fork() -> None:
@@ -77,6 +89,15 @@ def is_capturing(stream: Any) -> bool:
     return bool(int(stream) and checked(driver().cuStreamIsCapturing(stream)))
 
 
+def upload(array: np.ndarray) -> Any:
+    """A dense copy on the current device. It goes flat, since for rank 0 CuPy would compile and launch a kernel."""
+    return cupy().asarray(array.ravel()).reshape(array.shape)
+
+
+def copy_bytes(target: int, source: int, nbytes: int, stream: Any) -> None:
+    checked(driver().cuMemcpyDtoDAsync(target, source, nbytes, stream))
+
+
 class Owned:
     """Something of the driver's, which is destroyed once nothing refers to this."""
 
@@ -93,6 +114,7 @@ class Device:
         minor = checked(cuda.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle))
         self.number, self.arch = number, f"sm_{major}{minor}"
         self.name = checked(cuda.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
+        self.memory_bytes = checked(cuda.cuDeviceTotalMem(handle))
         self._context = checked(cuda.cuDevicePrimaryCtxRetain(handle))
         self._modules: weakref.WeakValueDictionary[bytes, Owned] = weakref.WeakValueDictionary()
         self._retired: deque[Callable[[], object]] = deque()

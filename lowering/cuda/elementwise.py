@@ -58,7 +58,7 @@ def schedule(kernel: Kernel, scope: Scope, choice: Choice) -> Geometry:
         lanes=None if always_divides(width, size) else f"minimum<Index>({size} - pack * {width}, {width})",
     )
     sweep(scope, tiling, roots, kernel.stores)
-    return Geometry("elementwise", ceil_div(packs, per_block), threads)
+    return Geometry("elementwise", ceil_div(packs, per_block), threads, unit_rows=per_block * width)
 
 
 def _crossing(kernel: Kernel, accesses: Sequence[Load | Store]) -> tuple[Symbol | None, list[Load | Store]]:
@@ -128,4 +128,6 @@ def _tiled(
         stores = [Store(s.param, s.index, Placeholder(s.param.dtype, (), frozenset())) for s in tiles_out]
         held = {store.value: f"{name}[down][across]" for store, name in zip(stores, tiles_out.values())}
         sweep(scope, tiling(axis, last), (), stores, held=held)
-    return Geometry("transpose", blocks, THREADS, _tile_bytes(crossing))
+    at = kernel.rows.index(axis)
+    unit = (points(kernel.rows[at:]), points(grid[at:])) if at else (_TILE * points(kernel.rows[1:]), points(grid[1:]))
+    return Geometry("transpose", blocks, THREADS, _tile_bytes(crossing), *unit)

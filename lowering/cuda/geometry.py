@@ -16,12 +16,19 @@ UNROLLED_SCALARS = 4096  # Beyond this much code, unrolling only slows the compi
 
 
 class Geometry(NamedTuple):
-    """`tile_bytes` is the shared memory that the kernel has to itself."""
+    """`tile_bytes` is the shared memory that the kernel has to itself.
+
+    A multiprocessor should have the registers for `resident` blocks at once; with 0 the assembler decides.
+    Each `unit_blocks` blocks do the next `unit_rows` rows and no others, unless that is 0.
+    """
 
     schedule: str
     blocks: int
     threads: int
     tile_bytes: int = 0
+    unit_rows: int = 0
+    unit_blocks: int = 1
+    resident: int = 0
 
 
 class Choice(NamedTuple):

@@ -45,7 +45,7 @@ class Layout:
     """A team of `team` threads works on one row, or with `row_width` on that many adjacent rows.
 
     A thread takes `steps` packs of `widths` columns at a time. Where that covers a stage, the stage leaves its `keeps`
-    in registers for later ones.
+    in registers for later ones. `held_words` counts the registers that a thread has data in at once.
     """
 
     threads: int
@@ -54,6 +54,7 @@ class Layout:
     widths: dict[Nest, int]
     steps: tuple[int, ...]
     keeps: tuple[frozenset[Scalar], ...]
+    held_words: int = _USUAL_HELD_WORDS
 
     def packs(self, stage: Stage) -> int:
         return ceil_div(points(stage.columns), self.widths[nest(stage)])
@@ -89,10 +90,16 @@ def _choose(kernel: Kernel, choice: Choice) -> Layout:
             layout = next(filter(None, (_held(kernel, outline, team, keeps, live) for team in teams)), None)
     if layout is None:
         # Sums too long for registers stay in the part's own memory, so a block must have a single team.
-        layout = _looped(kernel, replace(outline, team=THREADS) if accumulates else outline)
+        team = THREADS if accumulates else teams[-1] if any(keeps) and _is_long(kernel) else outline.team
+        layout = _looped(kernel, replace(outline, team=team))
     if kernel.along_rows:
         return layout
     return replace(layout, threads=max(layout.team, (not accumulates and choice.threads) or 128))
+
+
+def _is_long(kernel: Kernel) -> bool:
+    """Whether its rows are so long that they stay in the L2 cache only if few are in progress, with large teams."""
+    return max(points(stage.columns) for stage in kernel.stages) > _TEAMS[-1][0]
 
 
 def _across_columns(kernel: Kernel) -> Layout:
@@ -176,7 +183,7 @@ def _held(
     if peak > _HELD_WORDS.get(team, _USUAL_HELD_WORDS) or max(map(held_points, kernel.stages)) > most_points:
         return None
     steps = tuple(ceil_div(outline.packs(stage), team) for stage in kernel.stages)
-    return replace(outline, team=team, steps=steps, keeps=tuple(map(frozenset, keeps)))
+    return replace(outline, team=team, steps=steps, keeps=tuple(map(frozenset, keeps)), held_words=peak)
 
 
 def _looped(kernel: Kernel, outline: Layout) -> Layout:

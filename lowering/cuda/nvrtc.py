@@ -64,6 +64,10 @@ def identity(arch: str) -> str:
     return repr((_library().nvrtcVersion()[1:], arch, _OPTIONS))
 
 
+def major_version() -> int:
+    return int(_library().nvrtcVersion()[1])
+
+
 def _library() -> Any:
     try:
         from cuda.bindings import nvrtc

@@ -39,6 +39,8 @@ _FLOAT = {
     "mul": "{} * {}",
     "div": "{} / {}",
     "neg": "-({})",
+    "at_least": "at_least({}, {})",
+    "at_most": "at_most({}, {})",
     "lgamma": "lgamma(double({}))",  # CUDA's lgammaf is not within 4 ulp.
 }
 # fmt: off

@@ -32,6 +32,16 @@ template <class To, class From> __device__ inline To bitcast(From x) {
 
 template <class T> __device__ inline T maximum(T x, T y) { return x > y || x != x ? x : y; }
 template <class T> __device__ inline T minimum(T x, T y) { return x < y || x != x ? x : y; }
+
+// One instruction in place of three. It takes -0 for less than +0, where `maximum` and `minimum` give their second.
+#if __CUDA_ARCH__ >= 800
+INLINE float at_least(float x, float y) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
+INLINE float at_most(float x, float y) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
+#else
+INLINE float at_least(float x, float y) { return x == 0 && y == 0 ? x + y : maximum(x, y); }
+INLINE float at_most(float x, float y) { return x == 0 && y == 0 ? -(-x - y) : minimum(x, y); }
+#endif
+
 template <class T> __device__ inline T int_add(T x, T y) { return T(Wrapping<T>(x) + Wrapping<T>(y)); }
 template <class T> __device__ inline T int_sub(T x, T y) { return T(Wrapping<T>(x) - Wrapping<T>(y)); }
 template <class T> __device__ inline T int_mul(T x, T y) { return T(Wrapping<T>(x) * Wrapping<T>(y)); }
@@ -113,7 +123,9 @@ __device__ inline f16 to_f16(float x) {
 __device__ inline bf16 to_bf16(float x) {
   bf16 y;
 #if __CUDA_ARCH__ >= 800
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  u32 pair;  // Converting a pair is plain arithmetic. The conversion of one number has a quarter of its throughput.
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
+  y.bits = pair >> 16;
 #else
   const u32 bits = bitcast<u32>(x);
   y.bits = x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -125,6 +137,12 @@ __device__ inline bf16 to_bf16(float x) {
 
 template <class T, int N> struct __align__(sizeof(T) * N) Pack { T at[N]; };
 template <int N> struct Pointers { void* at[N]; };
+
+// Numbers from the host travel with a launch. An address too small to be a real one is an offset into them.
+template <int BYTES> struct __align__(16) Numbers { u8 bytes[BYTES]; };
+template <class T, int BYTES> INLINE const T* located(const T* address, const Numbers<BYTES>& numbers) {
+  return u64(address) < BYTES ? (const T*)(numbers.bytes + u64(address)) : address;
+}
 
 template <int N, class T> INLINE Pack<T, N> load(const T* address) { return *(const Pack<T, N>*)address; }
 template <int N, class T> INLINE void store(T* address, const Pack<T, N>& pack) { *(Pack<T, N>*)address = pack; }

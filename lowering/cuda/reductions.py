@@ -36,6 +36,8 @@ from cinn.prim.sizes import always_divides
 
 # The most terms that are added one after another. Longer sums nest, to be as accurate as pairwise ones.
 _CHAIN = 32
+# A kernel that holds this little fits in 80 registers, at which a multiprocessor has room for this many threads.
+_LIGHT_WORDS, _LIGHT_SCALARS, _LIGHT_THREADS = 48, 96, 768
 
 
 def schedule(kernel: Kernel, scope: Scope, choice: Choice) -> Geometry:
@@ -72,7 +74,18 @@ class _Schedule:
         for stage, steps, _ in stages:
             self._finish_sums(stage, steps)
         kind = "row and column" if self.persistent else "column" if kernel.along_rows else "row"
-        return Geometry(f"{kind} reduction", self.blocks, layout.threads)
+        unit_rows = 0 if self.persistent else self.teams * layout.row_width
+        return Geometry(
+            f"{kind} reduction", self.blocks, layout.threads, unit_rows=unit_rows, resident=self._resident()
+        )
+
+    def _resident(self) -> int:
+        """Unless told that one block at a time will do, the assembler spills a row's registers to make room for more.
+
+        But the blocks of a persistent grid have equal shares, so any that do not fit at first run nearly alone later.
+        """
+        is_light = self.layout.held_words <= _LIGHT_WORDS and len(self.kernel.scalars) <= _LIGHT_SCALARS
+        return max(_LIGHT_THREADS // self.layout.threads, 1) if self.persistent and is_light else 1
 
     @contextlib.contextmanager
     def _each_row(self) -> Iterator[Scope]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from cinn.lowering.cuda import operations
 from cinn.lowering.cuda.operations import literal, value_type
 from cinn.lowering.cuda.writer import Writer
@@ -30,6 +32,7 @@ from cinn.prim.dtypes import DType
 from cinn.prim.errors import Location
 
 _UNROLLED_TRIPS = 8
+_BOUNDS = {"maximum": "at_least", "minimum": "at_most"}
 _NATIVE_ADD = {dtypes.float64: "double", dtypes.int32: "i32", dtypes.uint32: "u32"}
 _NATIVE_ADD |= {dtypes.int64: "u64", dtypes.uint64: "u64"}
 
@@ -40,6 +43,15 @@ def pointer(param: Param) -> str:
 
 def from_memory(element: str, dtype: DType) -> str:
     return f"({element} != 0)" if dtype == dtypes.bool_ else element
+
+
+def _spelling(scalar: Apply) -> str:
+    """The operation, or a faster one that gives the same for this constant operand, the sign of a zero included."""
+    if scalar.op in _BOUNDS and scalar.dtype == dtypes.float32:
+        first, second = (x.value if isinstance(x, Const) else None for x in scalar.operands)
+        if first or second or (second is not None and np.signbit(second) == (scalar.op == "minimum")):
+            return _BOUNDS[scalar.op]
+    return scalar.op
 
 
 class Fold(NamedTuple):
@@ -156,7 +168,7 @@ class Scope:
                 text = self.read(scalar)
             case Apply():
                 operands = [self.values[operand] for operand in scalar.operands]
-                text = operations.apply(scalar.op, operands, scalar.operands[-1].dtype, scalar.dtype)
+                text = operations.apply(_spelling(scalar), operands, scalar.operands[-1].dtype, scalar.dtype)
             case _:
                 raise TypeError(f"a {type(scalar).__name__} has no value here")
         name = self.writer.fresh("v")

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from cinn.lowering import registry
-from cinn.lowering.cuda import arguments, binaries, steps
+from cinn.lowering.cuda import arguments, binaries, numbers, steps
 from cinn.lowering.cuda.nested import run_nested
 from cinn.lowering.cuda.simulator import Span
 from cinn.lowering.cuda.steps import Grid
@@ -43,6 +44,7 @@ class SimulatedProgram:
         given = [np.asarray(array) for array in arrays]
         arguments.check(self._program.inputs, given)
         memory = _Memory({buffer: _allocate(buffer, array) for buffer, array in zip(self._program.inputs, given)})
+        memory.slots = numbers.slots(self._program)
         self._run(self._steps, memory)
         for buffer, array in zip(self._program.inputs, given):
             if buffer in self._program.donated:
@@ -84,14 +86,19 @@ class SimulatedProgram:
         written = set(grid.writes)
         spans = [Span(memory[b].ctypes.data, b.nbytes, size, b in written) for b, size in element_sizes.items()]
         spans = _outermost(spans)
-        pointers = np.array([memory[buffer].ctypes.data + offset for buffer, offset in grid.arguments], np.uint64)
-        places = pointers.ctypes.data + 8 * np.arange(len(pointers), dtype=np.uint64)
-        function = grid.function
+        function, block = grid.function, numbers.Block(memory.slots)
+        for buffer, cell in zip(memory.slots, block.cells):
+            cell[()] = memory[buffer].view(buffer.dtype)[0]
+        starts = (memory.slots.get(buffer, memory[buffer].ctypes.data) + offset for buffer, offset in grid.arguments)
+        words = np.array([*starts, *grid.integers], np.uint64)
+        places = function.arguments(words, block.address)
         self._modules[function.name].launch(function.name, function.blocks, function.threads, places.ctypes.data, spans)
 
 
 class _Memory(dict[Buffer, np.ndarray]):
-    """The bytes of each buffer, allocated when they are first needed."""
+    """The bytes of each buffer, allocated when they are first needed. `slots` has those that go by value."""
+
+    slots: Mapping[Buffer, int] = MappingProxyType({})
 
     def __missing__(self, buffer: Buffer) -> np.ndarray:
         return self.setdefault(buffer, _allocate(buffer, buffer.data))
@@ -129,8 +136,8 @@ def _view(memory: _Memory, view: View) -> np.ndarray:
 
 
 @registry.register("matmul", ["cuda-sim"], dtypes.FLOAT)
-def _matmul(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+def _matmul(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], accumulate: bool = False) -> None:
     """Stands in for cuBLAS, which also accumulates half precision in float32."""
     x, y = (array.astype(dtypes.widened(array.dtype), copy=False) for array in inputs)
     with np.errstate(all="ignore"):
-        outputs[0][...] = x @ y
+        outputs[0][...] = outputs[0] + x @ y if accumulate else x @ y

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TypeAlias
 
 from cinn.lowering import memory, registry
-from cinn.lowering.cuda import codegen
-from cinn.lowering.cuda.codegen import Function
-from cinn.lowering.cuda.geometry import RESIDENT_THREADS
+from cinn.lowering.cuda import codegen, numbers
+from cinn.lowering.cuda import row_order as row_order  # It registers a kernel.
+from cinn.lowering.cuda.codegen import Form, Function
+from cinn.lowering.cuda.geometry import RESIDENT_THREADS, ceil_div
 from cinn.lowering.cuda.user_source import UserSource
 from cinn.lowering.kernel import Kernel, Prebuilt
 from cinn.lowering.program import Buffer, Launch, LibraryCall, Nested, Pointer, Program
 
-MAX_POINTERS = 500  # Older toolchains allow 4 KB of arguments.
+MAX_POINTERS = 500  # Older toolchains allow 4 KB of arguments, which these share with the numbers.
 _MAX_KERNELS = 16
 # Kernels side by side all get the registers of the hungriest, so a large one joins only if it needs few.
 _LIGHT_SCALARS = 128
@@ -24,10 +25,16 @@ _LIGHT_SCALARS = 128
 
 @dataclass(eq=False)
 class Grid:
-    """One launch of `function`, which does the work of all `launches`."""
+    """One launch of `function`, which does the work of all `launches`. The first of those has the `form`."""
 
     function: Function
     launches: Sequence[Launch]
+    form: Form
+
+    @property
+    def integers(self) -> list[int]:
+        """The arguments after the pointers."""
+        return [_blocks(self.launches[0]).start] if self.form.partial else []
 
     @property
     def arguments(self) -> list[Pointer]:
@@ -68,23 +75,49 @@ class UserGrid(Grid):
 Step: TypeAlias = Grid | LibraryCall | memory.Placed
 
 
-def plan(program: Program) -> list[Step]:
+def plan(program: Program, nested: bool = False) -> list[Step]:
     """The steps, in an order that is valid to run. Independent small launches share a grid."""
     alone, together = cache(codegen.function), cache(codegen.side_by_side)
+    slots = {} if nested else numbers.slots(program)
+    number_bytes = numbers.block_bytes(len(slots))
+
+    def grid(group: dict[Kernel, list[Launch]]) -> Grid:
+        launches = [launch for run in group.values() for launch in run]
+        in_place = any(not set(launch.reads).isdisjoint(launch.writes) for launch in launches)
+        forms = []
+        for run in group.values():
+            given = frozenset(n for launch in run for n, at in enumerate(launch.arguments) if at.buffer in slots)
+            forms.append(Form(in_place, given, number_bytes * bool(given), run[0].rows is not None))
+        if len(launches) > 1:
+            return Grid(together(tuple(zip(group, forms, map(len, group.values())))), launches, forms[0])
+        function = alone(launches[0].kernel, forms[0])
+        if forms[0].partial:
+            function = replace(function, blocks=len(_blocks(launches[0])))
+        return Grid(function, launches, forms[0])
+
     steps: list[Step] = []
     for wave in memory.waves(program.instructions):
-        instructions = program.instructions[wave.start : wave.stop]
+        instructions = list(program.instructions[wave.start : wave.stop])
+        # A check that ends the program stays there, and so does not cut the work before it in two.
+        last = [instructions.pop()] if isinstance(instructions[-1], LibraryCall) and instructions[-1].ordered else []
         steps += [step for call in instructions if isinstance(call, LibraryCall) for step in _called(call)]
-        steps += [memory.Placed(nested, plan) for nested in instructions if isinstance(nested, Nested)]
-        for group in _groups([launch for launch in instructions if isinstance(launch, Launch)]):
-            launches = [launch for run in group.values() for launch in run]
-            in_place = any(not set(launch.reads).isdisjoint(launch.writes) for launch in launches)
-            if len(launches) == 1:
-                function = alone(launches[0].kernel, in_place)
-            else:
-                function = together(tuple((kernel, len(run)) for kernel, run in group.items()), in_place)
-            steps.append(Grid(function, launches))
+        steps += [memory.Placed(step, _plan_body) for step in instructions if isinstance(step, Nested)]
+        launches = [launch for launch in instructions if isinstance(launch, Launch)]
+        steps += map(grid, _groups(launches, MAX_POINTERS - number_bytes // 8))
+        steps += [step for call in last if isinstance(call, LibraryCall) for step in _called(call)]
     return steps
+
+
+def _plan_body(program: Program) -> list[Step]:
+    return plan(program, nested=True)
+
+
+def _blocks(launch: Launch) -> range:
+    """Those that do the launch's rows."""
+    assert launch.rows is not None
+    shape = codegen.geometry(launch.kernel)
+    first, last = launch.rows.start // shape.unit_rows, ceil_div(launch.rows.stop, shape.unit_rows)
+    return range(first * shape.unit_blocks, last * shape.unit_blocks)
 
 
 def _called(call: LibraryCall) -> list[Step]:
@@ -93,7 +126,7 @@ def _called(call: LibraryCall) -> list[Step]:
     if not isinstance(source, UserSource):
         return [call]
     function = source.function(call)
-    return [UserGrid(function, (), call)] if function.blocks else []
+    return [UserGrid(function, (), Form(), call)] if function.blocks else []
 
 
 def _at_any_depth(steps: Sequence[Step]) -> Iterator[Step]:
@@ -114,10 +147,11 @@ def routines(steps: Sequence[Step], target: str) -> dict[LibraryCall, registry.R
     return {call: registry.find(call.op, target, (*call.inputs, *call.outputs)[0].dtype) for call in calls}
 
 
-def _groups(launches: Sequence[Launch]) -> Iterator[dict[Kernel, list[Launch]]]:
+def _groups(launches: Sequence[Launch], most_pointers: int) -> Iterator[dict[Kernel, list[Launch]]]:
     kinds: dict[Kernel | int, dict[Kernel, list[Launch]]] = defaultdict(lambda: defaultdict(list))
     for launch in launches:
-        if isinstance(launch.kernel, Prebuilt):  # The code of a shared launch has each member's number of blocks in it.
+        # The code of a shared launch has each member's number of blocks in it.
+        if isinstance(launch.kernel, Prebuilt) or launch.rows is not None:
             yield {launch.kernel: [launch]}
             continue
         kernel, shape = launch.kernel, codegen.geometry(launch.kernel)
@@ -130,7 +164,7 @@ def _groups(launches: Sequence[Launch]) -> Iterator[dict[Kernel, list[Launch]]]:
         for kernel, run in kind.items():
             for launch in run:
                 crowded = kernel not in group and len(group) == _MAX_KERNELS
-                if group and (crowded or pointers + len(launch.arguments) > MAX_POINTERS):
+                if group and (crowded or pointers + len(launch.arguments) > most_pointers):
                     yield group
                     group, pointers = {}, 0
                 group.setdefault(kernel, []).append(launch)

@@ -31,6 +31,8 @@ def choices(grid: Grid) -> tuple[Choice, ...]:
     kernel = grid.launches[0].kernel
     if isinstance(kernel, Prebuilt):  # A search for each size would cost more than it gains.
         return ()
+    if grid.form.partial:  # Its rows were cut to fit the usual blocks.
+        return ()
     repeatable = not grid.overwrites and set(grid.reads).isdisjoint(grid.writes)
     if len(grid.launches) > 1 or not repeatable or any(isinstance(store, Scatter) for store in kernel.stores):
         return ()
@@ -41,11 +43,13 @@ def choices(grid: Grid) -> tuple[Choice, ...]:
 
 def tuned(gpu: Device, grid: Grid, command: KernelCommand, stream: Any) -> KernelCommand:
     """The fastest variant of `command`. Its inputs must be queued on `stream`, for which a search waits."""
-    variants = list(dict.fromkeys(codegen.function(grid.launches[0].kernel, False, choice) for choice in choices(grid)))
+    kernel = grid.launches[0].kernel
+    variants = list(dict.fromkeys(codegen.function(kernel, grid.form, choice) for choice in choices(grid)))
 
     def build(number: int) -> KernelCommand:
         variant = variants[number]
-        return KernelCommand(gpu, variant, binaries.cubins([variant], gpu.arch).code[variant.name], command.addresses)
+        cubin = binaries.cubins([variant], gpu.arch).code[variant.name]
+        return KernelCommand(gpu, variant, cubin, command.addresses, command.numbers)
 
     def search() -> bytes:
         times = [_milliseconds(gpu, build(number), stream) for number in range(len(variants))]

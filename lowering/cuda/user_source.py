@@ -18,7 +18,6 @@ from cinn.lowering.cuda.codegen import Function
 from cinn.lowering.cuda.operations import literal, value_type
 from cinn.lowering.program import LibraryCall
 from cinn.prim import dtypes
-from cinn.prim.custom_ops import Use
 from cinn.prim.dtypes import DType
 from cinn.prim.errors import CompileError, DTypeError, ShapeError
 
@@ -29,9 +28,9 @@ _MAX_BLOCKS, _MAX_THREADS = 2**31 - 1, 1024
 
 
 class UserSource:
-    """The registry's entry for a source. `launch(use)` gives the blocks, the threads and the scalar arguments."""
+    """The registry's entry for a source. `launch(call)` gives the blocks, the threads and the scalar arguments."""
 
-    def __init__(self, op: str, source: str, launch: Callable[[Use], Any]) -> None:
+    def __init__(self, op: str, source: str, launch: Callable[[LibraryCall], Any]) -> None:
         code = _COMMENT.sub(lambda comment: " " * len(comment[0]), source)
         entry = _ENTRY.search(code)
         if not entry or code.count("__global__") != 1:
@@ -45,7 +44,7 @@ class UserSource:
         raise AssertionError("a CUDA source is launched, not called")
 
     def function(self, call: LibraryCall) -> Function:
-        blocks, threads, scalars = self._geometry(self._launch(call.params["use"]))
+        blocks, threads, scalars = self._geometry(self._launch(call))
         if not blocks and any(0 not in view.shape for view in call.outputs):
             raise ShapeError(f"`launch` for `{self._op}` gives no blocks, so nothing would write its results.")
         views = (*call.inputs, *call.outputs)

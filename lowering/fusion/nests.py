@@ -123,7 +123,8 @@ class Joiner:
             across = consumer.across if consumer.rows is not None else self._innermost(consumer) in pairs
             if columns > SHORT and across != reduction.across:
                 return "it runs through memory in another order than its reader"
-            if columns > SHORT and longest > (min(_ACROSS_LENGTH, 4 * length) if across else self.budget.row_points):
+            on_chip = max(self.budget.row_points, self.budget.cached_row_points)
+            if columns > SHORT and longest > (min(_ACROSS_LENGTH, 4 * length) if across else on_chip):
                 return "its rows are too long to keep on chip"
             if columns > SHORT and starves(rows, longest, across, self.budget):
                 return "it has too few rows to keep the machine busy"

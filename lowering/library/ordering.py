@@ -8,10 +8,7 @@ import numpy as np
 
 from cinn.lowering.library.routines import on_gpu, on_host
 from cinn.prim.cumulative import CUMULATIVE
-from cinn.prim.ir import ELEMENTWISE
 from cinn.prim.ordering import ARGSORT, SORT, SORTABLE, TOP_K, descending_order
-
-_LONGEST_SCAN = 2**30  # CuPy's kernel counts in 32 bits, after padding each row to at most twice its length.
 
 for _primitive in (SORT, ARGSORT, TOP_K):
     on_host(_primitive, SORTABLE)
@@ -54,11 +51,5 @@ def top_k(cupy: Any, x: Any, k: int) -> Any:
 
 @on_gpu(CUMULATIVE)
 def cumulative(cupy: Any, x: Any, op: str, axis: int) -> Any:
-    if op in ("add", "mul") and x.size < _LONGEST_SCAN:
-        return (cupy.cumsum if op == "add" else cupy.cumprod)(x, axis, x.dtype)
-    # CuPy accumulates nothing else, so each pass doubles the reach.
-    combine, result, reach = getattr(cupy, ELEMENTWISE[op].function.__name__), cupy.moveaxis(x, axis, 0).copy(), 1
-    while reach < len(result):
-        result[reach:] = combine(result[:-reach], result[reach:])
-        reach *= 2
-    return cupy.moveaxis(result, 0, axis)
+    """`routine_forms.py` makes kernels of all that CuPy cannot accumulate."""
+    return {"add": cupy.cumsum, "mul": cupy.cumprod}[op](x, axis, x.dtype)

@@ -13,16 +13,20 @@ from cinn.prim.special import SPECIAL
 on_host(SPECIAL)
 
 
-@on_gpu(SPECIAL)
-def special(cupy: Any, *arrays: Any, function: str, dtypes: Any) -> Any:
+def cupy_routine(function: str, is_complex: bool) -> Any:
     import cupyx.scipy.special
 
     name = "zeta" if function == "_zeta" else function
     routine = getattr(cupyx.scipy.special, name, None)
-    is_complex = any(x.dtype.kind == "c" for x in arrays)
     if routine is None or (is_complex and "D" not in "".join(getattr(routine, "types", "D"))):
         problem = f"CuPy has no `scipy.special.{name}`{' of complex numbers' * is_complex}, so it cannot run on a GPU."
         raise UnsupportedError(problem)
+    return routine
+
+
+@on_gpu(SPECIAL)
+def special(cupy: Any, *arrays: Any, function: str, dtypes: Any) -> Any:
+    routine = cupy_routine(function, any(x.dtype.kind == "c" for x in arrays))
     # As in SciPy, single precision is computed in double.
     wide = {"f": np.float64, "c": np.complex128}
     results = routine(*(x.astype(wide.get(x.dtype.kind, x.dtype), copy=False) for x in arrays))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cinn.prim.dlpack import is_writable
 from cinn.prim.errors import DTypeError
 from cinn.prim.ir import ArrayType, Value
 from cinn.prim.sizes import Size, is_symbolic
@@ -278,9 +279,10 @@ class Reader:
             if not is_symbolic(*shape):
                 tracer.storage.strides = tuple(stride // array.itemsize for stride in array.strides)
             tracer.permuted = array.ndim > 1
-        tracer.readonly = not getattr(array.flags, "writeable", True)
+        tracer.readonly = not is_writable(array)
         if tracer.readonly and not scalar:
-            tracer.storage.on_refusal = lambda: script.require(f"not {name}.flags.writeable", f"the flags of {about}")
+            unwritable = f"not {script.pin(is_writable)}({name})"
+            tracer.storage.on_refusal = lambda: script.require(unwritable, f"the flags of {about}")
         self.arrays.append(ArrayRead(array, name, about, tracer, value))
         if self.shared:
             self._by_id[id(thing)] = source, tracer

@@ -15,8 +15,9 @@ import numpy as np
 
 from cinn.lowering.cpu.host import HOST
 from cinn.lowering.cpu.matmul.microkernels import Routine, addresses, driver, inner, outer, pack, pack_transposed
-from cinn.lowering.cpu.work import Footprint, Step
+from cinn.lowering.cpu.work import Step
 from cinn.lowering.program import Buffer, LibraryCall, Pointer
+from cinn.lowering.strips.footprint import Footprint
 from cinn.prim import dtypes
 from cinn.prim.algebra import dense_strides
 from cinn.prim.dtypes import DType

@@ -29,7 +29,7 @@ def compiled(function, *arrays):
     program = lower(cinn.make_graph(function)(*arrays), backend.BUDGET)
     run = backend.CpuExecutable(program)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend, "fuse_chains", lambda steps, threads: steps)
+        patch.setattr(backend, "in_strips", lambda steps, threads: steps)
         plain = backend.CpuExecutable(program)
     for scale in (1, 0.5):  # Scratch that is left from the first call must not leak into the second.
         scaled = [(scale * array).astype(array.dtype) for array in arrays]

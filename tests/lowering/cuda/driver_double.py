@@ -10,7 +10,9 @@ import functools
 import itertools
 import random
 import re
+import runpy
 import subprocess
+import sys
 import tempfile
 import threading
 import traceback
@@ -27,6 +29,7 @@ INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, ILLEGAL_STATE = 1, 201, 400, 401
 CAPTURE_UNSUPPORTED, UNKNOWN = 900, 999
 P = c_void_p
 
+driver_version = 13_000
 order = random.Random(0)
 failures = []  # Exceptions cannot cross a callback, so the tests look here.
 lock = threading.RLock()
@@ -34,6 +37,7 @@ this_thread = threading.local()
 objects, handles = {}, itertools.count(0x1000)
 allocations, sources, capturing = {}, {}, {}
 untimed_events = set()
+counts = collections.Counter()  # of what CuPy asks for
 queues = collections.defaultdict(collections.deque)
 driver_functions, runtime_functions, cublas_functions = {}, {}, {}
 
@@ -145,6 +149,10 @@ def node_work(address):
     return kernel_work(params.func, params.grid, params.block, params.arguments)
 
 
+def cluster_of(work):
+    return getattr(work, "cluster", None)
+
+
 def set_work(executable, node, work):
     nodes, number = objects[executable], objects[node]
     nodes[number] = (work, nodes[number][1])
@@ -168,6 +176,21 @@ def cuDeviceGetAttribute(value, attribute, device):
 @driver(P, c_int, c_int, needs_context=False)
 def cuDeviceGetName(name, size, device):
     ctypes.memmove(name, b"Test double\0", 12)
+
+
+@driver(P, needs_context=False)
+def cuDriverGetVersion(version):
+    put(version, driver_version, c_int)
+
+
+@driver(P, c_int, needs_context=False)
+def cuDeviceTotalMem(nbytes, device):
+    put(nbytes, 80 << 30, c_size_t)
+
+
+@driver(P, needs_context=False)
+def cuThreadExchangeStreamCaptureMode(mode):
+    this_thread.capture_mode = c_int.from_address(mode).value
 
 
 @driver(P, c_int, needs_context=False)
@@ -211,8 +234,8 @@ def cuModuleLoadData(module, image):
 @driver(P, P, c_char_p)
 def cuModuleGetFunction(function, module, name):
     parameters, most_threads = objects[module][1][name.decode()]
-    struct = re.search(r"Pointers<(\d+)>", parameters)
-    sizes = [8 * int(struct[1])] if struct else [8] * parameters.count("*")
+    structs = [re.search(r"(Pointers|Numbers)<(\d+)>", parameter) for parameter in parameters.split(",")]
+    sizes = [int(found[2]) * (8 if found[1] == "Pointers" else 1) if found else 8 for found in structs]
     create(function, (module, name.decode(), sizes, most_threads))
 
 
@@ -220,6 +243,16 @@ def cuModuleGetFunction(function, module, name):
 def cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, arguments, extra):
     assert not shared and not extra
     submit(stream, kernel_work(function, (gx, gy, gz), (bx, by, bz), arguments))
+
+
+def on_device(address, size):
+    return any(start <= address <= start + length - size for start, (length, _) in allocations.items())
+
+
+@driver(P, P, c_size_t, P)
+def cuMemcpyDtoDAsync(target, source, size, stream):
+    assert on_device(target, size) and on_device(source, size) and abs(target - source) >= size
+    submit(stream, lambda: ctypes.memmove(target, source, size))
 
 
 @driver(P, c_uint)
@@ -294,6 +327,24 @@ def cuGraphAddChildGraphNode(node, graph, dependencies, count, child):
     add_node(node, graph, dependencies, count, functools.partial(run_graph, list(objects[child])))
 
 
+@driver(P, P, P)
+def cuGraphGetNodes(graph, nodes, count):
+    for number, (work, _) in enumerate(objects[graph] if nodes else ()):
+        create(nodes + 8 * number, cluster_of(work))
+    put(count, len(objects[graph]), c_size_t)
+
+
+@driver(P, P)
+def cuGraphNodeGetType(node, kind):
+    put(kind, 1 if objects[node] is None else 0, c_int)  # a copy, or else a kernel
+
+
+@driver(P, c_int, P)
+def cuGraphKernelNodeGetAttribute(node, attribute, value):
+    assert attribute == 4 and objects[node] is not None  # the cluster's shape
+    (c_uint * 3).from_address(value)[:] = objects[node], 1, 1
+
+
 @driver(P, P, c_longlong)
 def cuGraphInstantiateWithFlags(executable, graph, flags):
     create(executable, list(objects[graph]))
@@ -306,6 +357,9 @@ def cuGraphExecKernelNodeSetParams(executable, node, params):
 
 @driver(P, P, P)
 def cuGraphExecChildGraphNodeSetParams(executable, node, child):
+    (old,) = objects[executable][objects[node]][0].args
+    shapes = [[cluster_of(work) for work, _ in nodes] for nodes in (old, objects[child])]
+    assert shapes[0] == shapes[1], "a driver may keep a kernel's old cluster shape"
     set_work(executable, node, functools.partial(run_graph, list(objects[child])))
 
 
@@ -364,7 +418,8 @@ def hostAlloc(size, flags):
 
 @runtime(py_object, P, P, c_size_t, c_int, P)
 def memcpyAsync(target, source, size, kind, stream):
-    if not any(start <= source < start + length for start, (length, _) in allocations.items()):
+    counts["uploads" if not on_device(source, 1) else "copies" if on_device(target, 1) else "downloads"] += 1
+    if not on_device(source, 1):
         source = ctypes.string_at(source, size)
     submit(stream, lambda: ctypes.memmove(target, source, size))
 
@@ -387,6 +442,7 @@ def streamDestroy(stream):
 @runtime(py_object, P)
 def streamSynchronize(stream):
     assert stream not in capturing
+    counts["waits"] += 1
     finish(stream)
 
 
@@ -403,6 +459,18 @@ def eventCreateWithFlags(flags):
 @runtime(py_object, P, P)
 def eventRecord(event, stream):
     record(event, stream)
+
+
+@runtime(py_object, P)
+def eventSynchronize(event):
+    """Only `dlpack.py` waits in this way, on a thread of its own. That must not make the queued work run sooner."""
+    assert this_thread.capture_mode == 2, "the wait would break another thread's capture"
+    marker = objects[event]
+    lock.release()
+    try:
+        marker.wait()
+    finally:
+        lock.acquire()
 
 
 @runtime(py_object, P)
@@ -440,7 +508,8 @@ def cublasSetStream_v2(handle, stream):
 
 @blas(P, P, c_size_t)
 def cublasSetWorkspace_v2(handle, address, size):
-    assert address % 256 == 0 and any(s <= address <= s + length - size for s, (length, _) in allocations.items())
+    assert address % 256 == 0 and on_device(address, size)
+    assert size >= 16 << 10, "cuBLAS guarantees nothing with a smaller workspace"
     objects[handle].workspace = address
 
 
@@ -448,7 +517,8 @@ def cublasSetWorkspace_v2(handle, address, size):
 def cublasGemmStridedBatchedEx(handle, turn_a, turn_b, m, n, k, alpha, *rest):
     a, b, beta, c, (count, compute, _) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
     wide, scalar = {68: (np.float32, c_float), 70: (np.float64, ctypes.c_double)}[compute]
-    assert (scalar.from_address(alpha).value, scalar.from_address(beta).value) == (1, 0)
+    keeps = scalar.from_address(beta).value
+    assert scalar.from_address(alpha).value == 1 and keeps in (0, 1)
     assert min(m, n, k, count) > 0 and (count == 1 or c[3] >= m * n), "results must not overlap"
     assert objects[handle].workspace and objects[handle].mode == 16
 
@@ -462,7 +532,12 @@ def cublasGemmStridedBatchedEx(handle, turn_a, turn_b, m, n, k, alpha, *rest):
         return np.ndarray((count, rows, columns), dtype, memory, address - memory.ctypes.data, strides)
 
     x, y, z = matrices(*a, m, k, turn_a), matrices(*b, k, n, turn_b), matrices(*c, m, n)
-    submit(objects[handle].stream, lambda: np.copyto(z, x.astype(wide) @ y.astype(wide), casting="unsafe"))
+
+    def work():
+        np.copyto(z, x.astype(wide) @ y.astype(wide) + (z if keeps else 0), casting="unsafe")
+
+    work.cluster = 1 if (a[0] | b[0] | c[0]) % 128 else 2  # cuBLAS chooses its kernels by alignment too.
+    submit(objects[handle].stream, work)
 
 
 @CFUNCTYPE(P, c_char_p)
@@ -482,6 +557,8 @@ def install():
     replace_pointer = PYFUNCTYPE(c_int, py_object, P)(("PyCapsule_SetPointer", ctypes.pythonapi))
     for name, function in runtime_functions.items():
         replace_pointer(runtime.__pyx_capi__[name], ctypes.cast(function, P))
+    # Some of CuPy calls these through Python.
+    runtime.getDevice, runtime.getDeviceCount, runtime.setDevice = lambda: 0, lambda: 1, lambda number: None
 
     # The executor's own declarations of cuBLAS's arguments apply, as they would to the real library.
     library = {name: CFUNCTYPE(c_int)(ctypes.cast(f, P).value) for name, f in cublas_functions.items()}
@@ -496,3 +573,10 @@ def install():
 
 
 install()
+
+if __name__ == "__main__":  # Runs a script on the double.
+    del sys.argv[0]
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    finally:
+        assert not failures, "\n".join(failures)

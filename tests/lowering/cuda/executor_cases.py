@@ -6,7 +6,6 @@ import gc
 import itertools
 import multiprocessing
 import pickle
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import cupy
@@ -16,64 +15,28 @@ import pytest
 
 import cinn
 from cinn.lowering import registry
-from cinn.lowering.cuda import backend, command_list, cublas, device, tuning
+from cinn.lowering.cuda import backend, command_list, cublas, device, replay, tuning
 from cinn.lowering.program import Buffer, LibraryCall, Pointer, Program, View
 from cinn.prim import dtypes
 from cinn.prim.constants import constant
 from cinn.prim.control.callback import CALLBACK
-from cinn.prim.elementwise import sqrt, tanh
+from cinn.prim.elementwise import sqrt
 from cinn.prim.errors import CompileError, DTypeError, ShapeError, TargetError, UnsupportedError
 from cinn.prim.indexing import scatter
-from cinn.prim.layout import concatenate, reshape, slice_, transpose
+from cinn.prim.layout import slice_, transpose
 from cinn.prim.reductions import matmul, reduce
 from tests.lowering.cuda.harness import assert_same, expected, normal, program_of, source_of, total
-
-DOUBLE = sys.modules.get("driver_double")
-needs_double = pytest.mark.skipif(not DOUBLE, reason="it looks inside the driver")
-
-
-@pytest.fixture(autouse=True)
-def calls(monkeypatch):
-    """Counts the calls to the driver."""
-    counts, driver = collections.Counter(), device.driver()
-
-    def counted(name, function):
-        return lambda *arguments: (counts.update([name]), function(*arguments))[1]
-
-    for name in dir(driver):
-        if name.startswith(("cuLaunchKernel", "cuGraph", "cuStreamWait", "cuEventElapsed", "cuModule")):
-            monkeypatch.setattr(driver, name, counted(name, getattr(driver, name)))
-    yield counts
-    if DOUBLE:
-        failures, DOUBLE.failures[:] = DOUBLE.failures[:], []
-        assert not failures, "\n".join(failures)
-
-
-def compiled(function, *arrays, arch=None):
-    return backend.target("cuda", arch).compile(program_of(function, *arrays))
-
-
-def upload(*arrays):
-    return [cupy.asarray(array) for array in arrays]
-
-
-def assert_computes(results, function, *arrays, tolerance=1e-5):
-    for got, wanted in zip(results, expected(function, *arrays), strict=True):
-        assert_same(got.get(), wanted, tolerance)
-
-
-def branches(x, y):
-    """Independent chains of kernels and products that meet again, and whose buffers share the workspace."""
-    multiplied, reduced = x, reshape(concatenate([y, x * y], 0), (8, 144))
-    for _ in range(3):
-        multiplied = tanh(matmul(multiplied - total(multiplied, 0) / 24, transpose(y, (1, 0))) / 5)
-        reduced = reshape(tanh(reduced - total(reduced, 0) / 8) * 2, (72, 16))
-        reduced = reshape(reduced - total(reduced, 1) / 16, (8, 144))
-    return [total(multiplied * multiplied, 0, 1) * reduced, total(x * x, 0), transpose(y * 2, (1, 0))]
-
-
-def square(seed):
-    return normal(24, 24, seed=seed), normal(24, 24, seed=seed + 1000)
+from tests.lowering.cuda.on_device import (
+    DOUBLE,
+    assert_computes,
+    branches,
+    captured,
+    compiled,
+    needs_double,
+    square,
+    upload,
+)
+from tests.lowering.cuda.on_device import calls as calls
 
 
 def test_cupy_arrays_give_cupy_results_and_stay_unchanged():
@@ -140,35 +103,6 @@ def test_the_double_exposes_a_missing_wait(monkeypatch):
         for seed in range(12):
             assert_computes(compiled(branches, *square(seed))(*upload(*square(seed))), branches, *square(seed))
     DOUBLE.run_until(lambda: not any(DOUBLE.queues.values()))
-
-
-def test_repeated_calls_replay_a_graph_and_leave_earlier_results_alone(calls):
-    run, inputs = compiled(branches, *square(0)), [square(seed) for seed in range(6)]
-    arrays = [upload(*pair) for pair in inputs]
-    results = [run(*arrays[0])]
-    calls.clear()
-    results += [run(*pair) for pair in arrays[1:]]
-    assert (calls["cuGraphInstantiate"], calls["cuGraphLaunch"], calls["cuLaunchKernel"]) == (1, 5, 0)
-    for outputs, pair in zip(results, inputs):
-        assert_computes(outputs, branches, *pair)
-
-
-def test_a_call_at_the_same_addresses_is_one_call_to_the_driver(calls):
-    run, arrays = compiled(branches, *square(0)), upload(*square(0))
-    for _ in range(4):
-        run(*arrays)
-    calls.clear()
-    assert_computes(run(*arrays), branches, *square(0))
-    assert calls == {"cuGraphLaunch": 1}
-
-
-def test_a_graph_that_cannot_be_updated_gives_way_to_streams(monkeypatch, calls):
-    refusal = (device.driver().CUresult.CUDA_ERROR_INVALID_VALUE,)
-    monkeypatch.setattr(device.driver(), "cuGraphExecChildGraphNodeSetParams", lambda *_: refusal)
-    run, arrays = compiled(branches, *square(0)), [upload(*square(seed)) for seed in range(4)]
-    for seed, outputs in enumerate([run(*pair) for pair in arrays]):
-        assert_computes(outputs, branches, *square(seed))
-    assert calls["cuGraphLaunch"] == 1
 
 
 def test_an_update_of_48_tensors_is_one_launch(calls):
@@ -245,20 +179,9 @@ def test_the_search_over_launches_keeps_the_bits_and_runs_once(calls, monkeypatc
     assert searched[0] and not searched[1]
 
 
-def captured(call):
-    """The results of a call, and the executable graph of what it queues on the current stream."""
-    cuda, stream = device.driver(), cupy.cuda.get_current_stream().ptr
-    device.checked(cuda.cuStreamBeginCapture(stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-    try:
-        results = call()
-    finally:
-        graph = device.checked(cuda.cuStreamEndCapture(stream))
-    return results, device.checked(cuda.cuGraphInstantiate(graph, 0))
-
-
 def test_the_callers_graph_outlives_the_program_and_writes_to_no_other_array(monkeypatch):
     monkeypatch.setattr(device, "_MOST_RETIRED", 1)
-    monkeypatch.setattr(cublas, "WORKSPACE_BYTES", 4096)
+    monkeypatch.setattr(cublas, "WORKSPACE_BYTES", 16 << 10)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         programs, arrays = [compiled(branches, *square(0))], upload(*square(0))
         programs[0](*arrays), programs[0](*arrays)
@@ -285,14 +208,6 @@ def test_cublas_is_not_started_in_the_callers_capture(monkeypatch):
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(work).result()
-
-
-def test_a_dropped_program_frees_its_graph(calls):
-    run = compiled(branches, *square(0))
-    run(*square(0)), run(*square(0))
-    del run
-    gc.collect()
-    assert calls["cuGraphExecDestroy"] == 1
 
 
 def test_edited_kernels_run_on_the_device(monkeypatch, tmp_path):
@@ -356,6 +271,9 @@ def test_a_profile_charges_each_launch_to_its_step(monkeypatch, calls):
     )
     monkeypatch.setattr("cinn.lowering.cuda.survey.COPIED_BYTES", 4096)
     monkeypatch.setattr("cinn.lowering.cuda.survey._MOST_PENDING", 3)
+    monkeypatch.setattr(
+        command_list.CommandList, "replay", command_list.CommandList.enqueue
+    )  # The clock sees no graph.
     monkeypatch.setattr("cinn.lowering.report.rows._MOST_CALLS", 3)
 
     def f(x):
@@ -441,7 +359,8 @@ def test_ctrl_c_after_any_call_to_the_driver_leaves_a_program_sound(monkeypatch,
     for name in dir(driver):
         if name.startswith(prefixes) or name.endswith(("Capture", "NodeSetParams")):
             monkeypatch.setattr(driver, name, interrupting(getattr(driver, name)))
-    monkeypatch.setattr(cublas, "WORKSPACE_BYTES", 4096)
+    monkeypatch.setattr(cublas, "WORKSPACE_BYTES", 16 << 10)
+    monkeypatch.setattr(replay, "MOST_GRAPHS", 1)
     program, arrays = program_of(f, *square(0)), [upload(*square(seed)) for seed in range(3)]
     wanted, holder = expected(f, *square(0)), backend.target("cuda").compile(program)
     holder(*arrays[0])  # It keeps the modules loaded.

@@ -3,14 +3,16 @@
 import numpy as np
 import pytest
 
-from cinn.lowering.cuda import backend, simulator
+import cinn
+from bench import workloads as bench_workloads
+from cinn.lowering.cuda import backend, codegen, simulator
 from cinn.lowering.traffic import bytes_moved
 from cinn.prim.autodiff import vjp
 from cinn.prim.constants import full_like
 from cinn.prim.elementwise import maximum, minimum, sqrt, tanh
 from cinn.prim.layout import concatenate, reshape, transpose
 from cinn.prim.reductions import reduce
-from tests.lowering.cuda.harness import check, graph_of, normal, program_of, report, sass, total
+from tests.lowering.cuda.harness import assert_same, check, graph_of, normal, program_of, report, sass, total
 from tests.lowering.cuda.test_schedules import softmax
 
 
@@ -140,3 +142,53 @@ def test_row_reductions_shuffle_and_nothing_is_contracted():
 def test_no_row_length_spills(columns, dtype):
     x = np.broadcast_to(dtype(0), (8192, columns))
     assert report(program_of(lambda x, y: grad(lambda x, y: softmax(x) * y, 1)(x, y), x, x)).spilled_bytes == 0
+
+
+def shaped(*shape, dtype=np.float32):
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+@pytest.mark.parametrize("columns", [256, 768, 1000, 1536, 2048])
+def test_the_blocks_of_a_persistent_grid_fit_in_whole_waves(columns):
+    function, _ = bench_workloads.layer_norm_grad(cinn, 1)
+    rows, vector = shaped(131072, columns), shaped(columns)
+    program = cinn.jit(function).lower(rows, vector, vector, rows, target="cuda").program
+    cubin, grid = report(program), codegen.geometry(program.kernels[0])
+    resident = 65536 // (-(-cubin.registers // 8) * 8 * grid.threads) * 132
+    assert cubin.spilled_bytes == 0 and (resident >= grid.blocks or grid.blocks % resident == 0)
+
+
+def test_bfloat16_is_rounded_without_the_slow_conversion():
+    function, _ = bench_workloads.gelu_grad(cinn, 1)
+    x = shaped(4096, 1024, dtype=cinn.numpy.bfloat16)
+    names = {name.split(".")[0] for name in sass(report(cinn.jit(function).lower(x, x, target="cuda").program))}
+    assert "F2FP" in names and "F2F" not in names
+
+
+def test_a_bound_that_is_a_constant_is_one_instruction():
+    names = sass(report(program_of(lambda x: maximum(clip(x, -2, 2) * x, 0), shaped(256))))
+    assert sum(name.startswith("FMNMX") for name in names) == 12
+    assert not any(name.startswith(("FSETP", "FSEL")) for name in names)
+
+
+def test_a_bound_keeps_numpys_nans_and_zeros(cuda_target):
+    def bounded(x):
+        return [f(*pair) for f in (maximum, minimum) for c in (0.0, -0.0, 1.5, np.nan) for pair in ((x, c), (c, x))]
+
+    def with_arrays(x, *bounds):
+        return [f(*pair) for f in (maximum, minimum) for c in bounds for pair in ((x, c), (c, x))]
+
+    x = np.array([0.0, -0.0, np.nan, -np.inf, np.inf, 1.5, 1e-45, -2], np.float32)
+    bounds = [np.full_like(x, c) for c in (0.0, -0.0, 1.5, np.nan)]
+    run = backend.target(cuda_target).compile
+    for got, wanted in zip(run(program_of(bounded, x))(x), run(program_of(with_arrays, x, *bounds))(x, *bounds)):
+        assert_same(got, wanted)
+
+
+def test_a_gradient_over_a_vocabulary_is_one_kernel():
+    function, (x, t) = bench_workloads.cross_entropy_grad(cinn, 1)
+    lowered = cinn.jit(function).lower(shaped(4096, 50257), shaped(4096, 50257), target="cuda")
+    assert len(lowered.instructions) == 1 and report(lowered.program).spilled_bytes == 0
+    x, t = np.tile(x[:2], (128, 1))[:, :20001], np.tile(t[:2], (128, 1))[:, :20001]
+    assert len(cinn.jit(function).lower(x, t, target="cuda").instructions) == 1
+    assert_same(cinn.jit(function, target="cuda-sim")(x, t), cinn.jit(function, target="cpu")(x, t), 1e-5)

@@ -3,49 +3,58 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from cinn.lowering.cpu.host import HOST
-from cinn.lowering.cpu.strips import Member, Reach, Strips, cut
-from cinn.lowering.cpu.work import Step, Work
 from cinn.lowering.memory import dependencies
-from cinn.lowering.program import Buffer, LibraryCall
+from cinn.lowering.program import Buffer
+from cinn.lowering.strips.members import Divisible, Member, Reach
 
 MAX_CHAIN = 64
 
 
-def fuse_chains(steps: Sequence[Step | LibraryCall], threads: int) -> list[Work | LibraryCall]:
-    """The same work in a valid order, with strips in place of the chains that gain from them."""
-    if len(steps) < 2 or not any(_is_large(buffer) for step in steps for buffer in step.writes):
+class Chain(NamedTuple):
+    """`private` has the buffers that only the members use. Cut in two, the chain would store `bytes_if_split`."""
+
+    members: list[Member[Any]]
+    private: set[Buffer]
+    bytes_if_split: int
+
+
+def fuse_chains(steps: Sequence[Any], large_bytes: int, cut: Callable[[Chain], Any]) -> list[Any]:
+    """The steps in a valid order, with what `cut` makes in place of each chain that passes a large buffer.
+
+    Where `cut` gives None, it is asked again about both halves.
+    """
+    if len(steps) < 2 or not any(buffer.nbytes >= large_bytes for step in steps for buffer in step.writes):
         return list(steps)
     graph = _Graph(steps)
-    fused: list[tuple[list[int], Work | LibraryCall]] = []
+    fused: list[tuple[list[int], Any]] = []
     pending = [chain for level in graph.levels() for chain in graph.connected(level)]
     while pending:
         chain = pending.pop()
         if len(chain) == 1:
             fused.append((chain, steps[chain[0]]))
-        elif len(chain) <= MAX_CHAIN and (strips := graph.strips(chain, threads)):
+            continue
+        middle, stored = graph.middle(chain, large_bytes)
+        worthwhile = graph.chain(chain, large_bytes, stored) if len(chain) <= MAX_CHAIN else None
+        if strips := worthwhile and cut(worthwhile):
             fused.append((chain, strips))
         else:
-            middle = len(chain) // 2
             pending += [*graph.connected(chain[:middle]), *graph.connected(chain[middle:])]
     return list(_in_order(sorted(fused, key=lambda pair: pair[0]), graph.after))
-
-
-def _is_large(buffer: Buffer) -> bool:
-    """Whether a step that writes all of the buffer would push much else out of the cache."""
-    return buffer.nbytes >= HOST.l2_bytes // 4
 
 
 class _Graph:
     """The steps' dependencies. One is `near` if each unit of the later step needs only a few of the earlier one."""
 
-    def __init__(self, steps: Sequence[Step | LibraryCall]) -> None:
+    def __init__(self, steps: Sequence[Any]) -> None:
         self.after = dependencies(steps)
         memo: dict[object, Reach | None] = {}
-        self.members = {n: Member(s, memo) for n, s in enumerate(steps) if isinstance(s, Step) and not s.overwrites}
+        divisible = ((n, step) for n, step in enumerate(steps) if isinstance(step, Divisible) and not step.overwrites)
+        self.members = {number: Member(step, memo) for number, step in divisible}
         self.writers: dict[Buffer, set[int]] = defaultdict(set)
         self.readers: dict[Buffer, set[int]] = defaultdict(set)
         for number, step in enumerate(steps):
@@ -77,9 +86,10 @@ class _Graph:
             for e, gap in edges[later]:
                 level[e] = min(level[e], level[later] - gap)
         members: dict[int, list[int]] = defaultdict(list)
+        feeding = set().union(*self.near)
         for later, earlier in enumerate(edges):
-            if self.near[later]:
-                level[later] = max(level[e] + gap for e, gap in earlier)
+            if self.near[later] or later not in feeding:  # All but the start of a chain then move as early as they can.
+                level[later] = max((level[e] + gap for e, gap in earlier), default=-len(edges))
             members[level[later]].append(later)
         return list(members.values())
 
@@ -102,18 +112,30 @@ class _Graph:
             chains[root(number)].append(number)
         return list(chains.values())
 
-    def strips(self, chain: Sequence[int], threads: int) -> Strips | None:
+    def middle(self, chain: Sequence[int], large_bytes: int) -> tuple[int, int]:
+        """Where to halve a chain, and the bytes that cross there. The place moves to where far fewer do."""
+        places = {number: place for place, number in enumerate(chain)}
+        changes = [0] * (len(chain) + 1)
+        for place, number in enumerate(chain):
+            for buffer in self.members[number].step.writes:
+                changes[place + 1] += buffer.nbytes
+                changes[max([place, *(places.get(reader, 0) for reader in self.readers[buffer])]) + 1] -= buffer.nbytes
+        crossing, middle = list(itertools.accumulate(changes)), len(chain) // 2
+        margin = len(chain) // 4 if len(chain) > MAX_CHAIN else 1
+        near = sorted(range(margin, len(chain) - margin + 1), key=lambda at: abs(at - middle))
+        least = max(min(crossing[at] for at in near), large_bytes)
+        return next((at, crossing[at]) for at in near if crossing[at] <= 4 * least)
+
+    def chain(self, chain: Sequence[int], large_bytes: int, stored: int) -> Chain | None:
         inside = set(chain)
         passed = [b for number in chain for b in self.members[number].step.writes if self.readers[b] & inside]
-        if not any(map(_is_large, passed)):
+        if not any(buffer.nbytes >= large_bytes for buffer in passed):
             return None
         private = {buffer for buffer in passed if buffer.role == "internal" and self.readers[buffer] <= inside}
-        return cut([self.members[number] for number in chain], private, threads)
+        return Chain([self.members[number] for number in chain], private, stored)
 
 
-def _in_order(
-    groups: Sequence[tuple[list[int], Work | LibraryCall]], after: Sequence[set[int]]
-) -> Iterator[Work | LibraryCall]:
+def _in_order(groups: Sequence[tuple[list[int], Any]], after: Sequence[set[int]]) -> Iterator[Any]:
     """The groups of steps in a valid order, as close to the given one as can be."""
     group_of = {number: group for group, (numbers, _) in enumerate(groups) for number in numbers}
     waiting = [{group_of[e] for n in numbers for e in after[n]} - {group} for group, (numbers, _) in enumerate(groups)]

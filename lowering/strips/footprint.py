@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from cinn.lowering.cpu.work import Footprint, hull
-from cinn.lowering.kernel import Accumulate, Kernel, Load, Param, Scatter
+from cinn.lowering.kernel import Accumulate, Kernel, Load, Param, Scatter, points
 from cinn.prim.algebra import Expr, Index, Quotient, Symbol, substitute, unflatten
+
+Footprint = tuple[np.ndarray, np.ndarray]
+
+
+def hull(ranges: Sequence[Footprint]) -> Footprint:
+    """Element by element, the least range that holds all of the given ones."""
+    lows, highs = zip(*ranges)
+    return reduce(np.minimum, lows), reduce(np.maximum, highs)
 
 
 def footprint(kernel: Kernel, rows_per_unit: int, param: Param) -> Footprint | None:
@@ -18,21 +27,27 @@ def footprint(kernel: Kernel, rows_per_unit: int, param: Param) -> Footprint | N
     indirect = any(load.operands for load in loads) or any(isinstance(s, Scatter | Accumulate) for s in stores)
     if indirect or not (loads or stores):
         return None
-    row = Symbol("flattened_row", kernel.row_count)
-    rows = dict(zip(kernel.rows, unflatten(row, [symbol.extent for symbol in kernel.rows])))
-    first = np.arange(0, kernel.row_count, rows_per_unit)
-    last = np.minimum(first + rows_per_unit, kernel.row_count) - 1
+    indices = (*(load.index for load in loads), *(store.index for store in stores))
+    return footprint_of(indices, param.dtype.itemsize, kernel.rows, rows_per_unit)
+
+
+def footprint_of(indices: Iterable[Index], itemsize: int, loops: Sequence[Symbol], rows_per_unit: int) -> Footprint:
+    """The same for the elements at `indices`, where the rows are the points of `loops`."""
+    row = Symbol("flattened_row", points(loops))
+    rows = dict(zip(loops, unflatten(row, [symbol.extent for symbol in loops])))
+    first = np.arange(0, row.extent, rows_per_unit)
+    last = np.minimum(first + rows_per_unit, row.extent) - 1
 
     # The points of a stencil differ only in a constant, so they are bounded together.
     constants: dict[Index, list[int]] = {}
-    for index in (*(load.index for load in loads), *(store.index for store in stores)):
+    for index in indices:
         constant = index.constant if isinstance(index, Expr) else index
         constants.setdefault(index - constant, []).append(constant)
     ranges = []
     for index, shifts in constants.items():
         low, high = _bounds(substitute(index, rows), row, first, last)
         ranges.append((low + min(shifts), high + (max(shifts) + 1)))
-    items = np.full(first.shape, param.dtype.itemsize)
+    items = np.full(first.shape, itemsize)
     low, high = hull(ranges)
     return low * items, high * items
 
