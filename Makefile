@@ -3,11 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-# With an NVIDIA driver, CuPy's CUDA libraries are installed too.
-GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
-EXTRAS := dev$(if $(GPU),$(shell echo ,cuda13))
+# With an NVIDIA driver, CuPy's CUDA libraries are installed too. CUDA 13 needs driver 580 or later.
+GPU := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
+EXTRAS := $(if $(GPU),$(shell [ $(GPU) -ge 580 ] && echo dev,cuda13 || echo test,cuda12),dev)
 
-.PHONY: demo test lint fuzz bench gpu-check
+# `gpu-check` leaves its logs and figures in RESULTS, and takes any wheels in WHEELS before what is installed.
+RESULTS ?= build/gpu-check
+WHEELS ?= build/wheels
+# `gpu-wheels` fetches these packages for that Python on x86-64 Linux.
+GPU_PACKAGES ?= optree platformdirs
+GPU_PYTHON ?= 3.12
+
+.PHONY: demo test lint fuzz bench gpu-check gpu-wheels
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -32,9 +39,15 @@ fuzz: $(READY)
 bench: $(READY)
 	$(BIN)/python -m bench --target $(if $(GPU),cuda,cpu)
 
-# Installs nothing: it uses the packages that $(PYTHON) has.
+# It needs no network, and changes nothing in the environment of $(PYTHON).
 gpu-check:
-	$(PYTHON) bench/gpu_check.py
+	$(PYTHON) bench/gpu_check.py --results "$(RESULTS)" --wheels "$(WHEELS)"
+
+gpu-wheels:
+	rm -f "$(WHEELS)"/*.whl
+	$(PYTHON) -m pip download --quiet --dest "$(WHEELS)" --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) \
+		$(foreach glibc,2_28 2_27 2_24 2_17,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64 \
+		$(GPU_PACKAGES)
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from bench.workloads import Case, normal, row_softmax, standardize
@@ -79,6 +80,18 @@ def attention_grad(fw: Any, scale: int) -> Case:
         return xp.sum((row_softmax(xp, q @ xp.swapaxes(k, 1, 2) / 8.0) @ v) ** 2)
 
     return fw.grad(loss, argnums=(0, 1, 2)), normal(*[(8 * scale, 256, 64)] * 3)
+
+
+def bfloat16_swiglu(fw: Any, scale: int) -> Case:
+    """A chain that is rounded to half precision after every operation."""
+    arrays = [x.astype(ml_dtypes.bfloat16) for x in normal((2048 * scale, 1024), (2048 * scale, 1024))]
+    return (lambda gate, x: gate / (1 + fw.numpy.exp(-gate)) * x), arrays
+
+
+def embedding(fw: Any, scale: int) -> Case:
+    """Rows gathered from a table, whose indices are checked."""
+    tokens = np.random.default_rng(0).integers(50_000, size=(4 * scale, 1024))
+    return (lambda table, positions, tokens: table[tokens] + positions), [*normal((50_000, 768), (1024, 768)), tokens]
 
 
 def gpt2_decode(fw: Any, scale: int) -> Case:

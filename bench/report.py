@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,6 +26,20 @@ class Report:
     bars: list[tuple[str, str, str, str]] = field(default_factory=list)
     sections: dict[str, list[Sequence[str]]] = field(default_factory=dict)
     speedups: dict[str, dict[str, float]] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+    folder: Path | None = None  # where a copy of the page is kept up to date, in case the run is cut short
+
+    @contextlib.contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        """Notes a failure of what runs within, and goes on."""
+        try:
+            yield
+        except Exception:
+            traceback.print_exc()
+            self.failures.append(name)
+        finally:
+            if self.folder:
+                self.write(self.folder)
 
     def bar(self, what: str, bar: str, measured: str, met: bool) -> None:
         self.bars.append((what, bar, measured, "met" if met else "**missed**"))
@@ -35,17 +51,20 @@ class Report:
     def summary(self) -> str:
         return _table([("Target", "Bar", "Measured", "Result"), *self.bars])
 
-    def write(self) -> None:
-        """Replaces this target's part of the page."""
+    def write(self, folder: Path, with_chart: bool = False) -> None:
+        """Writes the page into `folder`, with this target's part replaced."""
         parts = [f"Measured on {self.machine}.", self.summary()]
-        if installed("matplotlib") and self.speedups:
-            chart = PAGE.with_name(f"performance-{self.target}.svg")
+        parts += [f"These failed: {', '.join(self.failures)}."] * bool(self.failures)
+        folder.mkdir(parents=True, exist_ok=True)
+        if with_chart and installed("matplotlib") and self.speedups:
+            chart = folder / f"performance-{self.target}.svg"
             self._draw(chart)
             parts.append(f"![Speed against the faster peer, by program]({chart.name})")
         parts += [f"### {title}\n\n{_table(rows)}" for title, rows in self.sections.items()]
         marked = re.compile(rf"(<!-- {self.target} -->).*?(<!-- end -->)", re.DOTALL)
         text = "\n\n".join(parts)
-        PAGE.write_text(marked.sub(lambda found: f"{found[1]}\n{text}\n{found[2]}", PAGE.read_text()))
+        page = marked.sub(lambda found: f"{found[1]}\n{text}\n{found[2]}", PAGE.read_text(encoding="utf-8"))
+        (folder / PAGE.name).write_text(page, encoding="utf-8")
 
     def _draw(self, path: Path) -> None:
         import matplotlib

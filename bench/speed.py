@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import copy
+import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import geometric_mean
+from typing import Any
+
+import numpy as np
+import optree
 
 import cinn
+from bench.loop_programs import classifier_step, heat_steps
 from bench.machine import Machine, Workload, installed
-from bench.more_workloads import FURTHER, gpt2_decode
+from bench.more_workloads import FURTHER, bfloat16_swiglu, embedding, gpt2_decode
 from bench.report import Report
-from bench.timing import assert_agree, on_host, race, seconds
+from bench.timing import assert_agree, race, seconds
 from bench.workloads import FUSION_BOUND, WITH_MATMUL
 
 NEAR_COPY_SPEED = ("clip_chain", "gelu_grad", "softmax", "layer_norm_grad", "stack_double_grad", "adam")
@@ -26,20 +32,25 @@ def _group(
 ) -> list[dict[str, float]]:
     results = []
     for workload in workloads:
-        name = workload.__name__
-        calls, args = machine.contenders(workload, with_torch)
-        first = {contender: seconds(call) for contender, call in calls.items()}
-        result = calls["cinn"]()
-        assert_agree(result, calls["jax.jit"](), name)
-        floor = sum(x.nbytes for x in on_host((args, result))) / machine.copy_bandwidth
-        times = race(calls)
-        speedup = min(time for contender, time in times.items() if contender != "cinn") / times["cinn"]
-        results.append({"speedup": speedup, "first": first["jax.jit"] / first["cinn"], name: floor / times["cinn"]})
-        report.speedups.setdefault(title, {})[name] = speedup
-        peers = ["cinn", "jax.jit", *(["torch.compile", machine.eager, "copy"] if with_torch else [])]
-        cells = {"Program": f"`{name}`", **_milliseconds(times | {"copy": floor}, peers), "Speed-up": f"{speedup:.2f}×"}
-        report.row(f"{title}, ms", cells | {"First call": f"{1e3 * first['cinn']:.0f} ({1e3 * first['jax.jit']:.0f})"})
+        with report.attempt(workload.__name__):
+            results.append(_race(title, workload, machine, report, with_torch))
     return results
+
+
+def _race(title: str, workload: Workload, machine: Machine, report: Report, with_torch: bool) -> dict[str, float]:
+    name = workload.__name__
+    calls, args = machine.contenders(workload, with_torch)
+    first = {contender: seconds(call) for contender, call in calls.items()}
+    result = calls["cinn"]()
+    assert_agree(result, calls["jax.jit"](), name)
+    floor = sum(x.nbytes for x in optree.tree_leaves((args, result))) / machine.copy_bandwidth
+    times = race(calls)
+    speedup = min(time for contender, time in times.items() if contender != "cinn") / times["cinn"]
+    report.speedups.setdefault(title, {})[name] = speedup
+    peers = ["cinn", "jax.jit", *(["torch.compile", machine.eager, "copy"] if with_torch else [])]
+    cells = {"Program": f"`{name}`", **_milliseconds(times | {"copy": floor}, peers), "Speed-up": f"{speedup:.2f}×"}
+    report.row(f"{title}, ms", cells | {"First call": f"{1e3 * first['cinn']:.0f} ({1e3 * first['jax.jit']:.0f})"})
+    return {"speedup": speedup, "first": first["jax.jit"] / first["cinn"], name: floor / times["cinn"]}
 
 
 def _judge(report: Report, what: str, ratios: Sequence[float], goal: float, least: float | None = None) -> None:
@@ -54,16 +65,53 @@ def _judge(report: Report, what: str, ratios: Sequence[float], goal: float, leas
 
 def against_compilers(machine: Machine, report: Report) -> None:
     fusion = _group("Fusion-bound", FUSION_BOUND, machine, report)
-    products = _group("With matmul", WITH_MATMUL, machine, report)
     speedups = [result["speedup"] for result in fusion]
     if machine.gpu:
         _judge(report, "Fusion-bound, against the faster peer", speedups, 1.2)
         shares = [result[name] for result in fusion for name in NEAR_COPY_SPEED if name in result]
-        report.bar("Six programs against a plain copy", "≥ 85%", f"worst {min(shares):.0%}", min(shares) >= 0.85)
+        met = len(shares) == len(NEAR_COPY_SPEED) and min(shares) >= 0.9
+        report.bar("Six programs against a plain copy", "≥ 90%", f"worst {min(shares):.0%} of {len(shares)}", met)
     else:
         _judge(report, "Fusion-bound, against the faster peer", speedups, 2.0, 0.95)
+    products = _group("With matmul", WITH_MATMUL, machine, report)
+    if not machine.gpu:
         _judge(report, "With matmul, against the faster peer", [result["speedup"] for result in products], 1.2, 0.9)
     _judge(report, "First call, against jax.jit's", [result["first"] for result in fusion + products], 2.0)
+
+
+def bandwidth(machine: Machine, report: Report) -> None:
+    report.row("A plain copy", {"GB/s, read and written": f"{machine.copy_bandwidth / 1e9:.0f}"})
+
+
+def training_loop(machine: Machine, report: Report) -> None:
+    """`w = step(w, x, labels)` over several batches, with integer labels and one wait at the end."""
+    jax, steps, speedups = machine.jax, 50, []
+    for scale in sorted({1, machine.scale}):
+        function, (weights, x, labels) = classifier_step(cinn, scale)
+        data = weights, [(np.roll(x, n, 0), np.roll(labels, n)) for n in range(5)]
+
+        def train(step: Callable[..., Any], weights: Any, batches: Sequence[Any]) -> Any:
+            for number in range(steps):
+                weights, loss = step(weights, *batches[number % len(batches)])
+            return loss
+
+        ours, theirs = machine.put(data), jax.device_put(data, machine.jax_device)
+        in_jax = functools.partial(train, jax.jit(classifier_step(jax, 1)[0]), *theirs)
+        calls = {
+            name: machine.waited(train, (cinn.jit(function, target=machine.target, check_bounds=checks), *ours))
+            for name, checks in (("cinn", True), ("cinn, check_bounds=False", False))
+        }
+        calls["jax.jit"] = lambda in_jax=in_jax: jax.block_until_ready(in_jax())
+        assert_agree(calls["cinn"](), in_jax(), "the training loop")
+        times = race(calls)
+        speedups.append(times["jax.jit"] / times["cinn"])
+        cells = {"Batch": str(len(x)), **{name: f"{1e6 * time / steps:.0f}" for name, time in times.items()}}
+        report.row("A training loop, µs a step", cells | {"Speed-up": f"{speedups[-1]:.2f}×"})
+    _judge(report, "A training loop, against jax.jit", speedups, 1.5)
+
+
+def on_device(machine: Machine, report: Report) -> None:
+    _group("Time stepping, bfloat16 and a gather", [heat_steps, bfloat16_swiglu, embedding], machine, report, False)
 
 
 def further(machine: Machine, report: Report) -> None:

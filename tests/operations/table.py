@@ -50,6 +50,7 @@ class Op:
     special: bool = False  # whether values are also compared with NaN, infinities and zeros among the inputs
     prepare: Callable | None = None  # `prepare(*arrays)` gives better inputs, such as sorted ones
     vmap: bool = True
+    on_gpu: bool = True  # False if it needs a routine that CuPy lacks, or the pinned version of JAX
 
     def inputs(self, dtype, sizes, rng):
         specs = [Arg(shape) for shape in self.args.split()] if isinstance(self.args, str) else self.args
@@ -82,5 +83,5 @@ def section_names():
     return sorted(path.stem for path in (pathlib.Path(__file__).parent / "rows").glob("*.py"))
 
 
-def rows_of(section):
-    return importlib.import_module(f"tests.operations.rows.{section}").ROWS
+def rows_of(section, on_gpu=False):
+    return [op for op in importlib.import_module(f"tests.operations.rows.{section}").ROWS if op.on_gpu or not on_gpu]

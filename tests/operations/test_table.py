@@ -16,6 +16,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import cinn
+from cinn.lowering.library.special import cupy_routine
+from cinn.prim.passes import decompose
+from cinn.prim.special import SPECIAL as SPECIAL_FUNCTION
 from tests.operations.table import rows_of, section_names
 
 EXAMPLES = int(os.environ.get("CINN_TEST_EXAMPLES", "1"))
@@ -97,7 +100,7 @@ def all_at_once(functions):
 def test_values_match_numpy(section, target):
     for sizes, seed in examples():
         rng = np.random.default_rng(seed)
-        cases = [(op, dtype) for op in rows_of(section) for dtype in op.dtypes]
+        cases = [(op, dtype) for op in rows_of(section, target == "cuda") for dtype in op.dtypes]
         inputs = [op.inputs(dtype, sizes, rng) for op, dtype in cases]
         spoiled = [with_special_values(arrays, rng) if op.special else arrays for (op, _), arrays in zip(cases, inputs)]
         program = cinn.jit(all_at_once([ours(op) for op, _ in cases]))
@@ -144,12 +147,12 @@ def derivatives(framework, function, order):
 
 
 @functools.cache
-def derivatives_in_jax(section, number):
+def derivatives_in_jax(section, number, on_gpu):
     import jax
 
     sizes, seed = examples()[number]
     rng = np.random.default_rng(seed)
-    rows = [op for op in rows_of(section) if op.order and np.dtype(op.widest).kind in "fc"]
+    rows = [op for op in rows_of(section, on_gpu) if op.order and np.dtype(op.widest).kind in "fc"]
     inputs = [op.inputs(op.widest, sizes, rng) for op in rows]
     functions = [derivatives(jax, op.jax or functools.partial(op.call, jax.numpy), op.order) for op in rows]
     quickly = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
@@ -159,7 +162,7 @@ def derivatives_in_jax(section, number):
 
 def test_first_and_second_derivatives_match_jax(section, target):
     for number in range(len(examples())):
-        rows, inputs, expected = derivatives_in_jax(section, number)
+        rows, inputs, expected = derivatives_in_jax(section, number, target == "cuda")
         results = cinn.jit(all_at_once([derivatives(cinn, ours(op), op.order) for op in rows]))(inputs)
         assert_no_problems(
             (f"{op.name}, {kind}", derivative_problem(op, got, want, wants))
@@ -183,7 +186,7 @@ def derivative_problem(op, got, want, all_wanted):
 def test_vmap_matches_a_loop(section, target):
     for sizes, seed in examples():
         rng = np.random.default_rng(seed)
-        rows, functions, inputs, expected = [op for op in rows_of(section) if op.vmap], [], [], []
+        rows, functions, inputs, expected = [op for op in rows_of(section, target == "cuda") if op.vmap], [], [], []
         for op in rows:
             samples = [op.inputs(op.widest, sizes, rng) for _ in range(BATCH)]
             axes = [int(rng.integers(x.ndim + 1)) for x in samples[0]]
@@ -197,3 +200,13 @@ def test_vmap_matches_a_loop(section, target):
             expected.append(cinn.tree.map(lambda *ys: np.stack(ys), *(in_numpy(op, sample) for sample in samples)))
         results = cinn.jit(all_at_once(functions))(inputs)
         assert_no_problems((op.name, problem(got, want, op.ulps)) for op, got, want in zip(rows, results, expected))
+
+
+def test_cupy_has_the_special_functions_of_every_row_for_a_gpu(section):
+    sizes, seed = examples()[0]
+    rows = rows_of(section, on_gpu=True)
+    cases = [(op, op.inputs(dtype, sizes, np.random.default_rng(seed))) for op in rows for dtype in op.dtypes]
+    graph = decompose(cinn.make_graph(all_at_once([ours(op) for op, _ in cases]))([arrays for _, arrays in cases]))
+    for node in graph.nodes:
+        if node.primitive is SPECIAL_FUNCTION:
+            assert cupy_routine(node.params["function"], any(x.dtype.kind == "c" for x in node.inputs))

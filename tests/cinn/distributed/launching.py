@@ -13,9 +13,13 @@ ROOT = Path(__file__).parents[3]
 LOCAL = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
+def find_mpiexec():
+    return shutil.which("mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
+
+
 def launch(ranks, *arguments, seconds=240, **variables):
     """Runs Python on each rank, or with `ranks=None` without mpiexec. Gives the exit code and all the output."""
-    mpiexec = shutil.which("mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
+    mpiexec = find_mpiexec()
     assert mpiexec or ranks is None, "these tests need `pip install mpi4py mpich`"
     command = [*([] if ranks is None else [mpiexec, "-n", str(ranks)]), sys.executable, *map(str, arguments)]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

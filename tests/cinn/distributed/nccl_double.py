@@ -72,12 +72,8 @@ def end_group():
     queue(stream, lambda: MPI.Request.Waitall([start(data, peer) for start, data, peer, _ in calls]))
 
 
-def main():
-    import cupy
-
-    from cinn.lowering.cuda import device, nccl
-    from cinn.lowering.cuda.streams import COMMUNICATION
-    from tests.cinn.distributed import rank_cases
+def install():
+    from cinn.lowering.cuda import nccl
 
     double = types.SimpleNamespace(
         NcclCommunicator=NcclCommunicator,
@@ -87,6 +83,16 @@ def main():
         **{f"NCCL_{name}": code for name, code in (TYPES | OPS).items()},
     )
     nccl.library = lambda: double
+
+
+def main():
+    import cupy
+
+    from cinn.lowering.cuda import device
+    from cinn.lowering.cuda.streams import COMMUNICATION
+    from tests.cinn.distributed import rank_cases
+
+    install()
     rank_cases.values_match_one_process()
     assert streams == {int(device.current().side_streams(COMMUNICATION)[-1])}
     total = rank_cases.dist.all_reduce(cupy.asarray(np.arange(3.0)))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cinn.distributed.launching import launch
+from tests.cinn.distributed.launching import find_mpiexec, launch
 from tests.lowering.cuda.harness import has_gpu
 
 DOUBLE = Path(__file__).with_name("nccl_double.py")
@@ -35,10 +35,17 @@ def test_the_double_has_the_signatures_of_the_installed_cupy():
         assert [parameter.arg for parameter in method.args.args[1:]] == required
 
 
+def test_one_rank_starts_the_double_of_nccl_without_mpiexec():
+    script = "from tests.cinn.distributed import nccl_double, one_rank; nccl_double.install(); one_rank.main()"
+    code, output = launch(None, "-c", script, CINN_TARGET="cuda")
+    assert code == 0 and "rank 0 of 1 passed" in output, output
+
+
 @pytest.mark.skipif(not has_gpu(), reason="there is no GPU")
 def test_collectives_run_on_real_gpus():
     import cupy
 
-    ranks = min(cupy.cuda.runtime.getDeviceCount(), 3)
-    code, output = launch(ranks, "-c", ON_GPUS, CINN_TARGET="cuda")
+    ranks = min(cupy.cuda.runtime.getDeviceCount(), 3) if find_mpiexec() else 1
+    arguments = (None, "-m", "tests.cinn.distributed.one_rank") if ranks == 1 else (ranks, "-c", ON_GPUS)
+    code, output = launch(*arguments, CINN_TARGET="cuda")
     assert code == 0 and output.count("passed") == ranks, output

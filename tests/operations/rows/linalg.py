@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 
 from tests.operations.rows.indexing import as_in_jax
@@ -65,7 +67,12 @@ ROWS = [
     in_complex("eigvals", lambda xp, a: xp.linalg.eigvals(a), "3,3"),
     from_scipy("solve_triangular", lambda la, a, b: la.solve_triangular(a, b, lower=True), "3,3 3", order=2),
     from_scipy("unit triangular", lambda la, a, b: la.solve_triangular(a, b, "T", unit_diagonal=True), "3,2,2 3,2,3"),
-    from_scipy("cho_solve", lambda la, a, b: la.cho_solve(la.cho_factor(a), b), "3,3 3,2", positive),
+    from_scipy("cho_solve", lambda la, a, b: la.cho_solve(la.cho_factor((a + a.T) / 2), b), "3,3 3,2", positive),
+    # Along a change that is not symmetric, the derivative is that of JAX 0.10, and a GPU machine may have a later one.
+    dataclasses.replace(
+        from_scipy("one triangle", lambda la, a, b: la.cho_solve(la.cho_factor(a), b), "3,3 3,2", positive),
+        on_gpu=False,
+    ),
     from_scipy("lu_solve", lambda la, a, b: la.lu_solve(la.lu_factor(a[::-1]), b, 1), "3,3 3"),
     from_scipy("lu", lambda la, a: la.lu(a), "4,3", None, order=0),
     from_scipy("expm", lambda la, a: la.expm(a), "3,3", None, order=0),

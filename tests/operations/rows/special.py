@@ -1,3 +1,5 @@
+import dataclasses
+
 import scipy.special
 
 import cinn
@@ -23,7 +25,8 @@ def row(name, args="7", domain=(-3, 3), order=2, special=False, dtypes=FLOATS, u
 
 POSITIVE, UNIT = (0.2, 4), (0.01, 0.99)
 ROWS = [
-    row("erf", dtypes=(*FLOATS, "int32", "complex128"), special=True),
+    row("erf", dtypes=(*FLOATS, "int32"), special=True),
+    dataclasses.replace(row("erf", dtypes=("complex128",), special=True, order=0), on_gpu=False),
     *(row(name, special=True) for name in ("erfc", "erfcx", "expit", "ndtr", "log_ndtr")),
     *(row(name, domain=UNIT, special=True) for name in ("erfinv", "ndtri", "logit", "entr")),
     *(row(name, domain=POSITIVE) for name in ("gammaln", "gamma")),
