@@ -14,8 +14,8 @@ import numpy as np
 import scipy.special
 
 from bench.elementwise import compile_loop
-from cinn.lowering.cpu.host import HOST, X86_LEVELS, Host, pretend
-from cinn.prim.dtypes import DType, float32, float64
+from cinn.lowering.cpu.llvm.host import HOST, X86_LEVELS, Host, pretend
+from cinn.prim.base.dtypes import DType, float32, float64
 
 REFERENCES: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt")},

@@ -15,7 +15,7 @@ from bench import workloads
 from bench.machine import Machine
 from bench.report import Report
 from bench.speed import NEAR_COPY_SPEED
-from cinn.lowering.cuda import nvrtc
+from cinn.lowering.cuda.compile import nvrtc
 
 
 def global_loads(image: bytes) -> list[str]:

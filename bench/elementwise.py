@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cinn.lowering.cpu import arithmetic, native
-from cinn.lowering.cpu.emit import Function, Reg, vector
-from cinn.prim.dtypes import DType, bool_
+from cinn.lowering.cpu.codegen import arithmetic
+from cinn.lowering.cpu.llvm import native
+from cinn.lowering.cpu.llvm.emit import Function, Reg, vector
+from cinn.prim.base.dtypes import DType, bool_
 
 MOST_LANES = 32
 

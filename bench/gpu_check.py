@@ -66,15 +66,15 @@ def checks(results: Path) -> list[Check]:
     pytest.append("--continue-on-collection-errors")  # A package that one file lacks must not stop all the others.
     workers = ["-n", str(min(os.cpu_count() or 1, 16)), "--dist", "worksteal"] * bool(importlib.util.find_spec("xdist"))
     ours, on_device = "tests/lowering/cuda", "not (cuda-sim or simulator or test_executor or test_gpu_check)"
-    host_code = [*map(str, sorted(ROOT.glob(f"{ours}/*_cases.py"))), "tests/cinn/cupy_cases.py"]
+    host_code = [*map(str, sorted(ROOT.glob(f"{ours}/*_cases.py"))), "tests/api/cupy_cases.py"]
     benchmark = ["-m", "bench", "--target", "cuda", "--no-torch", "--results", str(results)]
-    ignored = [f"--ignore={ours}", "--ignore=tests/cinn/test_array_api.py"]  # The second has no case for a target.
+    ignored = [f"--ignore={ours}", "--ignore=tests/api/test_array_api.py"]  # The second has no case for a target.
     return [
         Check("packages", ["-c", _PACKAGES], 10),
         Check("device and bandwidth", ["-c", _DESCRIBE], 25),
         Check("streams, graphs, cuBLAS", [*pytest, *workers, *host_code], 50),
         Check("the demo", ["examples/digits.py", "--epochs", "15"], 30),
-        Check("collectives on NCCL", [*pytest, "tests/cinn/distributed/test_nccl.py", "-k", "real_gpu"], 30),
+        Check("collectives on NCCL", [*pytest, "tests/api/distributed/test_nccl.py", "-k", "real_gpu"], 30),
         Check("benchmark", benchmark, 210),
         Check("schedules, operations, routines", [*pytest, *workers, ours, "-k", on_device], 50),
         Check("the suite on cuda", [*pytest, *workers, "tests", *ignored, "-k", "cuda and not cuda-sim"], 130),
@@ -116,7 +116,7 @@ def _summary(lines: Sequence[str]) -> str:
     """The last line, or for a traceback the one that names the error."""
     if any(line.startswith("Traceback") for line in lines[-SHOWN_LINES:]):
         lines = [line for line in lines if "Error: " in line and not line.startswith(" ")] or lines
-    return lines[-1].strip("= ").removeprefix("cinn.prim.errors.")[:120] if lines else ""
+    return lines[-1].strip("= ").removeprefix("cinn.prim.base.errors.")[:120] if lines else ""
 
 
 def table(outcomes: Sequence[Outcome]) -> str:

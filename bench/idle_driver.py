@@ -98,7 +98,7 @@ class IdleDriver:
             c_void_p.in_dll(self._library, f"idle_{symbol}").value = value
         self._replace_runtime()
 
-        from cinn.lowering.cuda import cublas
+        from cinn.lowering.cuda.runtime import cublas
 
         names = [f"cublas{name}" for name in _CUBLAS.split()]
         cublas.load = lambda: types.SimpleNamespace(**{name: CFUNCTYPE(c_int)(self._function(name)) for name in names})

@@ -13,10 +13,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from cinn.lowering import disk_cache
+from cinn.lowering.cache import disk_cache
+from cinn.lowering.ir.target import TARGETS
 from cinn.lowering.report.report import size_text
-from cinn.lowering.target import TARGETS
-from cinn.prim.errors import CinnError
+from cinn.prim.base.errors import CinnError
 
 _PACKAGES = (
     "numpy", "scipy", "llvmlite", "optree", "ml_dtypes", "cupy", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings",
@@ -77,11 +77,11 @@ def _targets() -> Iterator[tuple[str, str]]:
 
 def _machine(target: str) -> str:
     if target == "cpu":
-        from cinn.lowering.cpu.host import HOST, thread_count
+        from cinn.lowering.cpu.llvm.host import HOST, thread_count
 
         return f"{HOST.cpu}, {8 * HOST.vector_bytes}-bit vectors, threads: {thread_count()}"
     if target == "cuda":
-        from cinn.lowering.cuda import device
+        from cinn.lowering.cuda.runtime import device
 
         return f"{device.current().name}, {device.current().arch}"
     return "CUDA kernels, checked on the CPU"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from cinn.prim.errors import UnsupportedError
+from cinn.prim.base.errors import UnsupportedError
 
 __all__ = ["update"]
 

@@ -6,10 +6,10 @@ import builtins
 from collections.abc import Callable
 from typing import Any
 
-from cinn.prim.errors import DTypeError
-from cinn.tracer.control import debug as _traced
-from cinn.tracer.frames import current_frame
-from cinn.tracer.locations import user_location
+from cinn.prim.base.errors import DTypeError
+from cinn.tracer.capture import callbacks as _traced
+from cinn.tracer.core.frames import current_frame
+from cinn.tracer.core.locations import user_location
 
 __all__ = ["callback", "print"]
 

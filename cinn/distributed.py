@@ -10,10 +10,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from cinn._compiling import staged
-from cinn.prim.world import world
-from cinn.tracer import calls, collectives, vocabulary
-from cinn.tracer.frames import current_frame
+from cinn._private.compiling import staged
+from cinn.prim.distributed.world import world
+from cinn.tracer import calls
+from cinn.tracer.core.frames import current_frame
+from cinn.tracer.distributed import collectives, vocabulary
 
 __all__ = [
     "all_gather",

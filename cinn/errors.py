@@ -1,6 +1,6 @@
 """The errors that cinn raises. Those for a shape, a type or an index are also the built-in that NumPy raises."""
 
-from cinn.prim.errors import (
+from cinn.prim.base.errors import (
     CinnError,
     CompileError,
     ConcretizationError,

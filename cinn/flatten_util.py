@@ -11,7 +11,7 @@ import numpy as np
 
 import cinn.numpy as xp
 from cinn import tree as _tree
-from cinn.prim.errors import ShapeError
+from cinn.prim.base.errors import ShapeError
 
 __all__ = ["ravel_pytree"]
 

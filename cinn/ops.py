@@ -1,5 +1,5 @@
 """Reductions over segments, as in `jax.ops`."""
 
-from cinn._exports import exports as _exports
+from cinn._private.exports import exports as _exports
 
 __getattr__, __dir__ = _exports(__name__, "ops.")

@@ -7,10 +7,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from cinn.tracer import keypaths as _keypaths
-from cinn.tracer import pytrees as _pytrees
-from cinn.tracer.pytrees import flatten, unflatten
-from cinn.tracer.pytrees import tree_map as map
+from cinn.tracer.core import keypaths as _keypaths
+from cinn.tracer.core import pytrees as _pytrees
+from cinn.tracer.core.pytrees import flatten, unflatten
+from cinn.tracer.core.pytrees import tree_map as map
 
 __all__ = [
     "all",

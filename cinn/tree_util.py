@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from cinn import tree as _tree
-from cinn.prim.errors import DTypeError, ShapeError
-from cinn.tracer import pytrees as _pytrees
-from cinn.tracer.frames import current_frame as _current_frame
-from cinn.tracer.keypaths import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey, keystr
+from cinn.prim.base.errors import DTypeError, ShapeError
+from cinn.tracer.core import pytrees as _pytrees
+from cinn.tracer.core.frames import current_frame as _current_frame
+from cinn.tracer.core.keypaths import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey, keystr
 
 __all__ = [
     "DictKey",

@@ -6,9 +6,9 @@ import textwrap
 import numpy as np
 
 import cinn.numpy
-from cinn.tracer.methods import _LIKE_FUNCTIONS as LIKE_FUNCTIONS
-from cinn.tracer.table import TABLE
-from cinn.tracer.tracer import Tracer
+from cinn.tracer.core.tracer import Tracer
+from cinn.tracer.dispatch.entries import TABLE
+from cinn.tracer.dispatch.methods import _LIKE_FUNCTIONS as LIKE_FUNCTIONS
 
 PAGE = pathlib.Path(__file__).with_name("operations.md")
 SERIES = {"polynomial": "poly", "chebyshev": "cheb", "legendre": "leg", "laguerre": "lag", "hermite": "herm"}

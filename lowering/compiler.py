@@ -10,18 +10,19 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-from cinn.lowering import printing, source_override
-from cinn.lowering.donation import Donating, donate
-from cinn.lowering.kernel import Kernel
+from cinn.lowering.cache import source_override
+from cinn.lowering.ir import printing
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.program import Instruction
+from cinn.lowering.ir.target import Executable, Target, find_target
+from cinn.lowering.ir.traffic import bytes_moved
+from cinn.lowering.memory.donation import Donating, donate
 from cinn.lowering.pipeline import lower
-from cinn.lowering.program import Instruction
 from cinn.lowering.sized import SizedExecutable, Template, make_template
-from cinn.lowering.target import Executable, Target, find_target
-from cinn.lowering.traffic import bytes_moved
-from cinn.prim.graph import Graph
-from cinn.prim.locks import Lock
-from cinn.prim.passes import decompose, simplify
-from cinn.prim.specialise import specialise
+from cinn.prim.base.locks import Lock
+from cinn.prim.core.graph import Graph
+from cinn.prim.passes.simplify import decompose, simplify
+from cinn.prim.transforms.specialise import specialise
 
 if TYPE_CHECKING:
     from cinn.lowering.report.rows import Survey

@@ -15,18 +15,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cinn.lowering.donation import Donating, donate
-from cinn.lowering.kernel import Generated, Kernel, Prebuilt
+from cinn.lowering.ir.kernel import Generated, Kernel, Prebuilt
+from cinn.lowering.ir.program import Buffer, Launch, Pointer, Program
+from cinn.lowering.ir.target import Executable, Target
+from cinn.lowering.memory.donation import Donating, donate
 from cinn.lowering.pipeline import lower
-from cinn.lowering.program import Buffer, Launch, Pointer, Program
-from cinn.lowering.target import Executable, Target
-from cinn.prim import dtypes
-from cinn.prim.algebra import Expr, Quotient, Remainder, Symbol, linear
-from cinn.prim.errors import DTypeError, ShapeError
-from cinn.prim.graph import Graph
-from cinn.prim.locks import Lock
-from cinn.prim.sizes import Size, Sizes, evaluate
-from cinn.prim.specialise import Substitution, specialise
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import DTypeError, ShapeError
+from cinn.prim.base.locks import Lock
+from cinn.prim.core.graph import Graph
+from cinn.prim.symbolic.algebra import Expr, Quotient, Remainder, Symbol, linear
+from cinn.prim.symbolic.sizes import Size, Sizes, evaluate
+from cinn.prim.transforms.specialise import Substitution, specialise
 
 MOST_SIZES = 512  # whose plans are kept
 _MOST_CONSTANT_BYTES = 256 << 20  # On a device, each plan has its own copy of the constants.

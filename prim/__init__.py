@@ -1,3 +1,3 @@
 """The IR, its primitives and composites, and the transforms from graph to graph."""
 
-from cinn.prim import elementwise as elementwise  # Value's operators need it.
+from cinn.prim.ops import elementwise as elementwise  # Value's operators need it.

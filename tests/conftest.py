@@ -7,7 +7,7 @@ import tempfile
 import hypothesis
 import pytest
 
-from cinn.prim import graph
+from cinn.prim.core import graph
 
 TARGETS = os.environ.get("CINN_TEST_TARGETS", "cpu,cuda-sim").replace(",", " ").split()
 

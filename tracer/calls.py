@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from cinn.prim.errors import CinnError, ConcretizationError, ShapeError, UnsupportedError
-from cinn.prim.evaluator import evaluate
-from cinn.prim.graph import Graph, is_local
-from cinn.prim.ir import ArrayType, current_location
-from cinn.prim.sizes import Size, structural, traced_sizes
-from cinn.tracer import methods as methods  # It completes the tracer,
-from cinn.tracer import numpy as numpy  # and this fills the table.
+from cinn.prim.base.errors import CinnError, ConcretizationError, ShapeError, UnsupportedError
+from cinn.prim.core.evaluator import evaluate
+from cinn.prim.core.graph import Graph, is_local
+from cinn.prim.core.ir import ArrayType, current_location
+from cinn.prim.symbolic.sizes import Size, structural, traced_sizes
+from cinn.tracer import table as table  # It fills the table.
 from cinn.tracer.capture import objects
 from cinn.tracer.capture.callees import facts
 from cinn.tracer.capture.draws import has_drawn, hidden_state
@@ -27,14 +26,15 @@ from cinn.tracer.capture.overlaps import overlaps_itself, placement, spans_for
 from cinn.tracer.capture.ownership import Role, claim
 from cinn.tracer.capture.plans import Plan
 from cinn.tracer.capture.reader import Reader
-from cinn.tracer.dynamic import Axes, DynamicSizes
-from cinn.tracer.frames import Trace, current_frame, refuse
-from cinn.tracer.handlers import Handlers
-from cinn.tracer.locations import current_observer, failing_line, user_location
-from cinn.tracer.operands import is_array, is_cupy_array, plain_array
-from cinn.tracer.results import Epilogue, can_write, overlapping, written_first
-from cinn.tracer.script import MISS
-from cinn.tracer.tracer import Tracer
+from cinn.tracer.capture.results import Epilogue, can_write, overlapping, written_first
+from cinn.tracer.core.dynamic import Axes, DynamicSizes
+from cinn.tracer.core.frames import Trace, current_frame, refuse
+from cinn.tracer.core.handlers import Handlers
+from cinn.tracer.core.locations import current_observer, failing_line, user_location
+from cinn.tracer.core.operands import is_array, is_cupy_array, plain_array
+from cinn.tracer.core.script import MISS
+from cinn.tracer.core.tracer import Tracer
+from cinn.tracer.dispatch import methods as methods  # It completes the tracer.
 
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 _PARAMETERS = ("args", "kwargs")

@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from cinn.prim.constants import constant, instantiate
+from cinn.prim.base.errors import ConcretizationError, DTypeError, ShapeError
 from cinn.prim.control.bodies import negated, pick, spread
-from cinn.prim.custom_ops import CustomPrimitive, Use
-from cinn.prim.errors import ConcretizationError, DTypeError, ShapeError
-from cinn.prim.ir import ArrayType, Dim, Tangent, Value
-from cinn.prim.layout import all_batched
-from cinn.tracer import pytrees
-from cinn.tracer.axes import as_shape
+from cinn.prim.control.custom_ops import CustomPrimitive, Use
+from cinn.prim.core.ir import ArrayType, Dim, Tangent, Value
+from cinn.prim.ops.constants import constant, instantiate
+from cinn.prim.ops.layout import all_batched
 from cinn.tracer.calls import TracedCall
 from cinn.tracer.control.custom import custom_jvp
-from cinn.tracer.frames import active_frame, concrete, current_frame
-from cinn.tracer.locations import located
-from cinn.tracer.operands import as_value, static, wrap
-from cinn.tracer.promotion import as_dtype
-from cinn.tracer.subtrace import Parameter, trace_function
+from cinn.tracer.core import pytrees
+from cinn.tracer.core.axes import as_shape
+from cinn.tracer.core.frames import active_frame, concrete, current_frame
+from cinn.tracer.core.locations import located
+from cinn.tracer.core.operands import as_value, static, wrap
+from cinn.tracer.core.promotion import as_dtype
+from cinn.tracer.core.subtrace import Parameter, trace_function
 
 Function = Callable[..., Any]
 BROADCAST_ALL = "broadcast_all"

@@ -9,8 +9,8 @@ from typing import Any
 
 import cinn.numpy as xp
 from cinn import random
-from cinn.prim.errors import ShapeError
-from cinn.tracer.table import MissingError
+from cinn.prim.base.errors import ShapeError
+from cinn.tracer.dispatch.entries import MissingError
 
 __all__ = [
     "Initializer",

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as _numpy
 
-from cinn._exports import exports as _exports
+from cinn._private.exports import exports as _exports
 from cinn.numpy._inspection import NamespaceInfo as __array_namespace_info__  # noqa: F401
 from cinn.numpy._inspection import finfo, iinfo, isdtype, issubdtype  # noqa: F401
-from cinn.prim import dtypes as _dtypes
+from cinn.prim.base import dtypes as _dtypes
 from cinn.tracer.capture import callees as _callees
 from cinn.tracer.capture import libraries as _libraries
-from cinn.tracer.frames import current_frame as _current_frame
-from cinn.tracer.numpy.updates import At as at  # noqa: F401
-from cinn.tracer.table import MissingError as _MissingError
+from cinn.tracer.core.frames import current_frame as _current_frame
+from cinn.tracer.dispatch.entries import MissingError as _MissingError
+from cinn.tracer.numpy.basics.updates import At as at  # noqa: F401
 
 # Those of NumPy's own names that are promised. `__getattr__` passes on the others too, whichever NumPy has.
 _DTYPES = """

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cinn.prim import dtypes
+from cinn.prim.base import dtypes
 
 
 def _dtype_of(x: Any) -> Any:

@@ -1,5 +1,5 @@
 """Fourier transforms, as in `numpy.fft`."""
 
-from cinn._exports import exports as _exports
+from cinn._private.exports import exports as _exports
 
 __getattr__, __dir__ = _exports(__name__, "fft.")

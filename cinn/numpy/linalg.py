@@ -2,6 +2,6 @@
 
 from numpy.linalg import LinAlgError as LinAlgError
 
-from cinn._exports import exports as _exports
+from cinn._private.exports import exports as _exports
 
 __getattr__, __dir__ = _exports(__name__, "linalg.", ["LinAlgError"])

@@ -1,7 +1,7 @@
 """Parts of SciPy, as in `jax.scipy`."""
 
-from cinn._exports import exports as _exports
-from cinn._exports import section as _section
+from cinn._private.exports import exports as _exports
+from cinn._private.exports import section as _section
 from cinn.scipy import linalg as linalg
 from cinn.scipy import sparse as sparse
 from cinn.scipy import special as special

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as _numpy
 
-from cinn._exports import exports as _exports
-from cinn.prim.special import scipy_ufunc as _scipy_ufunc
-from cinn.tracer.numpy.special import library_entry as _library_entry
-from cinn.tracer.table import MissingError as _MissingError
+from cinn._private.exports import exports as _exports
+from cinn.prim.routines.special import scipy_ufunc as _scipy_ufunc
+from cinn.tracer.dispatch.entries import MissingError as _MissingError
+from cinn.tracer.scipy.special import library_entry as _library_entry
 
 _BY_SCIPY = ("beta", "betainc", "exp1", "expi", "expn", "gamma", "gammainc", "gammaincc", "hyp1f1", "poch", "spence")
 _from_table, __dir__ = _exports(__name__, "scipy.special.", _BY_SCIPY)

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 import cinn
-from cinn.prim.constants import constant
-from cinn.prim.evaluator import evaluate_value
-from cinn.prim.graph import Graph, build
+from cinn.prim.core.evaluator import evaluate_value
+from cinn.prim.core.graph import Graph, build
+from cinn.prim.ops.constants import constant
 from cinn.testing._comparing import difference, direction, is_inexact, magnitude, precision
-from cinn.tracer import pytrees
 from cinn.tracer.calls import TracedCall
-from cinn.tracer.frames import active_frame
-from cinn.tracer.operands import as_value, host_array, is_array, wrap
+from cinn.tracer.core import pytrees
+from cinn.tracer.core.frames import active_frame
+from cinn.tracer.core.operands import as_value, host_array, is_array, wrap
 
 Flat = Callable[..., list[Any]]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cinn.prim import dtypes
-from cinn.tracer.operands import host_array
+from cinn.prim.base import dtypes
+from cinn.tracer.core.operands import host_array
 
 
 def is_inexact(x: Any) -> bool:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from cinn._compiling import staged
-from cinn._transforms import jvp, vjp
+from cinn._private.compiling import staged
+from cinn._private.transforms import jvp, vjp
 from cinn.testing._comparing import difference, direction, is_inexact, magnitude, precision
-from cinn.tracer import pytrees
-from cinn.tracer.frames import active_frame
-from cinn.tracer.operands import host_array
+from cinn.tracer.core import pytrees
+from cinn.tracer.core.frames import active_frame
+from cinn.tracer.core.operands import host_array
 
 Flat = Callable[..., list[Any]]
 

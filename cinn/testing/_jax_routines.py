@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy import special
 
-from cinn.prim.errors import UnsupportedError
+from cinn.prim.base.errors import UnsupportedError
 
 
 def _cumulative(x: Any, op: str, axis: int) -> Any:

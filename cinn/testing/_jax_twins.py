@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cinn.prim import dtypes
-from cinn.prim.composite import CALL
-from cinn.prim.constants import full_like
-from cinn.prim.errors import UnsupportedError
-from cinn.prim.graph import Graph, interpret
-from cinn.prim.ir import ArrayType, Dim, Node, Primitive, Tangent, Value
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import UnsupportedError
+from cinn.prim.composites.composite import CALL
+from cinn.prim.core.graph import Graph, interpret
+from cinn.prim.core.ir import ArrayType, Dim, Node, Primitive, Tangent, Value
+from cinn.prim.ops.constants import full_like
 from cinn.testing._jax_routines import ROUTINES
 
 

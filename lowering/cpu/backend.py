@@ -10,23 +10,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cinn.lowering.cpu import kernel_cache, native
-from cinn.lowering.cpu.codegen import BUDGET, KernelCode, generalised, generate
-from cinn.lowering.cpu.host import HOST, thread_count
-from cinn.lowering.cpu.kernel_cache import Compiled
+from cinn.lowering.cpu.codegen import kernel_cache
+from cinn.lowering.cpu.codegen.codegen import BUDGET, KernelCode, generalised, generate
+from cinn.lowering.cpu.codegen.kernel_cache import Compiled
+from cinn.lowering.cpu.llvm import native
+from cinn.lowering.cpu.llvm.host import HOST, thread_count
 from cinn.lowering.cpu.matmul import plan as matmul
 from cinn.lowering.cpu.matmul.half import widen_products
-from cinn.lowering.cpu.runtime import loading_meanwhile, runtime
-from cinn.lowering.cpu.strips import in_strips
-from cinn.lowering.cpu.table import Table, canonical
-from cinn.lowering.cpu.work import Step
-from cinn.lowering.kernel import Generated, Kernel, Prebuilt
-from cinn.lowering.memory import Placed, plan_workspace
-from cinn.lowering.program import Buffer, Launch, Nested, Program
+from cinn.lowering.cpu.runtime.runtime import loading_meanwhile, runtime
+from cinn.lowering.cpu.runtime.table import Table, canonical
+from cinn.lowering.cpu.schedule.strips import in_strips
+from cinn.lowering.cpu.schedule.work import Step
+from cinn.lowering.ir.kernel import Generated, Kernel, Prebuilt
+from cinn.lowering.ir.program import Buffer, Launch, Nested, Program
+from cinn.lowering.loops.tiny_loops import merge_tiny_loops
+from cinn.lowering.memory.workspace import Placed, plan_workspace
 from cinn.lowering.strips.footprint import Footprint, footprint
-from cinn.lowering.tiny_loops import merge_tiny_loops
-from cinn.prim import dtypes
-from cinn.prim.errors import DTypeError, ShapeError, TargetError
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import DTypeError, ShapeError, TargetError
 
 if TYPE_CHECKING:
     from cinn.lowering.report.rows import Survey

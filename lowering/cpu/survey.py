@@ -14,17 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from cinn.lowering.cpu import native
 from cinn.lowering.cpu.backend import CpuExecutable, conform
-from cinn.lowering.cpu.host import thread_count
-from cinn.lowering.cpu.strips import Strips
-from cinn.lowering.cpu.table import Table
-from cinn.lowering.cpu.work import Step
-from cinn.lowering.memory import Body, Placed
-from cinn.lowering.program import Buffer, Launch, Pointer, Program
+from cinn.lowering.cpu.llvm import native
+from cinn.lowering.cpu.llvm.host import thread_count
+from cinn.lowering.cpu.runtime.table import Table
+from cinn.lowering.cpu.schedule.strips import Strips
+from cinn.lowering.cpu.schedule.work import Step
+from cinn.lowering.ir.program import Buffer, Launch, Pointer, Program
+from cinn.lowering.ir.traffic import Traffic
+from cinn.lowering.memory.workspace import Body, Placed
 from cinn.lowering.report.rows import Row, Sample, Timing, best, instruction_row, joint_row, nested_row, repeatedly
-from cinn.lowering.traffic import Traffic
-from cinn.prim.dtypes import int64
+from cinn.prim.base.dtypes import int64
 
 COPIED_BYTES = 128 << 20  # With its copy, more than most processors' caches hold.
 

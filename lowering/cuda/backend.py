@@ -7,16 +7,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from cinn.lowering.cuda import codegen, numbers, nvrtc, steps
-from cinn.lowering.cuda.executor import DeviceProgram
-from cinn.lowering.cuda.geometry import MULTIPROCESSORS
+from cinn.lowering.cuda.codegen import codegen
+from cinn.lowering.cuda.codegen.geometry import MULTIPROCESSORS
+from cinn.lowering.cuda.compile import nvrtc
+from cinn.lowering.cuda.runtime.executor import DeviceProgram
+from cinn.lowering.cuda.schedule import numbers, steps
+from cinn.lowering.cuda.schedule.strips import in_strips
 from cinn.lowering.cuda.simulated import SimulatedProgram
-from cinn.lowering.cuda.strips import in_strips
-from cinn.lowering.kernel import Generated, Kernel
-from cinn.lowering.program import Program
-from cinn.lowering.target import Budget, Executable
-from cinn.lowering.tiny_loops import merge_tiny_loops
-from cinn.prim.errors import TargetError
+from cinn.lowering.ir.kernel import Generated, Kernel
+from cinn.lowering.ir.program import Program
+from cinn.lowering.ir.target import Budget, Executable
+from cinn.lowering.loops.tiny_loops import merge_tiny_loops
+from cinn.prim.base.errors import TargetError
 
 if TYPE_CHECKING:
     from cinn.lowering.report.rows import Survey

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from cinn.lowering import registry
-from cinn.lowering.cuda import arguments, binaries, numbers, steps
-from cinn.lowering.cuda.nested import run_nested
-from cinn.lowering.cuda.simulator import Span
-from cinn.lowering.cuda.steps import Grid
-from cinn.lowering.memory import Placed
-from cinn.lowering.program import Buffer, Program, View
-from cinn.prim import dtypes
+from cinn.lowering.cuda.compile import binaries
+from cinn.lowering.cuda.schedule import arguments, numbers, steps
+from cinn.lowering.cuda.schedule.nested import run_nested
+from cinn.lowering.cuda.schedule.steps import Grid
+from cinn.lowering.cuda.simulator.simulator import Span
+from cinn.lowering.ir.program import Buffer, Program, View
+from cinn.lowering.library import registry
+from cinn.lowering.memory.workspace import Placed
+from cinn.prim.base import dtypes
 
 # Between arrays, so that a small overrun of one does not land in the next.
 _GAP = 64

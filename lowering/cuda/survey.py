@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from cinn.lowering import memory
-from cinn.lowering.cuda import cublas, device, steps
-from cinn.lowering.cuda.command_list import NestedCommand
-from cinn.lowering.cuda.commands import Command
-from cinn.lowering.cuda.device import Device, Owned, checked
-from cinn.lowering.cuda.executor import DeviceProgram, as_array, dense_copy, on_device
-from cinn.lowering.cuda.steps import Grid, Step, UserGrid
-from cinn.lowering.program import LibraryCall, Program
+from cinn.lowering.cuda.runtime import cublas, device
+from cinn.lowering.cuda.runtime.command_list import NestedCommand
+from cinn.lowering.cuda.runtime.commands import Command
+from cinn.lowering.cuda.runtime.device import Device, Owned, checked
+from cinn.lowering.cuda.runtime.executor import DeviceProgram, as_array, dense_copy, on_device
+from cinn.lowering.cuda.schedule import steps
+from cinn.lowering.cuda.schedule.steps import Grid, Step, UserGrid
+from cinn.lowering.ir.program import LibraryCall, Program
+from cinn.lowering.ir.traffic import Traffic
+from cinn.lowering.memory import workspace as memory
 from cinn.lowering.report.rows import Row, Sample, Timing, best, instruction_row, joint_row, nested_row, repeatedly
-from cinn.lowering.traffic import Traffic
 
 COPIED_BYTES = 256 << 20  # Several times the largest L2 cache.
 _MOST_PENDING = 1024

@@ -6,11 +6,11 @@ from collections.abc import Container, Sequence
 
 from cinn.lowering.fusion.loops import Loops
 from cinn.lowering.fusion.terms import Strided
-from cinn.lowering.kernel import Range
-from cinn.lowering.scalars import verdict
-from cinn.prim.algebra import Expr, Index, Symbol, dense_strides, flatten, stride, unflatten
-from cinn.prim.ir import Node, Value
-from cinn.prim.layout import BROADCAST, CONCATENATE, RESHAPE, SLICE, TRANSPOSE, UPDATE_SLICE, with_size
+from cinn.lowering.ir.kernel import Range
+from cinn.lowering.ir.scalars import verdict
+from cinn.prim.core.ir import Node, Value
+from cinn.prim.ops.layout import BROADCAST, CONCATENATE, RESHAPE, SLICE, TRANSPOSE, UPDATE_SLICE, with_size
+from cinn.prim.symbolic.algebra import Expr, Index, Symbol, dense_strides, flatten, stride, unflatten
 
 VIEWS = {BROADCAST, RESHAPE, TRANSPOSE, SLICE}
 CHOICES = {CONCATENATE, UPDATE_SLICE}

@@ -12,15 +12,15 @@ from cinn.lowering.fusion.loops import Loops, nested
 from cinn.lowering.fusion.nests import Nest
 from cinn.lowering.fusion.prepare import SHORT, is_short
 from cinn.lowering.fusion.terms import Chosen, Computed, Gathered, Loaded, Looped, Use, operands
-from cinn.lowering.kernel import Range, points
-from cinn.lowering.program import Buffer
-from cinn.lowering.scalars import verdict
-from cinn.lowering.target import Budget
-from cinn.prim.algebra import Index, Symbol, flatten, linear, stride, substitute, symbols, unflatten
-from cinn.prim.constants import IOTA
-from cinn.prim.ir import Value
-from cinn.prim.reductions import kept_axes
-from cinn.prim.sizes import is_certainly, typical
+from cinn.lowering.ir.kernel import Range, points
+from cinn.lowering.ir.program import Buffer
+from cinn.lowering.ir.scalars import verdict
+from cinn.lowering.ir.target import Budget
+from cinn.prim.core.ir import Value
+from cinn.prim.ops.constants import IOTA
+from cinn.prim.ops.reductions import kept_axes
+from cinn.prim.symbolic.algebra import Index, Symbol, flatten, linear, stride, substitute, symbols, unflatten
+from cinn.prim.symbolic.sizes import is_certainly, typical
 
 _MAX_UNROLLING = 16
 _LANES = 16

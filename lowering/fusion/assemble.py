@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from cinn.lowering.complex_pairs import OnPairs, complex_views
 from cinn.lowering.fusion.build import build_launch
 from cinn.lowering.fusion.nests import Call, Nest, Step
 from cinn.lowering.fusion.plan import Plan
 from cinn.lowering.fusion.terms import Strided
-from cinn.lowering.kernel import Const, Kernel
-from cinn.lowering.printing import without_literals
-from cinn.lowering.program import Buffer, Launch, LibraryCall, Pointer, Program, View
-from cinn.prim.algebra import dense_strides
-from cinn.prim.constants import Literal
-from cinn.prim.ir import Value
+from cinn.lowering.ir.kernel import Const, Kernel
+from cinn.lowering.ir.printing import without_literals
+from cinn.lowering.ir.program import Buffer, Launch, LibraryCall, Pointer, Program, View
+from cinn.lowering.passes.complex_pairs import OnPairs, complex_views
+from cinn.prim.core.ir import Value
+from cinn.prim.ops.constants import Literal
+from cinn.prim.symbolic.algebra import dense_strides
 
 _MOST_VARIANTS = 3  # Kernels that may differ only in their numbers before those become arguments.
 

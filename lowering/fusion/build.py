@@ -13,7 +13,7 @@ from cinn.lowering.fusion.costs import operation_cost
 from cinn.lowering.fusion.nests import Nest
 from cinn.lowering.fusion.plan import Plan
 from cinn.lowering.fusion.terms import Chosen, Computed, Gathered, Loaded, Looped, Same, Sink, Unrolled, Use
-from cinn.lowering.kernel import (
+from cinn.lowering.ir.kernel import (
     Accumulate,
     Apply,
     Const,
@@ -27,14 +27,14 @@ from cinn.lowering.kernel import (
     Store,
     walk,
 )
-from cinn.lowering.program import Buffer, Launch, Pointer
-from cinn.lowering.scalars import Builder, as_index, combiner, interval
-from cinn.prim import dtypes
-from cinn.prim.algebra import Expr, Index, Symbol, bounds, flatten, substitute, symbols
-from cinn.prim.constants import FULL, IOTA, Literal
-from cinn.prim.dtypes import DType
-from cinn.prim.errors import Location, UnsupportedError
-from cinn.prim.ir import Node
+from cinn.lowering.ir.program import Buffer, Launch, Pointer
+from cinn.lowering.ir.scalars import Builder, as_index, combiner, interval
+from cinn.prim.base import dtypes
+from cinn.prim.base.dtypes import DType
+from cinn.prim.base.errors import Location, UnsupportedError
+from cinn.prim.core.ir import Node
+from cinn.prim.ops.constants import FULL, IOTA, Literal
+from cinn.prim.symbolic.algebra import Expr, Index, Symbol, bounds, flatten, substitute, symbols
 
 # The value of each unrolled loop.
 Binding: TypeAlias = tuple[int, ...]

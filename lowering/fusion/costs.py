@@ -10,14 +10,14 @@ from cinn.lowering.fusion.access import VIEWS
 from cinn.lowering.fusion.loops import Loops
 from cinn.lowering.fusion.prepare import COMBINE, SHORT, is_unrolled
 from cinn.lowering.fusion.terms import Use
-from cinn.lowering.kernel import points
-from cinn.lowering.target import Budget
-from cinn.prim.algebra import symbols
-from cinn.prim.constants import FULL, IOTA
-from cinn.prim.graph import Graph
-from cinn.prim.ir import Node, Value
-from cinn.prim.layout import SLICE
-from cinn.prim.sizes import typical
+from cinn.lowering.ir.kernel import points
+from cinn.lowering.ir.target import Budget
+from cinn.prim.core.graph import Graph
+from cinn.prim.core.ir import Node, Value
+from cinn.prim.ops.constants import FULL, IOTA
+from cinn.prim.ops.layout import SLICE
+from cinn.prim.symbolic.algebra import symbols
+from cinn.prim.symbolic.sizes import typical
 
 _COSTS = {"div": 12, "sqrt": 16, "quot": 40, "rem": 40, "pow": 80, "lgamma": 200, "gather": 16, "hypot": 30}
 _COSTS |= dict.fromkeys(["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "sin", "cos"], 20)

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from cinn.lowering.kernel import points
-from cinn.prim.algebra import Expr, Index, Quotient, Remainder, Symbol, flatten, substitute
+from cinn.lowering.ir.kernel import points
+from cinn.prim.symbolic.algebra import Expr, Index, Quotient, Remainder, Symbol, flatten, substitute
 
 
 class Loops:

@@ -9,11 +9,11 @@ from typing import NamedTuple, Self
 from cinn.lowering.fusion.loops import Loops, nested
 from cinn.lowering.fusion.prepare import SHORT, is_short, starves
 from cinn.lowering.fusion.terms import Sink, Strided
-from cinn.lowering.kernel import points
-from cinn.lowering.target import Budget
-from cinn.prim.algebra import Index, Symbol
-from cinn.prim.ir import Node, Value
-from cinn.prim.sizes import typical
+from cinn.lowering.ir.kernel import points
+from cinn.lowering.ir.target import Budget
+from cinn.prim.core.ir import Node, Value
+from cinn.prim.symbolic.algebra import Index, Symbol
+from cinn.prim.symbolic.sizes import typical
 
 SMALL = 4096  # Points below which the order of memory accesses does not matter.
 _SEARCH_LIMIT = 256  # Steps that a search for a dependency may visit before it assumes one.

@@ -20,18 +20,18 @@ from cinn.lowering.fusion.loops import Loops, nested
 from cinn.lowering.fusion.nests import SMALL, Call, Joiner, Loose, Nest, Step
 from cinn.lowering.fusion.prepare import COMBINE, is_across, is_short, is_unrolled
 from cinn.lowering.fusion.terms import Chosen, Computed, Gathered, Loaded, Looped, Same, Sink, Strided, Unrolled, Use
-from cinn.lowering.kernel import points
-from cinn.lowering.program import Buffer
-from cinn.lowering.target import Budget
-from cinn.prim.algebra import Index, bounds, dense_strides, flatten, symbols
-from cinn.prim.constants import CONSTANT, FULL, IOTA
+from cinn.lowering.ir.kernel import points
+from cinn.lowering.ir.program import Buffer
+from cinn.lowering.ir.target import Budget
 from cinn.prim.control.bodies import Control
-from cinn.prim.elementwise import Elementwise
-from cinn.prim.graph import Graph
-from cinn.prim.indexing import GATHER, SCATTER
-from cinn.prim.ir import Node, Value
-from cinn.prim.layout import CONCATENATE, RESHAPE, UPDATE_SLICE
-from cinn.prim.reductions import MATMUL, kept_axes
+from cinn.prim.core.graph import Graph
+from cinn.prim.core.ir import Node, Value
+from cinn.prim.ops.constants import CONSTANT, FULL, IOTA
+from cinn.prim.ops.elementwise import Elementwise
+from cinn.prim.ops.indexing import GATHER, SCATTER
+from cinn.prim.ops.layout import CONCATENATE, RESHAPE, UPDATE_SLICE
+from cinn.prim.ops.reductions import MATMUL, kept_axes
+from cinn.prim.symbolic.algebra import Index, bounds, dense_strides, flatten, symbols
 
 _FUSIBLE = {*VIEWS, *CHOICES, FULL, IOTA, GATHER, SCATTER, COMBINE}
 _MAX_CASES = 8  # Of a concatenation that is chosen from inside its readers.

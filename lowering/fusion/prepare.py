@@ -7,15 +7,15 @@ from math import prod
 
 import numpy as np
 
-from cinn.lowering.target import Budget
-from cinn.prim import dtypes
-from cinn.prim.constants import full, iota
-from cinn.prim.elementwise import Elementwise, bitcast, cast, eq, ne, nextafter, select, stop_gradient
-from cinn.prim.graph import Graph, rebind, rewrite
-from cinn.prim.ir import ArrayType, Node, Primitive, Shape, Value
-from cinn.prim.layout import RESHAPE, TRANSPOSE, Axes, broadcast, reshape
-from cinn.prim.reductions import ARG_REDUCE, MATMUL, REDUCE, kept_axes
-from cinn.prim.sizes import is_symbolic, typical
+from cinn.lowering.ir.target import Budget
+from cinn.prim.base import dtypes
+from cinn.prim.core.graph import Graph, rebind, rewrite
+from cinn.prim.core.ir import ArrayType, Node, Primitive, Shape, Value
+from cinn.prim.ops.constants import full, iota
+from cinn.prim.ops.elementwise import Elementwise, bitcast, cast, eq, ne, nextafter, select, stop_gradient
+from cinn.prim.ops.layout import RESHAPE, TRANSPOSE, Axes, broadcast, reshape
+from cinn.prim.ops.reductions import ARG_REDUCE, MATMUL, REDUCE, kept_axes
+from cinn.prim.symbolic.sizes import is_symbolic, typical
 
 SHORT = 4  # An axis up to this long is unrolled and not looped over.
 _LANES = 32  # How many adjacent rows of a column reduction count as one unit of parallel work.

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from cinn.lowering.kernel import Range
-from cinn.lowering.program import Buffer
-from cinn.prim.algebra import Index
-from cinn.prim.ir import Value
+from cinn.lowering.ir.kernel import Range
+from cinn.lowering.ir.program import Buffer
+from cinn.prim.core.ir import Value
+from cinn.prim.symbolic.algebra import Index
 
 if TYPE_CHECKING:
     from cinn.lowering.fusion.nests import Nest

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cinn.lowering import registry
+from cinn.lowering.library import registry
 from cinn.lowering.library.routines import HOSTS, on_gpu, on_host
-from cinn.prim import dtypes
+from cinn.prim.base import dtypes
 from cinn.prim.control.callback import CALLBACK, PURE_CALLBACK
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from cinn.lowering import registry
-from cinn.prim import dtypes
-from cinn.prim.factorizations import LU
-from cinn.prim.ir import ArrayType, Primitive
-from cinn.prim.linalg import LAPACK
+from cinn.lowering.library import registry
+from cinn.prim.base import dtypes
+from cinn.prim.core.ir import ArrayType, Primitive
+from cinn.prim.routines.factorizations import LU
+from cinn.prim.routines.linalg import LAPACK
 
 # cuBLAS gives each matrix one block of threads, so a few large ones go to cuSOLVER, one after another.
 _LARGEST_BATCHED, _MANY = 256, 32

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cinn.lowering import registry
+from cinn.lowering.library import registry
 from cinn.lowering.library.routines import HOSTS, on_gpu
-from cinn.prim import dtypes
-from cinn.prim.fourier import FOURIER
-from cinn.prim.layout import Axes
+from cinn.prim.base import dtypes
+from cinn.prim.ops.layout import Axes
+from cinn.prim.routines.fourier import FOURIER
 
 _POINTS_PER_THREAD = 1 << 16
 
 
 @registry.register(FOURIER.name, HOSTS, dtypes.INEXACT - dtypes.HALF)
 def _on_host(inputs: Sequence[Any], outputs: Sequence[Any], **params: Any) -> None:
-    from cinn.lowering.cpu.host import thread_count  # It loads LLVM, which a program for CUDA does not need.
+    from cinn.lowering.cpu.llvm.host import thread_count  # It loads LLVM, which a program for CUDA does not need.
 
     workers = inputs[0].size // _POINTS_PER_THREAD
     outputs[0][...] = FOURIER.evaluate(inputs[0], **params, workers=min(workers, thread_count()) if workers > 1 else 1)

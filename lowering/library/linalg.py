@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from cinn.lowering.library.routines import on_gpu, on_host
-from cinn.prim import dtypes
-from cinn.prim.factorizations import CHOLESKY, EIG, EIGH, LU, QR, ROW_ORDER, SVD
-from cinn.prim.ir import Primitive
-from cinn.prim.linalg import COFACTORS, DET, LAPACK, SLOGDET, SOLVE, SOLVE_TRIANGULAR
+from cinn.prim.base import dtypes
+from cinn.prim.core.ir import Primitive
+from cinn.prim.routines.factorizations import CHOLESKY, EIG, EIGH, LU, QR, ROW_ORDER, SVD
+from cinn.prim.routines.linalg import COFACTORS, DET, LAPACK, SLOGDET, SOLVE, SOLVE_TRIANGULAR
 
 
 def _by_cupy(primitive: Primitive, cupy: Any, *arrays: Any, **params: Any) -> Any:

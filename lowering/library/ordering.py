@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from cinn.lowering.library.routines import on_gpu, on_host
-from cinn.prim.cumulative import CUMULATIVE
-from cinn.prim.ordering import ARGSORT, SORT, SORTABLE, TOP_K, descending_order
+from cinn.prim.routines.cumulative import CUMULATIVE
+from cinn.prim.routines.ordering import ARGSORT, SORT, SORTABLE, TOP_K, descending_order
 
 for _primitive in (SORT, ARGSORT, TOP_K):
     on_host(_primitive, SORTABLE)

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cinn.lowering import registry
-from cinn.prim import dtypes
-from cinn.prim.dtypes import DType
-from cinn.prim.ir import Primitive
+from cinn.lowering.library import registry
+from cinn.prim.base import dtypes
+from cinn.prim.base.dtypes import DType
+from cinn.prim.core.ir import Primitive
 
 F = TypeVar("F", bound=Callable[..., Any])
 HOSTS = ("cpu", "cuda-sim")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from cinn.lowering.library.routines import on_gpu, on_host
-from cinn.prim.errors import UnsupportedError
-from cinn.prim.special import SPECIAL
+from cinn.prim.base.errors import UnsupportedError
+from cinn.prim.routines.special import SPECIAL
 
 on_host(SPECIAL)
 

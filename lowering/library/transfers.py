@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cinn.lowering import registry
+from cinn.lowering.library import registry
 from cinn.lowering.library.routines import HOSTS
-from cinn.prim import dtypes
-from cinn.prim.transfers import TRANSFER, Route, through_mpi
+from cinn.prim.base import dtypes
+from cinn.prim.distributed.transfers import TRANSFER, Route, through_mpi
 
 
 @registry.register(TRANSFER.name, HOSTS, dtypes.ALL)
@@ -18,6 +18,6 @@ def _on_host(inputs: Sequence[Any], outputs: Sequence[Any], route: Route) -> Non
 
 @registry.register(TRANSFER.name, ["cuda"], dtypes.ALL)
 def _on_gpu(inputs: Sequence[Any], outputs: Sequence[Any], route: Route, stream: int) -> None:
-    from cinn.lowering.cuda.nccl import through_nccl
+    from cinn.lowering.cuda.runtime.nccl import through_nccl
 
     through_nccl(inputs[0], outputs[0], route, stream)

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cinn.lowering.program import Buffer
+from cinn.lowering.ir.program import Buffer
 from cinn.lowering.report.drawing import Box, escaped, svg
 from cinn.lowering.report.rows import Row
-from cinn.prim.errors import Location
-from cinn.prim.ir import ArrayType
+from cinn.prim.base.errors import Location
+from cinn.prim.core.ir import ArrayType
 
 if TYPE_CHECKING:
     from cinn.lowering.report.report import Line, Report

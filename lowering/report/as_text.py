@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from cinn.lowering.printing import printable
-from cinn.prim.errors import Location
+from cinn.lowering.ir.printing import printable
+from cinn.prim.base.errors import Location
 
 if TYPE_CHECKING:
     from cinn.lowering.report.report import Report

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean
 
-from cinn.lowering.printing import printable
+from cinn.lowering.ir.printing import printable
 
 _CHARACTER_WIDTH, _LINE_HEIGHT, _PADDING = 6.7, 14, 6  # for the font of report.css
 _MOST_CHARACTERS = 36

@@ -7,11 +7,11 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cinn.lowering.program import Buffer, Program
+from cinn.lowering.ir.program import Buffer, Program
 from cinn.lowering.report.rows import Row, Survey, Timing, at_any_depth
 from cinn.lowering.report.widening import Widening
-from cinn.prim.errors import Location
-from cinn.prim.ir import ArrayType
+from cinn.prim.base.errors import Location
+from cinn.prim.core.ir import ArrayType
 
 
 @dataclass(eq=False)

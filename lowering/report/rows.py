@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from cinn.lowering import printing
-from cinn.lowering.memory import Placed
-from cinn.lowering.program import Buffer, Instruction, Launch, Loop, Program
-from cinn.lowering.traffic import Traffic, traffic
-from cinn.prim.errors import Location
+from cinn.lowering.ir import printing
+from cinn.lowering.ir.program import Buffer, Instruction, Launch, Loop, Program
+from cinn.lowering.ir.traffic import Traffic, traffic
+from cinn.lowering.memory.workspace import Placed
+from cinn.prim.base.errors import Location
 
 T = TypeVar("T")
 

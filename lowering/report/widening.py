@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from cinn.prim import dtypes
-from cinn.prim.composite import Call
-from cinn.prim.elementwise import CAST
-from cinn.prim.errors import Location
-from cinn.prim.graph import Graph, subgraphs
-from cinn.prim.ir import ArrayType, Node, Value
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import Location
+from cinn.prim.composites.composite import Call
+from cinn.prim.core.graph import Graph, subgraphs
+from cinn.prim.core.ir import ArrayType, Node, Value
+from cinn.prim.ops.elementwise import CAST
 
 _WIDE = dtypes.Family({dtypes.float64, dtypes.complex128})
 _NARROW = dtypes.INEXACT - _WIDE

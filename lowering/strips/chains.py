@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cinn.lowering.memory import dependencies
-from cinn.lowering.program import Buffer
+from cinn.lowering.ir.program import Buffer
+from cinn.lowering.memory.workspace import dependencies
 from cinn.lowering.strips.members import Divisible, Member, Reach
 
 MAX_CHAIN = 64

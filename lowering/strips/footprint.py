@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cinn.lowering.kernel import Accumulate, Kernel, Load, Param, Scatter, points
-from cinn.prim.algebra import Expr, Index, Quotient, Symbol, substitute, unflatten
+from cinn.lowering.ir.kernel import Accumulate, Kernel, Load, Param, Scatter, points
+from cinn.prim.symbolic.algebra import Expr, Index, Quotient, Symbol, substitute, unflatten
 
 Footprint = tuple[np.ndarray, np.ndarray]
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cinn.lowering.memory import plan_workspace
-from cinn.lowering.program import Buffer
+from cinn.lowering.ir.program import Buffer
+from cinn.lowering.memory.workspace import plan_workspace
 from cinn.lowering.strips.footprint import Footprint, hull
 from cinn.lowering.strips.members import Divisible, Member
 

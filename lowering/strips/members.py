@@ -9,7 +9,7 @@ from typing import Generic, Self, TypeVar
 
 import numpy as np
 
-from cinn.lowering.program import Buffer, Instruction, Pointer
+from cinn.lowering.ir.program import Buffer, Instruction, Pointer
 from cinn.lowering.strips.footprint import Footprint, hull
 
 _MAX_BLOCKS = 4096

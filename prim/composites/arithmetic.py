@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from cinn.prim import dtypes
-from cinn.prim import elementwise as e
-from cinn.prim.composite import composite
-from cinn.prim.constants import full_like, instantiate, uniform_value
-from cinn.prim.elementwise import cast, eq, maximum, minimum, ne, select
-from cinn.prim.ir import Tangent, Value
+from cinn.prim.base import dtypes
+from cinn.prim.composites.composite import composite
+from cinn.prim.core.ir import Tangent, Value
+from cinn.prim.ops import elementwise as e
+from cinn.prim.ops.constants import full_like, instantiate, uniform_value
+from cinn.prim.ops.elementwise import cast, eq, maximum, minimum, ne, select
 
 
 def widen(x: Value) -> Value:

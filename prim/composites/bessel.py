@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from cinn.prim import elementwise as e
-from cinn.prim.composite import composite
 from cinn.prim.composites.arithmetic import sign
+from cinn.prim.composites.composite import composite
 from cinn.prim.composites.normal import polynomial
 from cinn.prim.composites.special_coefficients import BESSEL_I
-from cinn.prim.constants import full_like
-from cinn.prim.elementwise import eq, select
-from cinn.prim.ir import Value
+from cinn.prim.core.ir import Value
+from cinn.prim.ops import elementwise as e
+from cinn.prim.ops.constants import full_like
+from cinn.prim.ops.elementwise import eq, select
 
 
 @composite

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cinn.prim import dtypes
-from cinn.prim import elementwise as e
-from cinn.prim.composite import composite
+from cinn.prim.base import dtypes
 from cinn.prim.composites.arithmetic import integer_power, widen
+from cinn.prim.composites.composite import composite
 from cinn.prim.composites.normal import polynomial
-from cinn.prim.elementwise import cast, eq, select
-from cinn.prim.ir import Tangent, Value
+from cinn.prim.core.ir import Tangent, Value
+from cinn.prim.ops import elementwise as e
+from cinn.prim.ops.elementwise import cast, eq, select
 
 # Bernoulli's numbers, by their index.
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6, 16: -3617 / 510}

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from cinn.prim import elementwise as e
-from cinn.prim.composite import composite
 from cinn.prim.composites.arithmetic import widen
+from cinn.prim.composites.composite import composite
 from cinn.prim.composites.statistics import mean, spread
-from cinn.prim.elementwise import cast, select
-from cinn.prim.ir import Value
-from cinn.prim.layout import Axes
-from cinn.prim.reductions import reduce
-from cinn.prim.sizes import is_empty
+from cinn.prim.core.ir import Value
+from cinn.prim.ops import elementwise as e
+from cinn.prim.ops.elementwise import cast, select
+from cinn.prim.ops.layout import Axes
+from cinn.prim.ops.reductions import reduce
+from cinn.prim.symbolic.sizes import is_empty
 
 
 @composite

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from cinn.prim import dtypes
-from cinn.prim import elementwise as e
-from cinn.prim.composite import composite
+from cinn.prim.base import dtypes
+from cinn.prim.composites.composite import composite
 from cinn.prim.composites.special_coefficients import INVERSE_ERF, SCALED_ERFC
-from cinn.prim.constants import full_like
-from cinn.prim.elementwise import eq, select
-from cinn.prim.ir import Operand, Value
+from cinn.prim.core.ir import Operand, Value
+from cinn.prim.ops import elementwise as e
+from cinn.prim.ops.constants import full_like
+from cinn.prim.ops.elementwise import eq, select
 
 ROOT_HALF, ROOT_PI = math.sqrt(0.5), math.sqrt(math.pi)
 

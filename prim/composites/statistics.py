@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from cinn.prim import dtypes, layout
-from cinn.prim.algebra import product
-from cinn.prim.composite import composite
+from cinn.prim.base import dtypes
+from cinn.prim.base.dtypes import DType
 from cinn.prim.composites.arithmetic import widen
-from cinn.prim.constants import full
-from cinn.prim.dtypes import DType
-from cinn.prim.elementwise import cast, imag, maximum, real
-from cinn.prim.ir import Dim, Value
-from cinn.prim.layout import Axes
-from cinn.prim.reductions import kept_axes, reduce
+from cinn.prim.composites.composite import composite
+from cinn.prim.core.ir import Dim, Value
+from cinn.prim.ops import layout
+from cinn.prim.ops.constants import full
+from cinn.prim.ops.elementwise import cast, imag, maximum, real
+from cinn.prim.ops.layout import Axes
+from cinn.prim.ops.reductions import kept_axes, reduce
+from cinn.prim.symbolic.algebra import product
 
 
 @composite

@@ -5,13 +5,14 @@ A key is two uint32 words. Each element is a hash of the key and its own positio
 
 from __future__ import annotations
 
-from cinn.prim import dtypes, layout
-from cinn.prim.algebra import product
-from cinn.prim.composite import composite
-from cinn.prim.constants import full, iota
-from cinn.prim.dtypes import DType
-from cinn.prim.elementwise import cast
-from cinn.prim.ir import Shape, Value
+from cinn.prim.base import dtypes
+from cinn.prim.base.dtypes import DType
+from cinn.prim.composites.composite import composite
+from cinn.prim.core.ir import Shape, Value
+from cinn.prim.ops import layout
+from cinn.prim.ops.constants import full, iota
+from cinn.prim.ops.elementwise import cast
+from cinn.prim.symbolic.algebra import product
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
-from cinn.prim import autodiff
-from cinn.prim.composite import Label
-from cinn.prim.constants import CONSTANT, FULL, IOTA, instantiate
-from cinn.prim.graph import Graph, Scope, ancestors, build, interpret, map_subgraphs, rebind, subgraphs
-from cinn.prim.ir import ArrayType, Node, Primitive, Tangent, Value, current_effects
-from cinn.prim.layout import BROADCAST, RESHAPE, TRANSPOSE
+from cinn.prim.composites.composite import Label
+from cinn.prim.core.graph import Graph, Scope, ancestors, build, interpret, map_subgraphs, rebind, subgraphs
+from cinn.prim.core.ir import ArrayType, Node, Primitive, Tangent, Value, current_effects
+from cinn.prim.ops.constants import CONSTANT, FULL, IOTA, instantiate
+from cinn.prim.ops.layout import BROADCAST, RESHAPE, TRANSPOSE
+from cinn.prim.transforms import autodiff
 
 T = TypeVar("T")
 Flags = Sequence[bool]

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from cinn.prim.base.errors import DTypeError, ShapeError, UnsupportedError
 from cinn.prim.control.bodies import Flags, contains
 from cinn.prim.control.scan import one_by_one
-from cinn.prim.errors import DTypeError, ShapeError, UnsupportedError
-from cinn.prim.evaluator import looking_ahead
-from cinn.prim.graph import Graph
-from cinn.prim.ir import ArrayType, Dim, Primitive, Value, current_location
-from cinn.prim.layout import all_batched
+from cinn.prim.core.evaluator import looking_ahead
+from cinn.prim.core.graph import Graph
+from cinn.prim.core.ir import ArrayType, Dim, Primitive, Value, current_location
+from cinn.prim.ops.layout import all_batched
 
 
 class Callback(Primitive):

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cinn.prim import autodiff
-from cinn.prim.batching import batch
+from cinn.prim.base.errors import ShapeError
 from cinn.prim.control.bodies import (
     Control,
     Flags,
@@ -21,10 +20,11 @@ from cinn.prim.control.bodies import (
     unpaired,
     unrecorded,
 )
-from cinn.prim.errors import ShapeError
-from cinn.prim.evaluator import evaluate
-from cinn.prim.graph import Graph, build
-from cinn.prim.ir import ArrayType, Dim, Tangent, Value
+from cinn.prim.core.evaluator import evaluate
+from cinn.prim.core.graph import Graph, build
+from cinn.prim.core.ir import ArrayType, Dim, Tangent, Value
+from cinn.prim.transforms import autodiff
+from cinn.prim.transforms.batching import batch
 
 
 class Checkpoint(Control):

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from cinn.prim import autodiff, dtypes
-from cinn.prim.batching import batch, batched_flags
-from cinn.prim.constants import full, full_like, instantiate, uniform_value
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import ShapeError
 from cinn.prim.control.bodies import (
     Control,
     Flags,
@@ -33,14 +32,16 @@ from cinn.prim.control.bodies import (
 from cinn.prim.control.callback import has_callback
 from cinn.prim.control.lanes import ACROSS, out_of_step
 from cinn.prim.control.scan import one_by_one, widened
-from cinn.prim.elementwise import cast, eq, select, stop_gradient
-from cinn.prim.errors import ShapeError
-from cinn.prim.evaluator import evaluate
-from cinn.prim.graph import Graph, build
-from cinn.prim.indexing import gather
-from cinn.prim.ir import ArrayType, Dim, Tangent, Value
-from cinn.prim.layout import all_batched, broadcast
-from cinn.prim.reductions import arg_reduce, reduce
+from cinn.prim.core.evaluator import evaluate
+from cinn.prim.core.graph import Graph, build
+from cinn.prim.core.ir import ArrayType, Dim, Tangent, Value
+from cinn.prim.ops.constants import full, full_like, instantiate, uniform_value
+from cinn.prim.ops.elementwise import cast, eq, select, stop_gradient
+from cinn.prim.ops.indexing import gather
+from cinn.prim.ops.layout import all_batched, broadcast
+from cinn.prim.ops.reductions import arg_reduce, reduce
+from cinn.prim.transforms import autodiff
+from cinn.prim.transforms.batching import batch, batched_flags
 
 Branches = tuple[Graph, ...]
 

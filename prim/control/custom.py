@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cinn.prim import autodiff
-from cinn.prim.batching import batched_graph
-from cinn.prim.composite import Derivative, Label, call
-from cinn.prim.constants import instantiate
+from cinn.prim.base.dtypes import INEXACT
+from cinn.prim.base.errors import ShapeError, UnsupportedError
+from cinn.prim.composites.composite import Derivative, Label, call
 from cinn.prim.control.bodies import Flags, quiet, spread, untangled
-from cinn.prim.dtypes import INEXACT
-from cinn.prim.errors import ShapeError, UnsupportedError
-from cinn.prim.evaluator import evaluate
-from cinn.prim.graph import Graph, build
-from cinn.prim.ir import ArrayType, Dim, Primitive, Tangent, Value, current_location
-from cinn.prim.layout import all_batched
+from cinn.prim.core.evaluator import evaluate
+from cinn.prim.core.graph import Graph, build
+from cinn.prim.core.ir import ArrayType, Dim, Primitive, Tangent, Value, current_location
+from cinn.prim.ops.constants import instantiate
+from cinn.prim.ops.layout import all_batched
+from cinn.prim.transforms import autodiff
+from cinn.prim.transforms.batching import batched_graph
 
 
 def custom_call(

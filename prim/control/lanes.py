@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from cinn.prim.errors import UnsupportedError
-from cinn.prim.indexing import gather
-from cinn.prim.ir import ArrayType, Dim, Primitive, Tangent, Value, current_location
-from cinn.prim.layout import all_batched, move_axis
-from cinn.prim.reductions import reduce
+from cinn.prim.base.errors import UnsupportedError
+from cinn.prim.core.ir import ArrayType, Dim, Primitive, Tangent, Value, current_location
+from cinn.prim.ops.indexing import gather
+from cinn.prim.ops.layout import all_batched, move_axis
+from cinn.prim.ops.reductions import reduce
 
 
 def out_of_step() -> NoReturn:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cinn.prim import autodiff
-from cinn.prim.batching import batched_graph
-from cinn.prim.constants import instantiate
+from cinn.prim.base.errors import ShapeError, UnsupportedError
 from cinn.prim.control.bodies import Flags, quiet
-from cinn.prim.errors import ShapeError, UnsupportedError
-from cinn.prim.evaluator import evaluate
-from cinn.prim.graph import Graph
-from cinn.prim.ir import ArrayType, Dim, Primitive, Tangent, Value, current_location
-from cinn.prim.layout import all_batched
+from cinn.prim.core.evaluator import evaluate
+from cinn.prim.core.graph import Graph
+from cinn.prim.core.ir import ArrayType, Dim, Primitive, Tangent, Value, current_location
+from cinn.prim.ops.constants import instantiate
+from cinn.prim.ops.layout import all_batched
+from cinn.prim.transforms import autodiff
+from cinn.prim.transforms.batching import batched_graph
 
 
 class System(NamedTuple):

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cinn.prim.batching import batch, batched_flags
-from cinn.prim.constants import instantiate
 from cinn.prim.control.bodies import (
     FREE,
     Control,
@@ -21,9 +19,11 @@ from cinn.prim.control.bodies import (
     tangent_flags,
     unpaired,
 )
-from cinn.prim.graph import Graph, build, interpret, rebind
-from cinn.prim.ir import ArrayType, Dim, Node, Tangent, Value, current_location
-from cinn.prim.layout import TRANSPOSE
+from cinn.prim.core.graph import Graph, build, interpret, rebind
+from cinn.prim.core.ir import ArrayType, Dim, Node, Tangent, Value, current_location
+from cinn.prim.ops.constants import instantiate
+from cinn.prim.ops.layout import TRANSPOSE
+from cinn.prim.transforms.batching import batch, batched_flags
 
 
 class Loop(Control):

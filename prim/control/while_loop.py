@@ -6,20 +6,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from cinn.prim import autodiff, dtypes
-from cinn.prim.batching import batch
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import ShapeError, UnsupportedError
 from cinn.prim.control.bodies import Flags, closed, negated, pick, quiet, split, spread, unrecorded
 from cinn.prim.control.callback import has_callback
 from cinn.prim.control.cond import cond
 from cinn.prim.control.loops import Loop, hoisted, settled_batched, settled_linear
 from cinn.prim.control.scan import one_by_one, scan, widened
-from cinn.prim.elementwise import select
-from cinn.prim.errors import ShapeError, UnsupportedError
-from cinn.prim.evaluator import evaluate
-from cinn.prim.graph import Graph, build
-from cinn.prim.ir import ArrayType, Dim, Tangent, Value, current_location
-from cinn.prim.layout import all_batched
-from cinn.prim.reductions import reduce
+from cinn.prim.core.evaluator import evaluate
+from cinn.prim.core.graph import Graph, build
+from cinn.prim.core.ir import ArrayType, Dim, Tangent, Value, current_location
+from cinn.prim.ops.elementwise import select
+from cinn.prim.ops.layout import all_batched
+from cinn.prim.ops.reductions import reduce
+from cinn.prim.transforms import autodiff
+from cinn.prim.transforms.batching import batch
 
 
 class While(Loop):

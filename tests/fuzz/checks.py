@@ -8,7 +8,7 @@ import numpy as np
 
 import cinn
 from cinn.errors import UnsupportedError
-from cinn.prim.evaluator import evaluate
+from cinn.prim.core.evaluator import evaluate
 from tests.fuzz.generator import REJECTIONS, assigned, rounded
 
 # Unoptimised, XLA compiles much sooner, and does not break a tie by contracting a product on one side of it.

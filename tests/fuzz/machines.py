@@ -6,7 +6,7 @@ import os
 import random
 from unittest import mock
 
-from cinn.lowering.cpu.host import HOST, X86_LEVELS, pretend
+from cinn.lowering.cpu.llvm.host import HOST, X86_LEVELS, pretend
 
 
 @contextlib.contextmanager

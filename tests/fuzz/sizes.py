@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 import cinn
-from cinn.prim.errors import CinnError, ShapeError
+from cinn.prim.base.errors import CinnError, ShapeError
 from tests.fuzz import checks
 from tests.fuzz.generator import MOST_ELEMENTS, REJECTIONS, SYMBOLS
 from tests.fuzz.reference import Ambiguous

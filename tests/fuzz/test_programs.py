@@ -7,10 +7,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from cinn.lowering import scalars
-from cinn.prim import elementwise
-from cinn.prim.sizes import Sizes
-from cinn.tracer import subscripts
+from cinn.lowering.ir import scalars
+from cinn.prim.ops import elementwise
+from cinn.prim.symbolic.sizes import Sizes
+from cinn.tracer.dispatch import subscripts
 from tests.fuzz import checks, sizes
 from tests.fuzz.generator import generate, programs
 from tests.fuzz.machines import another_machine

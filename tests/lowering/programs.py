@@ -5,12 +5,13 @@ import random
 
 import numpy as np
 
-from cinn.prim import elementwise as e
-from cinn.prim import graph, layout
-from cinn.prim.constants import constant, full_like, iota
-from cinn.prim.indexing import gather, scatter
-from cinn.prim.ir import ArrayType, Value
-from cinn.prim.reductions import arg_reduce, matmul, reduce
+from cinn.prim.core import graph
+from cinn.prim.core.ir import ArrayType, Value
+from cinn.prim.ops import elementwise as e
+from cinn.prim.ops import layout
+from cinn.prim.ops.constants import constant, full_like, iota
+from cinn.prim.ops.indexing import gather, scatter
+from cinn.prim.ops.reductions import arg_reduce, matmul, reduce
 
 SIZES = [1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 24, 32, 33, 48, 64, 100, 130]
 MOST_ELEMENTS = 40_000

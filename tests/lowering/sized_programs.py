@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from cinn.prim import elementwise as e
-from cinn.prim import graph, layout
-from cinn.prim.constants import full
-from cinn.prim.ir import ArrayType, Value
-from cinn.prim.sizes import Sizes, at_least_zero, is_symbolic, traced_sizes
-from cinn.tracer.subscripts import slice_window
+from cinn.prim.core import graph
+from cinn.prim.core.ir import ArrayType, Value
+from cinn.prim.ops import elementwise as e
+from cinn.prim.ops import layout
+from cinn.prim.ops.constants import full
+from cinn.prim.symbolic.sizes import Sizes, at_least_zero, is_symbolic, traced_sizes
+from cinn.tracer.dispatch.subscripts import slice_window
 from tests.lowering.programs import MOST_ELEMENTS, Maker
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from cinn.lowering.compiler import Lowered
-from cinn.lowering.cpu.host import HOST, pretend
-from cinn.lowering.target import find_target
-from cinn.prim.errors import CinnError
-from cinn.prim.evaluator import evaluate
-from cinn.prim.specialise import specialise
+from cinn.lowering.cpu.llvm.host import HOST, pretend
+from cinn.lowering.ir.target import find_target
+from cinn.prim.base.errors import CinnError
+from cinn.prim.core.evaluator import evaluate
+from cinn.prim.transforms.specialise import specialise
 from tests.lowering.sized_programs import sized_program
 
 SIZES = (17, 0, 1, 2, 5, 19, 64, 1000)

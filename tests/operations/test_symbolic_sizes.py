@@ -8,8 +8,8 @@ import pytest
 import cinn
 import cinn.numpy as cnp
 from cinn.errors import FixedSizeWarning
-from cinn.prim.evaluator import evaluate
-from cinn.prim.specialise import specialise
+from cinn.prim.core.evaluator import evaluate
+from cinn.prim.transforms.specialise import specialise
 from tests.operations.table import Arg, rows_of, section_names
 
 SIZES = (17, 0, 1, 2, 5, 64)

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import cinn
 from cinn.lowering.library.special import cupy_routine
-from cinn.prim.passes import decompose
-from cinn.prim.special import SPECIAL as SPECIAL_FUNCTION
+from cinn.prim.passes.simplify import decompose
+from cinn.prim.routines.special import SPECIAL as SPECIAL_FUNCTION
 from tests.operations.table import rows_of, section_names
 
 EXAMPLES = int(os.environ.get("CINN_TEST_EXAMPLES", "1"))

@@ -12,23 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from cinn.prim import dtypes
-from cinn.prim.elementwise import complex_
-from cinn.prim.errors import DTypeError
-from cinn.prim.sizes import Size, applied, at_least_zero, is_symbolic, least
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import DTypeError
+from cinn.prim.ops.elementwise import complex_
+from cinn.prim.symbolic.sizes import Size, applied, at_least_zero, is_symbolic, least
 from cinn.tracer.capture.callees import facts
 from cinn.tracer.capture.draws import Generator
 from cinn.tracer.capture.logs import Log
 from cinn.tracer.capture.objects import UserClass, state_of
-from cinn.tracer.frames import current_frame, is_known
-from cinn.tracer.locations import user_location
-from cinn.tracer.masks import Selection
-from cinn.tracer.methods import in_python, is_number, weakened
-from cinn.tracer.operands import as_operand, as_value, wrap
-from cinn.tracer.promotion import result_type
-from cinn.tracer.scalars import DEFAULT_DTYPES
-from cinn.tracer.table import TABLE, Ufunc
-from cinn.tracer.tracer import Tracer
+from cinn.tracer.core.frames import current_frame, is_known
+from cinn.tracer.core.locations import user_location
+from cinn.tracer.core.operands import as_operand, as_value, wrap
+from cinn.tracer.core.promotion import result_type
+from cinn.tracer.core.scalars import DEFAULT_DTYPES
+from cinn.tracer.core.tracer import Tracer
+from cinn.tracer.dispatch.entries import TABLE, Ufunc
+from cinn.tracer.dispatch.masks import Selection
+from cinn.tracer.dispatch.methods import in_python, is_number, weakened
 
 
 def _array_class() -> type:

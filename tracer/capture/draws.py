@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from cinn.tracer.fallback import untraceable
-from cinn.tracer.frames import current_frame, refuse, runs_once
-from cinn.tracer.locations import located
-from cinn.tracer.scalars import identical
+from cinn.tracer.core.frames import current_frame, refuse, runs_once
+from cinn.tracer.core.locations import located
+from cinn.tracer.core.scalars import identical
+from cinn.tracer.dispatch.fallback import untraceable
 
 _WAY_OUT = "Draw them outside and pass them in, or use cinn.random with a key."
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from cinn.prim.errors import Location, UnsupportedError
+from cinn.prim.base.errors import Location, UnsupportedError
 from cinn.tracer.capture import builtins as our_builtins
 from cinn.tracer.capture.callees import facts, is_callee, is_only_callee
 from cinn.tracer.capture.objects import Super
 from cinn.tracer.capture.ownership import Role
-from cinn.tracer.frames import refuse
+from cinn.tracer.core.frames import refuse
 
 if TYPE_CHECKING:
     from cinn.tracer.capture.reader import Reader

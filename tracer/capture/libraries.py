@@ -13,25 +13,25 @@ from typing import Any
 
 import numpy as np
 
-from cinn.prim import dtypes
-from cinn.prim.checks import require
-from cinn.prim.errors import CinnError, ShapeError, UnsupportedError
-from cinn.tracer import pytrees
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import CinnError, ShapeError, UnsupportedError
+from cinn.prim.ops.checks import require
 from cinn.tracer.capture import scipy_routines
 from cinn.tracer.capture.builtins import pattern_class
 from cinn.tracer.capture.callees import facts, is_callee
 from cinn.tracer.capture.draws import RandomFunction, generator_classes, is_generator
 from cinn.tracer.capture.surroundings import file_reader
-from cinn.tracer.fallback import untraceable
-from cinn.tracer.frames import current_frame, refuse
-from cinn.tracer.handlers import is_handled
-from cinn.tracer.locations import located, user_location
-from cinn.tracer.methods import entry_for, in_python, is_number, weakened
-from cinn.tracer.numpy.series import SeriesClass, is_series_class
-from cinn.tracer.operands import has_tracer, static
-from cinn.tracer.scalars import Weak
-from cinn.tracer.table import TABLE, original
-from cinn.tracer.tracer import Tracer
+from cinn.tracer.core import pytrees
+from cinn.tracer.core.frames import current_frame, refuse
+from cinn.tracer.core.handlers import is_handled
+from cinn.tracer.core.locations import located, user_location
+from cinn.tracer.core.operands import has_tracer, static
+from cinn.tracer.core.scalars import Weak
+from cinn.tracer.core.tracer import Tracer
+from cinn.tracer.dispatch.entries import TABLE, original
+from cinn.tracer.dispatch.fallback import untraceable
+from cinn.tracer.dispatch.methods import entry_for, in_python, is_number, weakened
+from cinn.tracer.numpy.numerics.series import SeriesClass, is_series_class
 
 _PACKAGES = {"numpy", "cupy", "cupyx", "scipy", "math", "random", "jax"}
 _INDEXED = ("r_", "c_", "mgrid", "ogrid")

@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 from cinn.tracer.capture.callees import facts, is_callee
 from cinn.tracer.capture.ownership import Role, is_users, is_users_function
-from cinn.tracer.frames import Frame, check_can_change, current_frame
-from cinn.tracer.locations import is_ours
-from cinn.tracer.operands import static
-from cinn.tracer.pytrees import CUSTOM_NODES
-from cinn.tracer.tracer import Tracer
+from cinn.tracer.core.frames import Frame, check_can_change, current_frame
+from cinn.tracer.core.locations import is_ours
+from cinn.tracer.core.operands import static
+from cinn.tracer.core.pytrees import CUSTOM_NODES
+from cinn.tracer.core.tracer import Tracer
 
 if TYPE_CHECKING:
     from cinn.tracer.capture.reader import Reader

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
-from cinn.prim import dtypes, layout
-from cinn.prim.algebra import dense_strides
-from cinn.prim.constants import full, iota
-from cinn.prim.indexing import gather, scatter
-from cinn.prim.ir import Value
-from cinn.tracer.views import Strides
+from cinn.prim.base import dtypes
+from cinn.prim.core.ir import Value
+from cinn.prim.ops import layout
+from cinn.prim.ops.constants import full, iota
+from cinn.prim.ops.indexing import gather, scatter
+from cinn.prim.symbolic.algebra import dense_strides
+from cinn.tracer.core.views import Strides
 
 
 class Span(NamedTuple):

@@ -10,7 +10,7 @@ import sys
 import sysconfig
 from types import FunctionType
 
-from cinn.tracer.locations import is_ours
+from cinn.tracer.core.locations import is_ours
 
 _LIBRARY_FOLDERS = tuple(
     os.path.join(folder, "")

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cinn.prim.dlpack import is_writable
-from cinn.prim.errors import DTypeError
-from cinn.prim.ir import ArrayType, Value
-from cinn.prim.sizes import Size, is_symbolic
-from cinn.tracer import pytrees
+from cinn.prim.base.dlpack import is_writable
+from cinn.prim.base.errors import DTypeError
+from cinn.prim.core.ir import ArrayType, Value
+from cinn.prim.symbolic.sizes import Size, is_symbolic
 from cinn.tracer.capture import builtins, draws, libraries, objects, overlaps, surroundings
 from cinn.tracer.capture.functions import FunctionCopier, Globals, UserModule
 from cinn.tracer.capture.logs import Log
@@ -24,16 +23,17 @@ from cinn.tracer.capture.objects import Proxy, UserClass
 from cinn.tracer.capture.ownership import Role, is_users, is_users_function
 from cinn.tracer.capture.plans import Plan
 from cinn.tracer.capture.watcher import Watcher, refuse_assignment
-from cinn.tracer.frames import Trace, current_frame, refuse
-from cinn.tracer.locations import is_ours, user_location
-from cinn.tracer.masks import Selection
-from cinn.tracer.numpy.functional import Vectorized
-from cinn.tracer.numpy.series import Series, is_series_class
-from cinn.tracer.operands import host_array, is_array, is_cupy_array, plain_array, static, wrap
-from cinn.tracer.promotion import as_dtype
-from cinn.tracer.scalars import DEFAULT_DTYPES, PythonScalar, equality, identical
-from cinn.tracer.sparse import is_sparse
-from cinn.tracer.tracer import Tracer
+from cinn.tracer.core import pytrees
+from cinn.tracer.core.frames import Trace, current_frame, refuse
+from cinn.tracer.core.locations import is_ours, user_location
+from cinn.tracer.core.operands import host_array, is_array, is_cupy_array, plain_array, static, wrap
+from cinn.tracer.core.promotion import as_dtype
+from cinn.tracer.core.scalars import DEFAULT_DTYPES, PythonScalar, equality, identical
+from cinn.tracer.core.tracer import Tracer
+from cinn.tracer.dispatch.masks import Selection
+from cinn.tracer.dispatch.sparse import is_sparse
+from cinn.tracer.numpy.arrays.functional import Vectorized
+from cinn.tracer.numpy.numerics.series import Series, is_series_class
 
 _ATOMS = {type(None), str, bytes, range, slice, frozenset, type(Ellipsis), *DEFAULT_DTYPES}
 _LRU_CACHE = type(functools.lru_cache(len))

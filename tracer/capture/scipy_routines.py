@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from cinn.prim import dtypes
-from cinn.prim.checks import require
-from cinn.prim.errors import LinAlgError, ShapeError
-from cinn.tracer.axes import as_axis
-from cinn.tracer.fallback import untraceable
-from cinn.tracer.frames import current_frame
-from cinn.tracer.locations import located
-from cinn.tracer.operands import has_tracer, static
-from cinn.tracer.table import TABLE
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import LinAlgError, ShapeError
+from cinn.prim.ops.checks import require
+from cinn.tracer.core.axes import as_axis
+from cinn.tracer.core.frames import current_frame
+from cinn.tracer.core.locations import located
+from cinn.tracer.core.operands import has_tracer, static
+from cinn.tracer.dispatch.entries import TABLE
+from cinn.tracer.dispatch.fallback import untraceable
 
 _ROUTINES: dict[str, Callable[..., Any]] = {}
 _PADDING = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap", "constant": "constant"}

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cinn.tracer.capture.callees import is_callee
-from cinn.tracer.frames import current_frame
-from cinn.tracer.operands import static, wrap
-from cinn.tracer.scalars import PythonScalar
-from cinn.tracer.tracer import Tracer
+from cinn.tracer.core.frames import current_frame
+from cinn.tracer.core.operands import static, wrap
+from cinn.tracer.core.scalars import PythonScalar
+from cinn.tracer.core.tracer import Tracer
 
 if TYPE_CHECKING:
     from cinn.tracer.capture.reader import Reader

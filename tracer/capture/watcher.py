@@ -17,9 +17,9 @@ import numpy as np
 from cinn.tracer.capture.callees import nested_codes
 from cinn.tracer.capture.objects import ABSENT, attribute_names, attribute_of, can_proxy
 from cinn.tracer.capture.ownership import is_users, is_users_function
-from cinn.tracer.frames import refuse
-from cinn.tracer.scalars import equality, identical
-from cinn.tracer.script import Script
+from cinn.tracer.core.frames import refuse
+from cinn.tracer.core.scalars import equality, identical
+from cinn.tracer.core.script import Script
 
 _DEPTH = 6
 _SIMPLE = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype, enum.Enum)

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cinn.prim import dtypes
-from cinn.prim.dtypes import DType
-from cinn.prim.elementwise import cast
-from cinn.prim.errors import DTypeError, Location, ShapeError
-from cinn.prim.graph import ancestors
-from cinn.prim.ir import ArrayType, Value
-from cinn.tracer import pytrees
-from cinn.tracer.operands import wrap
-from cinn.tracer.promotion import common_dtype, convert, kind_of
-from cinn.tracer.scalars import DEFAULT_DTYPES, PythonScalar, Weak
-from cinn.tracer.subtrace import Traced, is_data, is_weak
+from cinn.prim.base import dtypes
+from cinn.prim.base.dtypes import DType
+from cinn.prim.base.errors import DTypeError, Location, ShapeError
+from cinn.prim.core.graph import ancestors
+from cinn.prim.core.ir import ArrayType, Value
+from cinn.prim.ops.elementwise import cast
+from cinn.tracer.core import pytrees
+from cinn.tracer.core.operands import wrap
+from cinn.tracer.core.promotion import common_dtype, convert, kind_of
+from cinn.tracer.core.scalars import DEFAULT_DTYPES, PythonScalar, Weak
+from cinn.tracer.core.subtrace import Traced, is_data, is_weak
 
 
 class Side(NamedTuple):

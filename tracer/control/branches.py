@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from cinn.prim import dtypes
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.prim.control import cond as conds
 from cinn.prim.control.checkpoint import CHECKPOINT
-from cinn.prim.elementwise import cast, maximum, minimum
-from cinn.prim.errors import DTypeError, ShapeError
-from cinn.prim.ir import Value
-from cinn.tracer import pytrees
+from cinn.prim.core.ir import Value
+from cinn.prim.ops.elementwise import cast, maximum, minimum
 from cinn.tracer.control.agreement import Side, agreed, as_leaves, converted, leaf_names, refilled, same_structure
-from cinn.tracer.frames import active_frame
-from cinn.tracer.locations import located
-from cinn.tracer.operands import as_value
-from cinn.tracer.subtrace import Traced, trace_function
+from cinn.tracer.core import pytrees
+from cinn.tracer.core.frames import active_frame
+from cinn.tracer.core.locations import located
+from cinn.tracer.core.operands import as_value
+from cinn.tracer.core.subtrace import Traced, trace_function
 
 Function = Callable[..., Any]
 

@@ -10,21 +10,21 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cinn.prim import dtypes
-from cinn.prim.constants import full_like
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import DTypeError, ShapeError, UnsupportedError
 from cinn.prim.control.bodies import UsersPullback, UsersRule, pick, spread
 from cinn.prim.control.custom import TRANSPOSED, custom_call
-from cinn.prim.elementwise import cast, stop_gradient
-from cinn.prim.errors import DTypeError, ShapeError, UnsupportedError
-from cinn.prim.graph import Graph, build
-from cinn.prim.ir import ArrayType, Value, current_location
-from cinn.tracer import pytrees
+from cinn.prim.core.graph import Graph, build
+from cinn.prim.core.ir import ArrayType, Value, current_location
+from cinn.prim.ops.constants import full_like
+from cinn.prim.ops.elementwise import cast, stop_gradient
 from cinn.tracer.control.agreement import refilled, same_structure
-from cinn.tracer.frames import active_frame, carries_derivative, current_frame
-from cinn.tracer.locations import located
-from cinn.tracer.operands import as_value, wrap
-from cinn.tracer.subtrace import Parameter, Traced, is_data, is_weak, trace_function
-from cinn.tracer.tracer import Tracer
+from cinn.tracer.core import pytrees
+from cinn.tracer.core.frames import active_frame, carries_derivative, current_frame
+from cinn.tracer.core.locations import located
+from cinn.tracer.core.operands import as_value, wrap
+from cinn.tracer.core.subtrace import Parameter, Traced, is_data, is_weak, trace_function
+from cinn.tracer.core.tracer import Tracer
 
 Function = Callable[..., Any]
 _RULE = "custom derivative"

@@ -6,19 +6,20 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cinn.prim import dtypes
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.prim.control.bodies import negated, pick, spread
 from cinn.prim.control.linear_solve import LINEAR_SOLVE
-from cinn.prim.errors import DTypeError, ShapeError
-from cinn.prim.graph import Graph, build
-from cinn.prim.ir import Value
-from cinn.tracer import jacobians, pytrees, transforms
+from cinn.prim.core.graph import Graph, build
+from cinn.prim.core.ir import Value
 from cinn.tracer.control import custom
 from cinn.tracer.control.agreement import same_structure
-from cinn.tracer.frames import active_frame
-from cinn.tracer.locations import located
-from cinn.tracer.operands import as_value, wrap
-from cinn.tracer.subtrace import Parameter, Traced, is_weak, trace_function
+from cinn.tracer.core import pytrees
+from cinn.tracer.core.frames import active_frame
+from cinn.tracer.core.locations import located
+from cinn.tracer.core.operands import as_value, wrap
+from cinn.tracer.core.subtrace import Parameter, Traced, is_weak, trace_function
+from cinn.tracer.transforms import jacobians, transforms
 
 Function = Callable[..., Any]
 

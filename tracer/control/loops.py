@@ -5,23 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cinn.prim import dtypes
-from cinn.prim.checks import require
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import CinnError, DTypeError, ShapeError
 from cinn.prim.control import scan as scans
 from cinn.prim.control import while_loop as whiles
-from cinn.prim.errors import CinnError, DTypeError, ShapeError
-from cinn.prim.ir import ArrayType, Value
-from cinn.prim.layout import concatenate, reshape, slice_axis
-from cinn.prim.sizes import at_least_zero, is_symbolic
-from cinn.tracer import pytrees, transforms
-from cinn.tracer.axes import as_integer
+from cinn.prim.core.ir import ArrayType, Value
+from cinn.prim.ops.checks import require
+from cinn.prim.ops.layout import concatenate, reshape, slice_axis
+from cinn.prim.symbolic.sizes import at_least_zero, is_symbolic
 from cinn.tracer.control.agreement import Side, agreed, as_leaves, converted, leaf_names, same_structure
 from cinn.tracer.control.custom import derivatives_ahead
-from cinn.tracer.frames import active_frame, is_known
-from cinn.tracer.locations import located
-from cinn.tracer.operands import as_operand, as_value, static, wrap
-from cinn.tracer.promotion import result_type
-from cinn.tracer.subtrace import Parameter, is_data, is_weak, trace_function
+from cinn.tracer.core import pytrees
+from cinn.tracer.core.axes import as_integer
+from cinn.tracer.core.frames import active_frame, is_known
+from cinn.tracer.core.locations import located
+from cinn.tracer.core.operands import as_operand, as_value, static, wrap
+from cinn.tracer.core.promotion import result_type
+from cinn.tracer.core.subtrace import Parameter, is_data, is_weak, trace_function
+from cinn.tracer.transforms import transforms
 
 Function = Callable[..., Any]
 _SIDES = ("before a step", "after it")

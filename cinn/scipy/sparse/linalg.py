@@ -8,10 +8,10 @@ from typing import Any
 
 import cinn.numpy as xp
 from cinn import lax, tree
-from cinn._compiling import staged
-from cinn.prim.errors import ShapeError
-from cinn.tracer.frames import active_frame
-from cinn.tracer.table import MissingError
+from cinn._private.compiling import staged
+from cinn.prim.base.errors import ShapeError
+from cinn.tracer.core.frames import active_frame
+from cinn.tracer.dispatch.entries import MissingError
 
 __all__ = ["cg"]
 

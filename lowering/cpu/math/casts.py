@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from cinn.lowering.cpu.host import HOST
+from cinn.lowering.cpu.llvm.host import HOST
 from cinn.lowering.cpu.math.lanes import Lanes, select
-from cinn.prim import dtypes
-from cinn.prim.dtypes import FLOAT, HALF, INTEGER, SIGNED, DType, bool_, float16, float32, float64
+from cinn.prim.base import dtypes
+from cinn.prim.base.dtypes import FLOAT, HALF, INTEGER, SIGNED, DType, bool_, float16, float32, float64
 
 
 def cast(x: Lanes, source: DType, target: DType) -> Lanes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cinn.lowering.cpu.emit import Reg
+from cinn.lowering.cpu.llvm.emit import Reg
 from cinn.lowering.cpu.math.casts import resize
 from cinn.lowering.cpu.math.lanes import Lanes, call_outlined, select
 

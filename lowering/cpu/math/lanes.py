@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import TypeAlias
 
-from cinn.lowering.cpu.emit import Function, Reg, mangled, split_type, vector
-from cinn.lowering.cpu.host import HOST
+from cinn.lowering.cpu.llvm.emit import Function, Reg, mangled, split_type, vector
+from cinn.lowering.cpu.llvm.host import HOST
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from cinn.lowering.cpu.host import HOST
+from cinn.lowering.cpu.llvm.host import HOST
 from cinn.lowering.cpu.math import coefficients as c
 from cinn.lowering.cpu.math.lanes import Lanes, c_library, mad, odd_polynomial, outlined, polynomial, rarely, select
 

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cinn.lowering.cpu.emit import Reg, vector
-from cinn.lowering.cpu.host import HOST
+from cinn.lowering.cpu.llvm.emit import Reg, vector
+from cinn.lowering.cpu.llvm.host import HOST
 from cinn.lowering.cpu.math.lanes import Lanes, Routine, literal
 
 _CURRENT_ROUNDING = Reg("i32", "4")

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import lru_cache
 from math import prod
 
-from cinn.lowering.kernel import Kernel, Param, Stage, Store
-from cinn.lowering.program import Buffer, Instruction, Launch, LibraryCall, Nested, Pointer, Program, View
-from cinn.lowering.scalars import Builder
-from cinn.prim import dtypes
-from cinn.prim.algebra import Symbol, dense_strides, flatten, linear
-from cinn.prim.dtypes import DType
+from cinn.lowering.ir.kernel import Kernel, Param, Stage, Store
+from cinn.lowering.ir.program import Buffer, Instruction, Launch, LibraryCall, Nested, Pointer, Program, View
+from cinn.lowering.ir.scalars import Builder
+from cinn.prim.base import dtypes
+from cinn.prim.base.dtypes import DType
+from cinn.prim.symbolic.algebra import Symbol, dense_strides, flatten, linear
 
 
 def widen_products(program: Program) -> Program:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cinn.lowering.cpu import native
-from cinn.lowering.cpu.emit import Function, Reg, i64, mangled, vector
-from cinn.lowering.cpu.host import HOST
+from cinn.lowering.cpu.llvm import native
+from cinn.lowering.cpu.llvm.emit import Function, Reg, i64, mangled, vector
+from cinn.lowering.cpu.llvm.host import HOST
 
 _A, _B, _C = (Reg("ptr", f"%{name}") for name in "abc")
 _ROWS, _COLUMNS, _DEPTH, _ADD = (Reg("i64", f"%{name}") for name in ("rows", "columns", "depth", "add"))

@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cinn.lowering.cpu.host import HOST
+from cinn.lowering.cpu.llvm.host import HOST
 from cinn.lowering.cpu.matmul.microkernels import Routine, addresses, driver, inner, outer, pack, pack_transposed
-from cinn.lowering.cpu.work import Step
-from cinn.lowering.program import Buffer, LibraryCall, Pointer
+from cinn.lowering.cpu.schedule.work import Step
+from cinn.lowering.ir.program import Buffer, LibraryCall, Pointer
 from cinn.lowering.strips.footprint import Footprint
-from cinn.prim import dtypes
-from cinn.prim.algebra import dense_strides
-from cinn.prim.dtypes import DType
+from cinn.prim.base import dtypes
+from cinn.prim.base.dtypes import DType
+from cinn.prim.symbolic.algebra import dense_strides
 
 _PART_DEPTH = 256
 _MAX_PARTS = 64

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from bench.elementwise import compile_loop, loop_source
-from cinn.lowering.cpu import native
-from cinn.lowering.cpu.host import HOST, X86_LEVELS, Host, pretend
-from cinn.prim import dtypes
-from cinn.prim.dtypes import bool_, float16, float32, float64
-from cinn.prim.elementwise import ELEMENTWISE
-from cinn.prim.errors import UnsupportedError
+from cinn.lowering.cpu.llvm import native
+from cinn.lowering.cpu.llvm.host import HOST, X86_LEVELS, Host, pretend
+from cinn.prim.base import dtypes
+from cinn.prim.base.dtypes import bool_, float16, float32, float64
+from cinn.prim.base.errors import UnsupportedError
+from cinn.prim.ops.elementwise import ELEMENTWISE
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from cinn.lowering.cpu.host import HOST, X86_LEVELS, Host, cgroup_quota, pretend, thread_count
-from cinn.prim.errors import TargetError
+from cinn.lowering.cpu.llvm.host import HOST, X86_LEVELS, Host, cgroup_quota, pretend, thread_count
+from cinn.prim.base.errors import TargetError
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,11 @@ import pytest
 
 from bench import accuracy
 from bench.elementwise import compile_loop, loop_source
-from cinn.lowering.cpu import arithmetic, native
-from cinn.lowering.cpu.emit import Function, Reg
-from cinn.lowering.cpu.host import Host, pretend
-from cinn.prim.dtypes import float32, float64
+from cinn.lowering.cpu.codegen import arithmetic
+from cinn.lowering.cpu.llvm import native
+from cinn.lowering.cpu.llvm.emit import Function, Reg
+from cinn.lowering.cpu.llvm.host import Host, pretend
+from cinn.prim.base.dtypes import float32, float64
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

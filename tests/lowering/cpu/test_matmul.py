@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from cinn.lowering.cpu.backend import CpuExecutable
-from cinn.lowering.cpu.host import HOST, pretend
-from cinn.lowering.program import Buffer, LibraryCall, Pointer, Program, View
-from cinn.prim import dtypes
-from cinn.prim.algebra import dense_strides
+from cinn.lowering.cpu.llvm.host import HOST, pretend
+from cinn.lowering.ir.program import Buffer, LibraryCall, Pointer, Program, View
+from cinn.prim.base import dtypes
+from cinn.prim.symbolic.algebra import dense_strides
 
 
 def product_of(a, b):

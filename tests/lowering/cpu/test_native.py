@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from cinn.lowering.cpu import native, runtime
-from cinn.lowering.cpu.host import HOST, X86_LEVELS, Host, pretend
+from cinn.lowering.cpu.llvm import native
+from cinn.lowering.cpu.llvm.host import HOST, X86_LEVELS, Host, pretend
 from cinn.lowering.cpu.matmul import microkernels
-from cinn.prim.errors import CompileError
+from cinn.lowering.cpu.runtime import runtime
+from cinn.prim.base.errors import CompileError
 
 
 def remainder_by(divisor, callee="fmod"):

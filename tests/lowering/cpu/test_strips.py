@@ -6,8 +6,8 @@ import pytest
 
 import cinn
 from cinn.lowering.cpu import backend
-from cinn.lowering.cpu.host import HOST, pretend
-from cinn.lowering.cpu.strips import Strips
+from cinn.lowering.cpu.llvm.host import HOST, pretend
+from cinn.lowering.cpu.schedule.strips import Strips
 from cinn.lowering.pipeline import lower
 
 

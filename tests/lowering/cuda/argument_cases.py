@@ -12,7 +12,8 @@ import pytest
 
 import cinn
 from cinn.errors import TargetError
-from cinn.lowering.cuda import device, nvrtc, recycling
+from cinn.lowering.cuda.compile import nvrtc
+from cinn.lowering.cuda.runtime import device, recycling
 from tests.lowering.cuda.harness import assert_same, normal
 from tests.lowering.cuda.on_device import (
     DOUBLE,

@@ -23,7 +23,9 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from cinn.lowering.cuda import binaries, cublas, simulator
+from cinn.lowering.cuda.compile import binaries
+from cinn.lowering.cuda.runtime import cublas
+from cinn.lowering.cuda.simulator import simulator
 
 INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, ILLEGAL_STATE = 1, 201, 400, 401
 CAPTURE_UNSUPPORTED, UNKNOWN = 900, 999

@@ -14,17 +14,18 @@ import numpy as np
 import pytest
 
 import cinn
-from cinn.lowering import registry
-from cinn.lowering.cuda import backend, command_list, cublas, device, replay, tuning
-from cinn.lowering.program import Buffer, LibraryCall, Pointer, Program, View
-from cinn.prim import dtypes
-from cinn.prim.constants import constant
+from cinn.lowering.cuda import backend
+from cinn.lowering.cuda.runtime import command_list, cublas, device, replay, tuning
+from cinn.lowering.ir.program import Buffer, LibraryCall, Pointer, Program, View
+from cinn.lowering.library import registry
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import CompileError, DTypeError, ShapeError, TargetError, UnsupportedError
 from cinn.prim.control.callback import CALLBACK
-from cinn.prim.elementwise import sqrt
-from cinn.prim.errors import CompileError, DTypeError, ShapeError, TargetError, UnsupportedError
-from cinn.prim.indexing import scatter
-from cinn.prim.layout import slice_, transpose
-from cinn.prim.reductions import matmul, reduce
+from cinn.prim.ops.constants import constant
+from cinn.prim.ops.elementwise import sqrt
+from cinn.prim.ops.indexing import scatter
+from cinn.prim.ops.layout import slice_, transpose
+from cinn.prim.ops.reductions import matmul, reduce
 from tests.lowering.cuda.harness import assert_same, expected, normal, program_of, source_of, total
 from tests.lowering.cuda.on_device import (
     DOUBLE,

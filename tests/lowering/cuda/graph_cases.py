@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import cinn
-from cinn.lowering.cuda import command_list, device, replay, staging
-from cinn.prim.reductions import matmul
+from cinn.lowering.cuda.runtime import command_list, device, replay, staging
+from cinn.prim.ops.reductions import matmul
 from tests.lowering.cuda.harness import assert_same, normal
 from tests.lowering.cuda.on_device import (
     DOUBLE,

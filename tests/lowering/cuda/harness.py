@@ -6,14 +6,17 @@ import tempfile
 
 import numpy as np
 
-from cinn.lowering.cuda import backend, codegen, device, nvrtc
+from cinn.lowering.cuda import backend
+from cinn.lowering.cuda.codegen import codegen
+from cinn.lowering.cuda.compile import nvrtc
+from cinn.lowering.cuda.runtime import device
 from cinn.lowering.pipeline import lower
-from cinn.prim import dtypes
-from cinn.prim.errors import TargetError
-from cinn.prim.evaluator import evaluate
-from cinn.prim.graph import build
-from cinn.prim.ir import ArrayType
-from cinn.prim.reductions import reduce
+from cinn.prim.base import dtypes
+from cinn.prim.base.errors import TargetError
+from cinn.prim.core.evaluator import evaluate
+from cinn.prim.core.graph import build
+from cinn.prim.core.ir import ArrayType
+from cinn.prim.ops.reductions import reduce
 
 
 def has_gpu():

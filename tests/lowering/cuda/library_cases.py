@@ -12,8 +12,8 @@ import pytest
 import scipy.linalg
 
 import cinn
-from cinn.lowering.cuda import strips
-from cinn.prim.linalg import SOLVE_TRIANGULAR
+from cinn.lowering.cuda.schedule import strips
+from cinn.prim.routines.linalg import SOLVE_TRIANGULAR
 from tests.lowering.cuda.harness import assert_same, normal
 from tests.lowering.cuda.on_device import (
     DOUBLE,

@@ -6,10 +6,11 @@ import sys
 import cupy
 import pytest
 
-from cinn.lowering.cuda import backend, device
-from cinn.prim.elementwise import tanh
-from cinn.prim.layout import concatenate, reshape, transpose
-from cinn.prim.reductions import matmul
+from cinn.lowering.cuda import backend
+from cinn.lowering.cuda.runtime import device
+from cinn.prim.ops.elementwise import tanh
+from cinn.prim.ops.layout import concatenate, reshape, transpose
+from cinn.prim.ops.reductions import matmul
 from tests.lowering.cuda.harness import assert_same, expected, normal, program_of, total
 
 DOUBLE = sys.modules.get("driver_double")

@@ -8,12 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from cinn.lowering.cuda import backend, codegen, nvrtc, steps
-from cinn.lowering.cuda.simulator import KernelFault
-from cinn.lowering.program import Buffer, Launch, Pointer, Program
-from cinn.prim.errors import CompileError, DTypeError, Location, ShapeError, TargetError
-from cinn.prim.layout import transpose
-from cinn.prim.reductions import matmul
+from cinn.lowering.cuda import backend
+from cinn.lowering.cuda.codegen import codegen
+from cinn.lowering.cuda.compile import nvrtc
+from cinn.lowering.cuda.schedule import steps
+from cinn.lowering.cuda.simulator.simulator import KernelFault
+from cinn.lowering.ir.program import Buffer, Launch, Pointer, Program
+from cinn.prim.base.errors import CompileError, DTypeError, Location, ShapeError, TargetError
+from cinn.prim.ops.layout import transpose
+from cinn.prim.ops.reductions import matmul
 from tests.lowering.cuda.harness import assert_same, check, has_gpu, normal, program_of, source_of, total
 
 SIMULATOR = backend.target("cuda-sim")

@@ -48,5 +48,5 @@ def test_the_demo_trains_through_the_host_code():
 
 
 def test_gpt2_decodes_through_the_host_code():
-    output = child("-m", "pytest", "-q", "-p", "driver_double", "tests/test_gpt2.py", CINN_TEST_TARGETS="cuda")
+    output = child("-m", "pytest", "-q", "-p", "driver_double", "tests/examples/test_gpt2.py", CINN_TEST_TARGETS="cuda")
     assert "1 passed" in output

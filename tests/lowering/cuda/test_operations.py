@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 
 import cinn
-from cinn.lowering.cuda import backend, nvrtc
-from cinn.lowering.cuda.operations import TRANSCENDENTAL, literal
-from cinn.prim import dtypes, elementwise
-from cinn.prim.constants import full_like
-from cinn.prim.elementwise import bitcast, cast, select
-from cinn.prim.indexing import scatter
-from cinn.prim.ir import ELEMENTWISE
+from cinn.lowering.cuda import backend
+from cinn.lowering.cuda.codegen.operations import TRANSCENDENTAL, literal
+from cinn.lowering.cuda.compile import nvrtc
+from cinn.prim.base import dtypes
+from cinn.prim.core.ir import ELEMENTWISE
+from cinn.prim.ops import elementwise
+from cinn.prim.ops.constants import full_like
+from cinn.prim.ops.elementwise import bitcast, cast, select
+from cinn.prim.ops.indexing import scatter
 from tests.lowering.cuda.harness import assert_same, check, expected, program_of, source_of
 
 DTYPES = sorted(dtypes.ALL - dtypes.COMPLEX, key=str)

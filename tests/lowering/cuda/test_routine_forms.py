@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cinn
-from cinn.lowering import routine_forms
+from cinn.lowering.passes import routine_forms
 from tests.lowering.cuda.harness import normal
 
 

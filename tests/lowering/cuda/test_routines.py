@@ -11,9 +11,8 @@ import scipy.special
 
 import cinn
 import cinn.numpy as cnp
-from cinn.lowering import registry
-from cinn.lowering.library import special
-from cinn.prim.errors import UnsupportedError
+from cinn.lowering.library import registry, special
+from cinn.prim.base.errors import UnsupportedError
 from tests.lowering.cuda.conftest import ON_DEVICE
 from tests.lowering.cuda.harness import normal
 

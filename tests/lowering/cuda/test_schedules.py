@@ -6,13 +6,14 @@ import re
 import numpy as np
 import pytest
 
-from cinn.lowering.cuda import backend, writer
-from cinn.prim import dtypes
-from cinn.prim.constants import iota
-from cinn.prim.elementwise import cast, exp, maximum, sqrt
-from cinn.prim.indexing import gather, scatter
-from cinn.prim.layout import concatenate, pad, reshape, slice_, transpose
-from cinn.prim.reductions import arg_reduce, reduce
+from cinn.lowering.cuda import backend
+from cinn.lowering.cuda.codegen import writer
+from cinn.prim.base import dtypes
+from cinn.prim.ops.constants import iota
+from cinn.prim.ops.elementwise import cast, exp, maximum, sqrt
+from cinn.prim.ops.indexing import gather, scatter
+from cinn.prim.ops.layout import concatenate, pad, reshape, slice_, transpose
+from cinn.prim.ops.reductions import arg_reduce, reduce
 from tests.lowering.cuda.harness import check, normal, program_of, report, schedules, source_of, total
 
 SUMS = 2e-6

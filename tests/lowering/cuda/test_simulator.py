@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from cinn.lowering.cuda import simulator
-from cinn.lowering.cuda.simulator import KernelFault, Span
-from cinn.prim.errors import CompileError, TargetError
+from cinn.lowering.cuda.simulator import simulator
+from cinn.lowering.cuda.simulator.simulator import KernelFault, Span
+from cinn.prim.base.errors import CompileError, TargetError
 
 TILE = "__shared__ float tile[64];"
 SOUND = {

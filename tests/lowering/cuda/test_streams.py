@@ -1,6 +1,6 @@
 import random
 
-from cinn.lowering.cuda.streams import COMMUNICATION, MAX_STREAMS, assign
+from cinn.lowering.cuda.schedule.streams import COMMUNICATION, MAX_STREAMS, assign
 
 
 def test_a_chain_stays_on_one_stream_and_independent_steps_spread():

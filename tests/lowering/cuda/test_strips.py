@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cinn
-from cinn.lowering.cuda import strips
+from cinn.lowering.cuda.schedule import strips
 from tests.lowering.cuda.harness import assert_same, normal
 
 

@@ -5,13 +5,15 @@ import pytest
 
 import cinn
 from bench import workloads as bench_workloads
-from cinn.lowering.cuda import backend, codegen, simulator
-from cinn.lowering.traffic import bytes_moved
-from cinn.prim.autodiff import vjp
-from cinn.prim.constants import full_like
-from cinn.prim.elementwise import maximum, minimum, sqrt, tanh
-from cinn.prim.layout import concatenate, reshape, transpose
-from cinn.prim.reductions import reduce
+from cinn.lowering.cuda import backend
+from cinn.lowering.cuda.codegen import codegen
+from cinn.lowering.cuda.simulator import simulator
+from cinn.lowering.ir.traffic import bytes_moved
+from cinn.prim.ops.constants import full_like
+from cinn.prim.ops.elementwise import maximum, minimum, sqrt, tanh
+from cinn.prim.ops.layout import concatenate, reshape, transpose
+from cinn.prim.ops.reductions import reduce
+from cinn.prim.transforms.autodiff import vjp
 from tests.lowering.cuda.harness import assert_same, check, graph_of, normal, program_of, report, sass, total
 from tests.lowering.cuda.test_schedules import softmax
 

@@ -9,7 +9,7 @@ import scipy.integrate
 import scipy.stats
 
 import cinn
-from cinn.prim.evaluator import evaluate
+from cinn.prim.core.evaluator import evaluate
 from cinn.tracer.calls import TracedCall
 
 _rng = np.random.default_rng(0)

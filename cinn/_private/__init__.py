@@ -1,0 +1,1 @@
+"""What the public modules are made of. `jit` joins tracing and lowering here."""

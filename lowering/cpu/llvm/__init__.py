@@ -1,0 +1,1 @@
+"""The machine, and the way from LLVM IR to loaded code."""

@@ -1,0 +1,1 @@
+"""The native runtime, and the table that it interprets."""

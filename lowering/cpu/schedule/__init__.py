@@ -1,0 +1,1 @@
+"""How native work is cut into chunks and strips for threads."""

@@ -1,0 +1,1 @@
+"""CUDA source to cubins, or to modules of the simulator."""

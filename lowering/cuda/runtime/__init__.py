@@ -1,0 +1,1 @@
+"""The host code that runs a program on a GPU."""

@@ -1,0 +1,1 @@
+"""The launches and calls that a program becomes, worked out with no device."""

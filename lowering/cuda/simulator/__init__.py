@@ -1,0 +1,1 @@
+"""Runs CUDA source on the CPU, with checks on every access."""

@@ -1,0 +1,1 @@
+"""Loops and branches, from their form in a graph to instructions."""

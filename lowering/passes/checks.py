@@ -1,0 +1,146 @@
+"""Gathers a graph's checks into one status, which a single library call looks at when all else is done."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from cinn.lowering.library import registry
+from cinn.prim.base import dtypes
+from cinn.prim.control.bodies import contains
+from cinn.prim.control.callback import CALLBACK, PURE_CALLBACK
+from cinn.prim.control.cond import COND, switch
+from cinn.prim.control.scan import SCAN, parts, scan
+from cinn.prim.control.while_loop import WHILE, while_loop
+from cinn.prim.core.graph import Graph, build, interpret, map_subgraphs, rebind, subgraphs
+from cinn.prim.core.ir import ArrayType, Node, Primitive, Value
+from cinn.prim.ops.checks import CHECK, PROVIDED, Complaint
+from cinn.prim.ops.constants import full
+from cinn.prim.ops.elementwise import eq, ne, select
+from cinn.prim.ops.reductions import reduce
+
+
+class Status(NamedTuple):
+    """Two uint64 scalars: a fault, or 0, and the number of the complaint about it."""
+
+    fault: Value
+    site: Value
+
+
+class Report(Primitive):
+    """Raises if its Status has a fault. The CPU's executor calls its routine only then."""
+
+    name = "report"
+    multiple = True
+
+    def infer(self, fault: ArrayType, site: ArrayType, complaints: tuple[Complaint, ...]) -> list[ArrayType]:
+        return []
+
+    def has_effects(self, params: dict[str, Any]) -> bool:
+        return True
+
+
+REPORT = Report()
+
+
+@registry.register(REPORT.name, ["cpu", "cuda", "cuda-sim"], [dtypes.uint64])
+def _report(inputs: Sequence[Any], outputs: Sequence[Any], complaints: tuple[Complaint, ...]) -> None:
+    if fault := inputs[0].item():  # On a GPU this is the one wait.
+        raise complaints[inputs[1].item()].about(fault)
+
+
+def has_checks(graph: Graph) -> bool:
+    return any(node.primitive in (CHECK, PROVIDED) or any(map(has_checks, subgraphs(node))) for node in graph.nodes)
+
+
+def gather_checks(graph: Graph) -> Graph:
+    """The graph with its checks replaced by one `report`, which tells of the first that failed."""
+    if not has_checks(graph):
+        return graph
+    sites: dict[Complaint, int] = {}
+
+    def reporting(*inputs: Value) -> list[Value]:
+        outputs, status = _with_status(graph, inputs, sites, [])
+        REPORT.bind(*status, complaints=tuple(sites))
+        return outputs
+
+    return replace(build(reporting, graph.input_types), aliases=graph.aliases)
+
+
+def _with_status(
+    graph: Graph, inputs: Sequence[Value], sites: dict[Complaint, int], statuses: list[Status]
+) -> tuple[list[Value], Status]:
+    """Applies the graph after checks that gave the `statuses`."""
+    checked: set[Value] = set()
+
+    def rule(node: Node, values: list[Value]) -> Sequence[Value]:
+        if node.primitive in (CHECK, PROVIDED):
+            *passed, fault = values
+            if fault not in checked:
+                checked.add(fault)
+                complaint = node.params["complaint"]
+                site = sites.setdefault(replace(complaint, location=complaint.location or node.location), len(sites))
+                statuses.append(Status(_worst(fault), full((), site, dtypes.uint64)))
+            return passed
+        # Python must not see what follows a fault.
+        if contains(node, lambda inner: inner.primitive in (CALLBACK, PURE_CALLBACK)):
+            if statuses:
+                REPORT.bind(*_first(statuses), complaints=tuple(sites))
+                statuses.clear()
+            return node.primitive.listed(node.primitive.bind(*values, **map_subgraphs(node.params, gather_checks)))
+        may_hang = statuses and contains(node, lambda inner: inner.primitive is WHILE)
+        if may_hang or any(map(has_checks, subgraphs(node))):
+            results = _threaded(node, values, sites, _first(statuses))
+            statuses[:] = [Status(*results[-2:])]
+            return results[:-2]
+        return rebind(node, values)
+
+    outputs = interpret(graph, inputs, rule)
+    return outputs, _first(statuses)
+
+
+def _threaded(node: Node, inputs: list[Value], sites: dict[Complaint, int], status: Status) -> list[Value]:
+    """The results of a loop, a branch or a checkpoint, and then the status after it. A fault ends a `while`."""
+
+    def run(graph: Graph, values: Sequence[Value], before: Sequence[Value]) -> list[Value]:
+        outputs, after = _with_status(graph, values, sites, [Status(*before)])
+        return [*outputs, *after]
+
+    params = node.params
+    if node.primitive is COND:
+        return switch(inputs[0], [partial(run, branch, inputs[1:], status) for branch in params["branches"]])
+    if node.primitive not in (SCAN, WHILE):
+        body = build(lambda *xs: run(params["body"], xs[:-2], xs[-2:]), [x.type for x in (*inputs, *status)])
+        return node.primitive.bind(*inputs, *status, **params | {"body": body})
+    count = params["carries"]
+    init, xs, invariants = parts(inputs, count, params.get("scanned", 0))
+
+    def step(state: list[Value], rows: Sequence[Value] = ()) -> list[Value]:
+        outputs = run(params["body"], [*state[:count], *rows, *invariants], state[count:])
+        return [*outputs[:count], *outputs[-2:], *outputs[count:-2]]
+
+    def unless_failed(state: list[Value]) -> list[Value]:
+        return [state[0] & eq(state[-2], 0), *state[1:]]
+
+    if node.primitive is WHILE:
+        start = unless_failed([*init, *status])
+        return while_loop(lambda state: unless_failed(step(state)), start, params["max_steps"], hoist=True)
+    results = scan(step, [*init, *status], xs, params["length"], params["reverse"])
+    return [*results[:count], *results[count + 2 :], *results[count : count + 2]]
+
+
+def _worst(fault: Value) -> Value:
+    return full((), 0, dtypes.uint64) if 0 in fault.shape else reduce("maximum", fault, range(fault.ndim))
+
+
+def _first(statuses: list[Status]) -> Status:
+    """The first that has a fault. Taking them in pairs keeps the chain of dependent steps short."""
+    if not statuses:
+        return Status(*[full((), 0, dtypes.uint64)] * 2)
+    while len(statuses) > 1:
+        pairs = list(zip(statuses[::2], statuses[1::2]))
+        merged = [Status(*(select(ne(a.fault, 0), x, y) for x, y in zip(a, b))) for a, b in pairs]
+        statuses = merged + statuses[2 * len(pairs) :]
+    return statuses[0]

@@ -1,0 +1,1 @@
+"""What every other layer uses: errors, dtypes, limits, and the import of foreign arrays."""

@@ -1,0 +1,1 @@
+"""Values, nodes and graphs, and their evaluation by NumPy."""

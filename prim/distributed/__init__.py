@@ -1,0 +1,1 @@
+"""The processes of a job, and the primitives that move arrays between them."""

@@ -1,0 +1,1 @@
+"""The basic primitives, each with all its rules."""

@@ -1,0 +1,1 @@
+"""Simplifications and analyses of a whole graph."""

@@ -1,0 +1,108 @@
+"""Runs a scan in step with the one whose stacked results it reads, so that those need not be stored.
+
+This is what keeps forward mode from needing memory for each step: its rule makes a primal loop and a linear one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from cinn.prim.control.bodies import Control
+from cinn.prim.control.scan import SCAN, parts, scan
+from cinn.prim.core.graph import Graph, ancestors, build, map_subgraphs, rebind, rewrite
+from cinn.prim.core.ir import Node, Value, current_location
+
+
+def merge_scans(graph: Graph) -> Graph:
+    """The graph itself if there is nothing to merge at any depth."""
+    while (order := _with_pairs(graph)) is not None:
+        graph = _replayed(graph, order)
+    nested = {n: map_subgraphs(n.params, merge_scans) for n in graph.nodes if isinstance(n.primitive, Control)}
+    if all(params == node.params for node, params in nested.items()):
+        return graph
+
+    def rule(node: Node, inputs: list[Value]) -> list[Value]:
+        return node.primitive.bind(*inputs, **nested[node]) if node in nested else rebind(node, inputs)
+
+    return rewrite(graph, rule)
+
+
+def _with_pairs(graph: Graph) -> list[Node | tuple[Node, Node]] | None:
+    """The nodes in a valid order in which some scans are paired, or None if none can be."""
+    partners: dict[Node, tuple[list[Node], Node]] = {}
+    taken: set[Node] = set()
+    for second in graph.nodes:
+        if second.primitive is not SCAN or SCAN.has_effects(second.params):
+            continue
+        init, xs, invariants = _operands(second, second.inputs)
+        sources = [x.node for x in xs if x.node and _is_stack(x) and _in_step(x.node, second)]
+        if not sources or (first := max(sources, key=lambda node: node.serial)) in taken:
+            continue
+        others = [*init, *invariants, *(x for x in xs if not (x.node is first and _is_stack(x)))]
+        early = [node for node in ancestors(others, first.serial)[0] if node.serial >= first.serial]
+        if not any(node is first or node in taken or node.primitive.has_effects(node.params) for node in early):
+            partners[first] = early, second
+            taken.update([first, second], (node for node in early if node.primitive is SCAN))
+    if not partners:
+        return None
+    order: list[Node | tuple[Node, Node]] = []
+    placed: set[Node] = set()
+    for node in graph.nodes:
+        if node in partners:
+            early, second = partners[node]
+            order += [*(each for each in early if each not in placed), (node, second)]
+            placed.update(early, [second])
+        elif node not in placed:
+            order.append(node)
+    return order
+
+
+def _is_stack(x: Value) -> bool:
+    node = x.made_by(SCAN)
+    return node is not None and node.outputs.index(x) >= node.params["carries"]
+
+
+def _in_step(first: Node, second: Node) -> bool:
+    return all(first.params[name] == second.params[name] for name in ("length", "reverse"))
+
+
+def _operands(node: Node, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    return parts(inputs, node.params["carries"], node.params["scanned"])
+
+
+def _replayed(graph: Graph, order: Sequence[Node | tuple[Node, Node]]) -> Graph:
+    def replay(*inputs: Value) -> list[Value]:
+        env = dict(zip(graph.inputs, inputs))
+        for item in order:
+            node = item if isinstance(item, Node) else item[0]
+            token = current_location.set(node.location)
+            try:
+                if isinstance(item, Node):
+                    env.update(zip(node.outputs, rebind(node, [env[x] for x in node.inputs])))
+                else:
+                    env.update(_together(*item, env))
+            finally:
+                current_location.reset(token)
+        return [env[y] for y in graph.outputs]
+
+    return replace(build(replay, graph.input_types), aliases=graph.aliases)
+
+
+def _together(first: Node, second: Node, env: Mapping[Value, Value]) -> Iterator[tuple[Value, Value]]:
+    """Each result of the two scans, and what takes its place."""
+    (init, xs, invariants), (more, later_xs, later_invariants) = (_operands(n, n.inputs) for n in (first, second))
+    count, outer = len(init), list(dict.fromkeys(x for x in (*xs, *later_xs) if x.node is not first))
+
+    def step(state: list[Value], given: list[Value]) -> list[Value]:
+        rows = dict(zip(outer, given))
+        early = first.params["body"](*state[:count], *(rows[x] for x in xs), *(env[x] for x in invariants))
+        rows.update(zip(first.outputs, early))
+        late = second.params["body"](*state[count:], *(rows[x] for x in later_xs), *(env[x] for x in later_invariants))
+        return [*early[:count], *late[: len(more)], *early[count:], *late[len(more) :]]
+
+    order = first.params["length"], first.params["reverse"]
+    results = scan(step, [env[x] for x in (*init, *more)], [env[x] for x in outer], *order)
+    olds = (*first.outputs[:count], *second.outputs[: len(more)], *first.outputs[count:], *second.outputs[len(more) :])
+    return zip(olds, results, strict=True)

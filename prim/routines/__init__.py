@@ -1,0 +1,1 @@
+"""The primitives that become library calls or matrix products."""

@@ -1,0 +1,1 @@
+"""The integer algebra of array sizes and kernel indices."""

@@ -1,0 +1,1 @@
+"""Derivatives, batching and the substitution of sizes, from graph to graph."""

@@ -1,0 +1,80 @@
+"""Puts values in the place of symbolic sizes, in graphs and in whatever else holds them."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from cinn.prim.core.graph import Graph, build, interpret
+from cinn.prim.core.ir import Node, Value
+from cinn.prim.ops.constants import full
+from cinn.prim.symbolic.sizes import Size, evaluate, is_empty
+
+_PLAIN = {int, str, bool, float, type(None)}
+
+
+class Substitution:
+    """Copies a thing with each Size evaluated. What holds none is not copied, and what was shared stays shared."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = values
+        self._copies: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, thing: Any) -> Any:
+        if type(thing) in _PLAIN:
+            return thing
+        if id(thing) not in self._copies:
+            self._copies[id(thing)] = thing, self.copy(thing)
+        return self._copies[id(thing)][1]
+
+    def copy(self, thing: Any) -> Any:
+        kind = type(thing)
+        if kind is Size:
+            return self._size(thing)
+        if kind is Graph:
+            return self._nested(thing)
+        if kind is dict:
+            return dict(zip(thing, items)) if (items := self._changed(list(thing.values()))) else thing
+        if isinstance(thing, tuple | list | frozenset):
+            items = self._changed(list(thing))
+            return thing if not items else kind(*items) if hasattr(kind, "_fields") else kind(items)
+        if kind is slice:
+            return slice(*self((thing.start, thing.stop, thing.step)))
+        if dataclasses.is_dataclass(kind):
+            names = [field.name for field in dataclasses.fields(thing) if field.init]
+            items = self._changed([getattr(thing, name) for name in names])
+            return dataclasses.replace(thing, **dict(zip(names, items))) if items else thing
+        return thing
+
+    def _changed(self, items: list[Any]) -> list[Any] | None:
+        copies = list(map(self, items))
+        return None if all(map(operator.is_, copies, items)) else copies
+
+    def _size(self, size: Size) -> Any:
+        result = evaluate(size.text, self.values)
+        # Axes of 0 and 1 are special to most of lowering, which should not have to ask.
+        return int(result) if type(result) is Size and result.terms and 0 <= result <= 1 else result
+
+    def _nested(self, graph: Graph) -> Graph:
+        """A composite with an empty result has nothing to do. Softmax would ask for the peak of nothing."""
+        types = self(graph.output_types)
+        if graph.has_effects or not all(is_empty(y.shape) for y in types):
+            return self.graph(graph)
+        return build(lambda *_: [full(y.shape, 0, y.dtype) for y in types], self(graph.input_types))
+
+    def graph(self, graph: Graph) -> Graph:
+        def rule(node: Node, inputs: list[Value]) -> list[Value]:
+            results = node.primitive.listed(node.primitive.bind(*inputs, **self(node.params)))
+            if any(y.type != self(old.type) for y, old in zip(results, node.outputs)):
+                raise AssertionError(f"`{node.primitive}` gives {results} for {self.values}, unlike {node.outputs}")
+            return results
+
+        result = build(lambda *inputs: interpret(graph, inputs, rule), self(graph.input_types))
+        return Graph(result.inputs, result.nodes, result.outputs, graph.aliases)
+
+
+def specialise(graph: Graph, values: Mapping[str, Any]) -> Graph:
+    """The graph for these values of its sizes. Every shape rule runs again, so what they rule out raises."""
+    return Substitution(values).graph(graph)

@@ -1,0 +1,1 @@
+"""The state of a trace, and the objects that stand for arrays and numbers in it."""

@@ -1,0 +1,236 @@
+"""The state of a trace: its stack of frames, its inputs, and the values that are known while it runs."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from cinn.prim.base import dtypes, limits
+from cinn.prim.base.errors import CinnError, ConcretizationError, UnsupportedError
+from cinn.prim.core.evaluator import evaluate_value, unknown_inputs
+from cinn.prim.core.graph import Scope, is_local
+from cinn.prim.core.ir import ArrayType, Value
+from cinn.prim.ops.elementwise import stop_gradient
+from cinn.prim.symbolic.sizes import is_symbolic
+from cinn.prim.transforms import autodiff
+from cinn.tracer.core.locations import noted, user_location
+from cinn.tracer.core.outcomes import Outcomes
+from cinn.tracer.core.script import Script
+
+if TYPE_CHECKING:
+    from cinn.tracer.capture.reader import Reader
+    from cinn.tracer.core.dynamic import DynamicSizes
+    from cinn.tracer.core.tracer import Storage
+
+current_frame: ContextVar[Frame | None] = ContextVar("frame", default=None)
+
+_WAY_OUT = (
+    "Use np.where, cinn.lax.cond or cinn.lax.while_loop, mark the argument as static, "
+    "or apply cinn.jit to a smaller part of the program."
+)
+
+
+class Input(NamedTuple):
+    """An input of the outermost graph."""
+
+    expression: str  # of the script
+    reveal: Callable[[], Any] | None  # guards its value and gives it; None if the trace may not depend on it
+    number: Any = None  # its value in this call, if it is a lone number that the script has on the host
+
+
+class Trace:
+    """What all the frames of one outermost call share. A trace that is used `once` knows all its inputs."""
+
+    reader: Reader
+
+    def __init__(self, once: bool, check_bounds: bool = True) -> None:
+        self.once, self.check_bounds = once, check_bounds
+        self.script = Script()
+        self.dynamic: DynamicSizes | None = None
+        self.inputs: dict[Value, Input] = {}
+        self.names: dict[Value, str] = {}  # of inputs, for messages
+        self.aliases: dict[Value, Value] = {}  # an inner frame's input, and the outer value that it always equals
+        self.known: dict[Value, Any] = {}
+        self.obstacles: tuple[dict[Value, Value | None], ...] = ({}, {})  # without new guards, and with them
+        self.differentiated: set[Value] = set()
+        self.autodiff: Any = autodiff  # Checks against JAX put theirs in its place.
+        self.derivatives = 0  # how many have been begun
+        self.outcomes = Outcomes()
+        self.layout_matters = False
+        self.operations = 0
+        self.root = Frame("jit", self)
+
+    def count_operation(self) -> None:
+        self.operations += 1
+        if self.operations > limits.MOST_OPERATIONS:
+            raise limits.too_many_operations(user_location())
+
+    def release(self) -> None:
+        """Lets go of the caller's arrays at once; the trace itself has cycles, and waits for the collector."""
+        self.inputs.clear()
+        self.known.clear()
+        self.reader.release()
+
+    @contextmanager
+    def checking_bounds(self, wanted: bool) -> Iterator[None]:
+        """For an inner `jit`, which can turn the checks off but not on again."""
+        before, self.check_bounds = self.check_bounds, self.check_bounds and wanted
+        try:
+            yield
+        finally:
+            self.check_bounds = before
+
+    def add_input(
+        self, type_: ArrayType, name: str, expression: str, reveal: Callable[[], Any] | None, number: Any = None
+    ) -> Value:
+        value = Value(type_)
+        self.inputs[value], self.names[value] = Input(expression, reveal, number), name
+        return value
+
+
+class Frame:
+    """The tracing of one function: `with Frame(...) as frame`. `kind` names the transform in messages."""
+
+    def __init__(self, kind: str, trace: Trace, writes_outside: bool = False) -> None:
+        self.kind, self.trace, self.writes_outside = kind, trace, writes_outside
+        self.scope = Scope()
+        self.overwritten: dict[Storage, Value] = {}  # outer arrays that it wrote to, and what they held before
+        self.open = False
+
+    def __enter__(self) -> Frame:
+        self.parent = current_frame.get()
+        self.depth: int = self.parent.depth + 1 if self.parent else 0
+        if self.depth > limits.MOST_NESTING:
+            raise limits.too_deep(self.kind, user_location())
+        self.scope.__enter__()
+        self._token, self.open = current_frame.set(self), True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.open = False
+        current_frame.reset(self._token)
+        self.scope.__exit__()
+
+
+def escaped(kind: str = "jit") -> CinnError:
+    return CinnError(
+        f"A traced value has escaped from the `{kind}` that made it, or from its thread.",
+        user_location(),
+        "Return it from the traced function instead of storing it elsewhere.",
+    )
+
+
+def active_frame() -> Frame:
+    frame = current_frame.get()
+    if frame is None:
+        raise escaped()
+    return frame
+
+
+def refuse(problem: str, advice: str | None = None) -> NoReturn:
+    raise noted(UnsupportedError(problem, user_location(), advice))
+
+
+def runs_once(frame: Frame | None) -> bool:
+    """Whether each call runs the frame's code exactly once, which is not so in a loop, a branch or `vmap`."""
+    while frame is not None and frame.writes_outside:
+        frame = frame.parent
+    return frame is None or frame.parent is None
+
+
+def check_can_change(owner: Frame, what: str) -> None:
+    """Refuses a change to something of `owner`'s from a function that may run many times or not at all."""
+    frame = current_frame.get()
+    while frame is not None and frame is not owner and owner.open:
+        if not frame.writes_outside:
+            refuse(
+                f"The function given to `{frame.kind}` writes to {what} from outside it.",
+                "Write to a copy and return it; in a loop, make it a part of the carry.",
+            )
+        frame = frame.parent
+
+
+def _obstacle(value: Value, trace: Trace, guard: bool = True) -> Value | None:
+    """An input that `value` needs and whose array cannot be had.
+
+    Answers are remembered and the newest values are visited first, so asking at each step of a loop stays linear.
+    """
+    answers = trace.obstacles[guard or trace.once]
+    pending, seen = [(-value.serial, value)], {value}
+    while pending:
+        x = heapq.heappop(pending)[1]
+        if x in trace.known or answers.get(x, x) is None:
+            continue
+        found = answers.get(x)
+        if found is None and x.node is None and x not in trace.aliases:
+            found = None if x in trace.inputs and trace.inputs[x].reveal and (guard or trace.once) else x
+        elif x.node and not trace.once and not is_local(x.node):  # No guard could watch what other ranks hold.
+            found = x
+        if trace.dynamic and not guard and is_symbolic(*x.shape):  # To know it would fix the size.
+            found = x
+        if found is not None and found not in trace.known:
+            answers[value] = found
+            return found
+        for source in x.node.inputs if x.node else [trace.aliases[x]] if x in trace.aliases else ():
+            if source not in seen:
+                seen.add(source)
+                heapq.heappush(pending, (-source.serial, source))
+    answers[value] = None
+    return None
+
+
+def is_known(value: Value, guard: bool = True) -> bool:
+    """Whether `concrete` can give the array; without `guard`, whether it can do so with no new cause for retracing."""
+    return _obstacle(value, active_frame().trace, guard) is None
+
+
+def concrete(value: Value, need: str, advice: str = _WAY_OUT) -> np.ndarray:
+    """The read-only array of `value`. `need` names what needs it, as the subject of a sentence."""
+    trace = active_frame().trace
+    if (source := _obstacle(value, trace)) is not None:
+        cause = trace.names.get(source, "a value known only at run time")
+        problem = f"{need} needs the value of {value.type}, which depends on {cause}."
+        raise noted(ConcretizationError(problem, user_location(), advice))
+    array = np.asarray(_evaluated(value, trace)).view()
+    array.flags.writeable = False
+    return array
+
+
+def decided(value: Value, need: str) -> np.ndarray:
+    """`concrete` for a truth value or a count. If it comes from lone numbers, it is guarded and they are not."""
+    trace = active_frame().trace
+    needs_guard = not trace.dynamic and not is_known(value, guard=False) and is_known(value)
+    outcome = trace.outcomes.add(value, trace.inputs, trace.aliases) if needs_guard else None
+    return concrete(value, need) if outcome is None else outcome
+
+
+def _evaluated(value: Value, trace: Trace) -> Any:
+    for source in unknown_inputs(value, trace.known):
+        if source in trace.aliases:
+            trace.known[source] = _evaluated(trace.aliases[source], trace)
+        elif source not in trace.known and (reveal := trace.inputs[source].reveal):
+            trace.known[source] = reveal()
+    return evaluate_value(value, trace.known)
+
+
+def carries_derivative(value: Value) -> bool:
+    """Whether treating `value` as a constant would lose a part of a derivative that is being taken."""
+    trace = active_frame().trace
+    stack, seen = [value] if trace.differentiated else [], set()
+    while stack:
+        value = stack.pop()
+        if value in seen or value.dtype not in dtypes.INEXACT or value.made_by(stop_gradient):
+            continue
+        if value in trace.differentiated:
+            return True
+        seen.add(value)
+        if value in trace.aliases:
+            stack.append(trace.aliases[value])
+        elif value.node:
+            stack.extend(sorted(value.node.inputs, key=lambda x: -x.serial))
+    return False

@@ -1,0 +1,230 @@
+"""The object that stands for an array while a function is traced."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from cinn.prim.base import limits
+from cinn.prim.base.dtypes import DType
+from cinn.prim.base.errors import DTypeError, ShapeError, UnsupportedError
+from cinn.prim.core.ir import Dim, Shape, Value
+from cinn.prim.symbolic.algebra import dense_strides
+from cinn.tracer.core.frames import Frame, active_frame, check_can_change, escaped, refuse
+from cinn.tracer.core.scalars import PythonScalar, Weak
+from cinn.tracer.core.views import IndexMap, Strides, model
+
+
+class Storage:
+    """The memory of an array and its views. A write gives it a new value, so the graph stays pure."""
+
+    __slots__ = (
+        "__weakref__",
+        "frame",
+        "maybe_shared",
+        "on_refusal",
+        "regrouped",
+        "reinterpreted",
+        "strides",
+        "value",
+        "written",
+    )
+
+    def __init__(self, value: Value, frame: Frame) -> None:
+        if len(value.shape) > limits.MOST_AXES:
+            raise ShapeError(f"An array can have at most {limits.MOST_AXES} axes, not {len(value.shape)}.")
+        frame.trace.count_operation()
+        self.value, self.frame = value, frame
+        self.strides: Strides | None = None  # in elements, if they are known not to be those of C order
+        self.written = False
+        self.reinterpreted = False  # whether its bytes have been seen as another dtype
+        self.regrouped = False  # whether strides have decided between a view of it and a copy
+        self.maybe_shared: tuple[weakref.ref[Storage], ...] = ()  # copies that in NumPy may have been views
+        self.on_refusal: Callable[[], None] | None = None  # is called before a write fails as read-only
+
+    def share_doubt(self, other: Storage) -> None:
+        """Notes that this new storage may in NumPy be a view of `other`, so that neither may be written to."""
+        self.maybe_shared = (*other.maybe_shared, weakref.ref(other))
+        for storage in filter(None, (twin() for twin in self.maybe_shared)):
+            storage.maybe_shared = (*(twin for twin in storage.maybe_shared if twin()), weakref.ref(self))
+
+    def hand_over(self, owner: Frame) -> None:
+        """Makes it an outer frame's. The frames between give its value out, as they do for an array written to."""
+        frame = self.frame
+        while frame.open and frame.depth > owner.depth and frame.parent is not None:
+            frame.overwritten.setdefault(self, self.value)
+            frame = self.frame = frame.parent
+
+    def store(self, value: Value) -> None:
+        frame = active_frame()
+        if not self.frame.open:
+            raise escaped(self.frame.kind)
+        if frame is not self.frame:
+            check_can_change(self.frame, "an array")
+            frame.overwritten.setdefault(self, self.value)
+        if any(twin() for twin in self.maybe_shared):
+            raise UnsupportedError(
+                "This write may or may not reach another array: one is a reshape of the other, and whether NumPy "
+                "would have copied depends on a memory order that is not known here.",
+                advice="Call `.copy()` on the array before reshaping it.",
+            )
+        frame.trace.count_operation()
+        frame.trace.layout_matters |= self.regrouped
+        self.value, self.written = value, True
+
+
+class Tracer:
+    """An array, a view of one, a NumPy scalar (`scalar`) or a Python number (`weak`). `methods` adds NumPy's API."""
+
+    __slots__ = ("__weakref__", "_seen", "_value", "map", "parent", "permuted", "readonly", "scalar", "storage", "weak")
+    __array_priority__ = 1000
+
+    def __init__(self, value: Value, scalar: bool = False, frame: Frame | None = None) -> None:
+        self.storage = Storage(value, frame or active_frame())
+        self._value = self._seen = value  # its value, as of when the storage held `_seen`
+        self.scalar = scalar
+        self.weak: Weak | None = None
+        self.parent: Tracer | None = None
+        self.map: IndexMap | None = None
+        self.permuted = False  # whether its axes may lie in memory in another order than C's
+        self.readonly = False
+
+    @staticmethod
+    def of_weak(weak: Weak) -> Tracer:
+        tracer = Tracer(weak.value, True, weak.trace.root if isinstance(weak, PythonScalar) else None)
+        tracer.weak = weak
+        return tracer
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.shape)
+
+    @property
+    def size(self) -> Dim:
+        return self._value.size
+
+    def read(self) -> Value:
+        """What it holds now."""
+        storage = self.storage
+        if not storage.frame.open or storage.frame.trace is not active_frame().trace:
+            raise escaped(storage.frame.kind)
+        if self.parent is None:
+            if type(self.weak) is Weak and self.weak.value is not storage.value:  # It was handed over.
+                self.weak = Weak(storage.value, self.weak.converted)
+            return storage.value
+        stale, view = [], self
+        while view.parent is not None and view._seen is not storage.value:
+            stale.append(view)
+            view = view.parent
+        value = storage.value if view.parent is None else view._value
+        # A view from outside must not remember a value that was made inside the present frame.
+        remember = active_frame() is storage.frame
+        for view in reversed(stale):
+            assert view.map is not None
+            value = view.map.read(value)
+            if remember:
+                view._value, view._seen = value, storage.value
+        return value
+
+    def write(self, value: Value) -> None:
+        """Replaces all its elements by those of a Value of its own type."""
+        if self.scalar:
+            raise DTypeError(f"A {self.dtype} scalar cannot be written to.")
+        if self.readonly:
+            if self.storage.on_refusal:  # The traced code may catch the error.
+                self.storage.on_refusal()
+            raise ShapeError("The assignment destination is read-only.")
+        view = self
+        while view.parent is not None and view.map is not None:
+            value, view = view.map.write(view.parent.read(), value), view.parent
+        self.storage.store(value)
+
+    def viewed(self, index_map: IndexMap, if_contiguous: bool = False) -> Tracer:
+        """The view that `index_map` describes, or a copy where NumPy would make one."""
+        result = Tracer(index_map.read(self.read()))
+        if self.scalar:
+            return result
+        if (if_contiguous or index_map.regroups) and not self._can_view(index_map, if_contiguous, result.storage):
+            result.permuted = result.ndim > 1 and (index_map.permutes or bool(result.storage.maybe_shared))
+            return result
+        result = self.viewed_at(result._value, index_map)
+        result.permuted |= index_map.permutes and result.ndim > 1
+        result.readonly |= not index_map.writable
+        return result
+
+    def viewed_at(self, value: Value, index_map: Any) -> Tracer:
+        """The view through `index_map`, which at present holds `value`."""
+        view = Tracer(value)
+        view.storage, view._seen, view.parent, view.map = self.storage, self.storage.value, self, index_map
+        view.permuted, view.readonly = self.permuted and view.ndim > 1, self.readonly
+        return view
+
+    def stand_for_foreign_memory(self) -> None:
+        """In NumPy it would be a view of another object's memory, which a write to it would not reach here."""
+        problem = "This array is a view of an object that is not an array, to which a compiled call cannot write."
+        self.readonly = True
+        self.storage.on_refusal = lambda: refuse(problem, "Make the array outside, and pass it in.")
+
+    def forget(self) -> None:
+        """Makes a view compute its value anew, since the one that it has may belong to an inner frame."""
+        self._seen = self._value
+
+    def _can_view(self, index_map: IndexMap, if_contiguous: bool, copy: Storage) -> bool:
+        storage = self.storage
+        storage.regrouped = copy.regrouped = True
+        if self.parent is None and not self.permuted and storage.strides is None and not index_map.permutes:
+            return True
+        strides = self.element_strides()
+        if strides is None:
+            copy.share_doubt(storage)
+            return False
+        if if_contiguous and not model(self.shape, strides).flags["F" if index_map.permutes else "C"]:
+            return False
+        return index_map.strides(strides) is not None
+
+    def element_strides(self) -> Strides | None:
+        """The strides that NumPy's array would have, in elements, or None if they are not known."""
+        maps, base = [], self
+        while base.parent is not None and base.map is not None:
+            maps.append(base.map)
+            base = base.parent
+        strides = base.storage.strides
+        if strides is None and not base.permuted and all(type(size) is int for size in base.shape):
+            strides = dense_strides(base.shape)
+        for index_map in reversed(maps):
+            strides = None if strides is None else index_map.strides(strides)
+        return strides
+
+    def layout_flags(self) -> Any:
+        """NumPy's flags for its layout, or None if that is not known. The trace then depends on its inputs' layouts."""
+        self.storage.regrouped = True
+        strides = self.element_strides()
+        return None if strides is None else model(self.shape, strides).flags
+
+    def private_copy(self, value: Value | None = None) -> Tracer:
+        """A tracer of the same kind and layout with memory of its own, holding `value` or else what this one does."""
+        if self.weak:
+            return self if value is None else Tracer.of_weak(Weak(value))
+        copy = Tracer(self.read() if value is None else value, self.scalar)
+        copy.permuted = self.permuted
+        if self.parent is not None or self.storage.strides is not None:
+            copy.storage.strides = self.element_strides()
+        return copy
+
+    def __repr__(self) -> str:
+        return f"Traced<{self.weak.python_type.__name__ if self.weak else self._value.type}>"
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, key: Any) -> Any: ...
+        def __setitem__(self, key: Any, value: Any) -> None: ...

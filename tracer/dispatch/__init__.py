@@ -1,0 +1,1 @@
+"""The way from an operator, a method or a call of NumPy to a function on Values."""

@@ -1,0 +1,1 @@
+"""Collectives on trees of arrays, and layers that are sharded across ranks."""

@@ -1,0 +1,1 @@
+"""The functions of NumPy that rearrange, sort, search and inspect arrays."""

@@ -1,0 +1,186 @@
+"""Membership, and the set routines, whose results have a shape only for known values or with JAX's `size`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cinn.prim.base import dtypes
+from cinn.prim.core.ir import Value
+from cinn.prim.ops import elementwise as e
+from cinn.prim.ops import layout
+from cinn.prim.ops.constants import full, iota
+from cinn.prim.ops.elementwise import cast, eq, ne
+from cinn.prim.ops.indexing import scatter
+from cinn.tracer.core.promotion import promote
+from cinn.tracer.dispatch.entries import Raw, function
+from cinn.tracer.numpy.arrays.manipulation import picked
+from cinn.tracer.numpy.arrays.searching import element, filled, searchsorted, true_places
+from cinn.tracer.numpy.arrays.sorting import argsort, lexsort, sort
+from cinn.tracer.numpy.basics.cumulative import cumsum
+from cinn.tracer.numpy.basics.elementwise import equal
+from cinn.tracer.numpy.basics.indexing import flat_or_along
+from cinn.tracer.numpy.basics.reductions import any_
+from cinn.tracer.numpy.basics.shapes import concatenate, ravel, unstack
+
+# With more candidates than this, sorting them and searching is faster than comparing with each.
+_MOST_COMPARED = 32
+
+
+@function("isin", new=True)
+def isin(
+    element: Value,
+    test_elements: Value,
+    assume_unique: bool = False,
+    invert: bool = False,
+    *,
+    kind: str | None = None,
+    method: str = "auto",
+) -> Value:
+    """`assume_unique`, `kind` and JAX's `method` are hints that do not change the result."""
+    found = _among(element, ravel(test_elements))
+    return ~found if invert else found
+
+
+def _among(x: Value, candidates: Value) -> Value:
+    if candidates.size <= _MOST_COMPARED:
+        matches = (equal(x, element(candidates, n)) for n in range(candidates.size))
+        return functools.reduce(e.or_, matches, full(x.shape, False, dtypes.bool_))
+    table = sort(e.stop_gradient(candidates))
+    return equal(x, picked(table, searchsorted(table, x), 0))
+
+
+def _first_of_each(rows: Value, equal_nan: bool) -> Value:
+    """For sorted rows, whether each differs from the one before."""
+    if not (count := rows.shape[0]):
+        return full((0,), True, dtypes.bool_)
+    earlier, later = (layout.slice_axis(rows, 0, start, count - 1) for start in (0, 1))
+    differ = ne(earlier, later) & (eq(earlier, earlier) | eq(later, later)) if equal_nan else ne(earlier, later)
+    return layout.pad(any_(differ, 1), [(1, 0)], True)
+
+
+class UniqueAllResult(NamedTuple):
+    values: Any
+    indices: Any
+    inverse_indices: Any
+    counts: Any
+
+
+class UniqueCountsResult(NamedTuple):
+    values: Any
+    counts: Any
+
+
+class UniqueInverseResult(NamedTuple):
+    values: Any
+    inverse_indices: Any
+
+
+def _unique(name: str, a: Value, axis: int | None, equal_nan: bool, size: int | None, fill: Any) -> UniqueAllResult:
+    x, n = flat_or_along(a, axis)
+    front, count = layout.move_axis(e.stop_gradient(x), n, 0), x.shape[n]
+    rows = layout.reshape(front, (count, int(np.prod(front.shape[1:]))))
+    order = lexsort(unstack(rows, axis=1)[::-1]) if rows.shape[1] else iota((count,))
+    first = _first_of_each(picked(rows, order, 0), equal_nan and x.ndim == 1)
+    starts, real = true_places(first, size, name)
+    groups = cumsum(cast(first, dtypes.int64)) - 1
+    inverse = scatter(full((count,), 0, dtypes.int64), groups, [order], [0])
+    counts = scatter(full(starts.shape, 0, dtypes.int64), full((count,), 1, dtypes.int64), [groups], [0], "add")
+    indices = picked(order, starts, 0)
+    values = filled(picked(x, indices, n), real, fill, n)
+    return UniqueAllResult(values, indices, layout.reshape(inverse, a.shape) if axis is None else inverse, counts)
+
+
+@function("unique")
+def unique(
+    ar: Value,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    *,
+    equal_nan: bool = True,
+    sorted: bool = True,
+    size: int | None = None,
+    fill_value: Raw = None,
+) -> Any:
+    values, *others = _unique("unique", ar, axis, equal_nan, size, fill_value)
+    wanted = [other for other, flag in zip(others, (return_index, return_inverse, return_counts)) if flag]
+    return (values, *wanted) if wanted else values
+
+
+def _register_unique(name: str, kind: Any) -> None:
+    @function(name, new=True)
+    def some_results(x: Value, *, size: int | None = None, fill_value: Raw = None) -> Any:
+        found = _unique(name, x, None, False, size, fill_value)
+        return kind(*(getattr(found, field) for field in kind._fields)) if kind else found.values
+
+
+_register_unique("unique_all", UniqueAllResult)
+_register_unique("unique_counts", UniqueCountsResult)
+_register_unique("unique_inverse", UniqueInverseResult)
+_register_unique("unique_values", None)
+
+
+def _distinct(x: Value) -> tuple[Value, Value, Value]:
+    """The elements in order, where they came from, and whether each is the first of its value."""
+    order = argsort(e.stop_gradient(ravel(x)))
+    values = picked(ravel(x), order, 0)
+    return values, order, _first_of_each(layout.reshape(values, (x.size, 1)), True)
+
+
+def _kept(name: str, values: Value, keep: Value, size: int | None, fill: Any) -> Value:
+    places, real = true_places(keep, size, name)
+    result = picked(values, places, 0)
+    return (
+        result
+        if real is None or not result.size
+        else filled(result, real, element(result, 0) if fill is None else fill)
+    )
+
+
+@function("union1d")
+def union1d(ar1: Value, ar2: Value, *, size: int | None = None, fill_value: Raw = None) -> Value:
+    values, _, first = _distinct(concatenate([ar1, ar2], None))
+    return _kept("union1d", values, first, size, fill_value)
+
+
+@function("setdiff1d")
+def setdiff1d(
+    ar1: Value, ar2: Value, assume_unique: bool = False, *, size: int | None = None, fill_value: Raw = None
+) -> Value:
+    values, _, first = (ravel(ar1), None, full((ar1.size,), True, dtypes.bool_)) if assume_unique else _distinct(ar1)
+    return _kept(
+        "setdiff1d", values, first & ~_among(values, ravel(ar2)), size, 0 if fill_value is None else fill_value
+    )
+
+
+@function("setxor1d")
+def setxor1d(
+    ar1: Value, ar2: Value, assume_unique: bool = False, *, size: int | None = None, fill_value: Raw = None
+) -> Value:
+    (a, _, first_a), (b, _, first_b) = map(_distinct, promote(ar1, ar2))
+    values, order, _ = _distinct(concatenate([a, b]))
+    keep = picked(concatenate([first_a & ~_among(a, b), first_b & ~_among(b, a)]), order, 0)
+    return _kept("setxor1d", values, keep, size, fill_value)
+
+
+@function("intersect1d")
+def intersect1d(
+    ar1: Value,
+    ar2: Value,
+    assume_unique: bool = False,
+    return_indices: bool = False,
+    *,
+    size: int | None = None,
+    fill_value: Raw = None,
+) -> Any:
+    (a, order_a, first), (b, order_b, _) = map(_distinct, promote(ar1, ar2))
+    keep = first & _among(a, b)
+    values = _kept("intersect1d", a, keep, size, fill_value)
+    if not return_indices:
+        return values
+    places, _ = true_places(keep, size, "intersect1d")
+    return values, picked(order_a, places, 0), picked(order_b, searchsorted(b, picked(a, places, 0)), 0)

@@ -1,0 +1,1 @@
+"""NumPy's numerical routines: statistics, calculus, polynomials, linear algebra and Fourier transforms."""

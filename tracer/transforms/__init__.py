@@ -1,0 +1,1 @@
+"""Differentiates and maps Python functions inside a trace."""
