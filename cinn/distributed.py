@@ -12,7 +12,7 @@ from typing import Any
 
 from cinn._private.compiling import staged
 from cinn.prim.distributed.world import world
-from cinn.tracer import calls
+from cinn.tracer import eager
 from cinn.tracer.core.frames import current_frame
 from cinn.tracer.distributed import collectives, vocabulary
 
@@ -40,7 +40,7 @@ def __dir__() -> list[str]:
 
 def _run(function: Callable[..., Any], *args: Any) -> Any:
     """Outside a trace, NumPy's arrays only need moving, so nothing is compiled for them."""
-    return calls.evaluate_call(function, args, {}) if current_frame.get() is None else function(*args)
+    return eager.evaluate_call(function, args, {}) if current_frame.get() is None else function(*args)
 
 
 def rank() -> int:

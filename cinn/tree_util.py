@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from cinn import tree as _tree
 from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.tracer.core import pytrees as _pytrees
+from cinn.tracer.core.following import followed
 from cinn.tracer.core.frames import current_frame as _current_frame
 from cinn.tracer.core.keypaths import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey, keystr
 
@@ -135,7 +136,7 @@ class Partial(functools.partial[Any]):
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         frame = _current_frame.get()
-        function = frame.trace.reader.callable(self.func) if frame else self.func
+        function = followed(self.func) if frame else self.func
         return function(*self.args, *args, **(self.keywords | keywords))
 
 

@@ -150,7 +150,7 @@ class Compiler:
 
     def lower(self, key_or_graph: str | Graph, target: str = "cpu", arch: str | None = None) -> Lowered:
         graph = self.find_graph(key_or_graph) if isinstance(key_or_graph, str) else _checked(key_or_graph)
-        key, lowered = (graph.key, target, arch), self.lend(graph, target, arch)
+        key, lowered = (graph.key, target, arch), self.lower_weakly(graph, target, arch)
         with self._lock:
             if graph.key in self._graphs:
                 return self._named.setdefault(key, lowered)
@@ -165,7 +165,7 @@ class Compiler:
                     self._named[old_key] = old
         return lowered
 
-    def lend(self, graph: Graph, target: str, arch: str | None = None) -> Lowered:
+    def lower_weakly(self, graph: Graph, target: str, arch: str | None = None) -> Lowered:
         """As `lower`, but the program lives, and is shared, only for as long as some caller holds on to the result."""
         key = (graph.key, target, arch)
         lowered = self._living.get(key) or Lowered(graph, find_target(target, arch))

@@ -11,17 +11,19 @@ from cinn.prim.base.errors import ConcretizationError, DTypeError, ShapeError
 from cinn.prim.control.bodies import negated, pick, spread
 from cinn.prim.control.custom_ops import CustomPrimitive, Use
 from cinn.prim.core.ir import ArrayType, Dim, Tangent, Value
-from cinn.prim.ops.constants import constant, instantiate
+from cinn.prim.ops.constants import constant
 from cinn.prim.ops.layout import all_batched
-from cinn.tracer.calls import TracedCall
+from cinn.prim.ops.literals import instantiate
 from cinn.tracer.control.custom import custom_jvp
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.axes import as_shape
-from cinn.tracer.core.frames import active_frame, concrete, current_frame
+from cinn.tracer.core.following import followed
+from cinn.tracer.core.frames import concrete, current_frame
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, static, wrap
 from cinn.tracer.core.promotion import as_dtype
 from cinn.tracer.core.subtrace import Parameter, trace_function
+from cinn.tracer.driver import Request, trace_call
 
 Function = Callable[..., Any]
 BROADCAST_ALL = "broadcast_all"
@@ -124,7 +126,7 @@ class Declaration:
 
 
 def _followed(rule: Any) -> Any:
-    return active_frame().trace.reader.callable(rule)
+    return followed(rule)
 
 
 def _identity(option: Any) -> Any:
@@ -150,7 +152,7 @@ def _traced(rule: Function, inputs: Sequence[Value], wanted: Sequence[ArrayType]
             raise
 
     if current_frame.get() is None:
-        TracedCall(trace, (), {})
+        trace_call(Request(trace))
     else:
         trace()
     graph, captured = found

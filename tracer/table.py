@@ -1,9 +1,17 @@
-"""The whole table of functions. Importing this loads every file of every section, so a new file needs no listing."""
+"""The table of functions as users get it: complete, and able to run outside a trace."""
 
-import importlib
-import pkgutil
+import copyreg
 
-for _section in ("numpy", "scipy", "nn", "lax", "random"):
-    _package = importlib.import_module(f"cinn.tracer.{_section}")
-    for _module in pkgutil.walk_packages(_package.__path__, f"{_package.__name__}."):
-        importlib.import_module(_module.name)
+from cinn.tracer.dispatch import entries
+from cinn.tracer.dispatch.entries import TABLE as TABLE
+from cinn.tracer.eager import evaluate_call
+
+
+def lookup(name: str) -> entries.Function:
+    """A pickled entry is a call of this function, which makes the process that opens it load the table."""
+    return entries.lookup(name)
+
+
+entries.Function.evaluate = evaluate_call
+for _kind in (entries.Function, entries.Ufunc):
+    copyreg.pickle(_kind, lambda entry: (lookup, (entry.name,)))

@@ -7,7 +7,7 @@ from typing import Any
 
 from cinn._private.shapes import type_of
 from cinn.prim.base.errors import DTypeError, ShapeError
-from cinn.tracer import calls
+from cinn.tracer import eager
 from cinn.tracer.capture import callbacks as debug
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.frames import current_frame
@@ -32,4 +32,4 @@ def pure_callback(
     def call(args: Any, kwargs: Any) -> Any:
         return debug.pure_callback(callback, args, kwargs, tree, list(map(type_of, leaves)), vmap_method)
 
-    return calls.evaluate_call(call, (args, kwargs), {}) if current_frame.get() is None else call(args, kwargs)
+    return eager.evaluate_call(call, (args, kwargs), {}) if current_frame.get() is None else call(args, kwargs)

@@ -7,9 +7,11 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from cinn.tracer import calls
-from cinn.tracer.calls import TracedCall, run_once
+from cinn.tracer import eager
+from cinn.tracer import table as table  # Entries that a traced function lets out may be called anywhere.
+from cinn.tracer.calls import TracedCall
 from cinn.tracer.core.frames import current_frame
+from cinn.tracer.eager import run_eagerly
 
 if TYPE_CHECKING:
     from cinn.lowering.compiler import Compiler, Lowered
@@ -45,10 +47,10 @@ def staged(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if current_frame.get() is not None:
         return function(*args, **kwargs)
     if jit_is_disabled():
-        return calls.evaluate_call(function, args, kwargs)
-    return run_once(
+        return eager.evaluate_call(function, args, kwargs)
+    return run_eagerly(
         function, args, kwargs, lambda traced: compiler().compile(traced.graph, choose_target(None, traced))
     )
 
 
-calls.run_on_device = lambda graph: compiler().compile(graph, "cuda")
+eager.run_on_device = lambda graph: compiler().compile(graph, "cuda")

@@ -14,6 +14,7 @@ from cinn.checkpoint_policies import everything_saveable
 from cinn.prim.base.errors import DTypeError, UnsupportedError
 from cinn.tracer.control import branches, custom, implicit
 from cinn.tracer.core import pytrees
+from cinn.tracer.core.following import followed
 from cinn.tracer.core.frames import active_frame, current_frame
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.transforms import jacobians, transforms
@@ -88,10 +89,10 @@ def checkpoint(
     @functools.wraps(fun, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = pytrees.tree_map(lambda leaf: leaf, (args, kwargs))  # The containers are its own.
-        if (frame := current_frame.get()) is None:
+        if current_frame.get() is None:
             return fun(*args, **kwargs)
         if policy is everything_saveable:
-            return frame.trace.reader.callable(fun)(*args, **kwargs)
+            return followed(fun)(*args, **kwargs)
         return branches.checkpoint(fun, args, kwargs)
 
     return call
@@ -129,7 +130,7 @@ class _Custom:
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """A rule takes every argument by position, defaults included."""
         try:
-            signature = inspect.signature(active_frame().trace.reader.callable(self.fun))
+            signature = inspect.signature(followed(self.fun))
         except (TypeError, ValueError):
             signature = inspect.signature(lambda *args: None)
         bound = signature.bind(*args, **kwargs)
@@ -162,7 +163,7 @@ class custom_jvp(_Custom):
             raise DTypeError("`defjvps` cannot be used with nondiff_argnums.", user_location())
 
         def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-            result, follow = self(*primals), active_frame().trace.reader.callable
+            result, follow = self(*primals), followed
             terms = [follow(rule)(t, result, *primals) for rule, t in zip(jvps, tangents) if rule]
             if not terms:
                 return result, pytrees.tree_map(lambda _: None, result)
@@ -196,7 +197,7 @@ def custom_gradient(fun: Function) -> custom_vjp:
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         frame = current_frame.get()
-        return (frame.trace.reader.callable(fun) if frame else fun)(*args, **kwargs)
+        return (followed(fun) if frame else fun)(*args, **kwargs)
 
     def with_count(*args: Any) -> Any:
         result, pull = forward(*args)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-from cinn.tracer import calls as calls  # It fills the table.
-from cinn.tracer.dispatch.entries import TABLE, MissingError
+from cinn.tracer.dispatch.entries import MissingError
+from cinn.tracer.table import TABLE
 
 _OPERATORS = {"getitem", "setitem"}  # Entries that stand for syntax.
 

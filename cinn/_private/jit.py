@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import pkgutil
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
 from cinn._private.compiling import choose_target, compiler, jit_is_disabled, lower_anew
+from cinn._private.options import Options
 from cinn._private.retracing import RetraceWatch
 from cinn._private.shapes import eval_shape, with_arrays
+from cinn._private.stages import Lowered, Statics
 from cinn.prim.base.errors import DTypeError, UnsupportedError
 from cinn.prim.base.locks import Lock
 from cinn.prim.core.graph import Graph
-from cinn.prim.symbolic.sizes import is_usable_name
-from cinn.tracer.calls import Run, TracedCall, run_once
+from cinn.tracer.calls import Run, TracedCall
 from cinn.tracer.core.dynamic import Axes
+from cinn.tracer.core.following import followed
 from cinn.tracer.core.frames import current_frame
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.core.operands import is_cupy_array, static
 from cinn.tracer.core.script import MISS
+from cinn.tracer.driver import trace_call
+from cinn.tracer.eager import run_eagerly
 
 _MOST_SIGNATURES = 256  # of the top-level arguments
 _MOST_TRACES = 64  # for one such signature
 _tracing = current_frame.get
+_counted: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # the kernels of each executable that `cache_info` has seen
 
 
 class CacheInfo(NamedTuple):
@@ -47,67 +51,6 @@ def _miss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return MISS
 
 
-def _selected(function: Callable[..., Any], numbers: Any, names: Any, what: str) -> frozenset[int | str]:
-    """The positions and names of the chosen parameters, so that they are found however they are passed."""
-    numbers = list(numbers) if isinstance(numbers, Iterable) else [] if numbers is None else [numbers]
-    names = [names] if isinstance(names, str) else list(names or ())
-    if not all(type(number) is int for number in numbers) or not all(type(name) is str for name in names):
-        raise DTypeError(f"{what}_argnums must be integers, and {what}_argnames strings.", user_location())
-    try:
-        parameters = list(inspect.signature(function).parameters.values()) if numbers or names else []
-    except (TypeError, ValueError):
-        return frozenset([*numbers, *names])
-    positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    kinds = {p.kind for p in parameters}
-    if inspect.Parameter.VAR_POSITIONAL not in kinds:
-        if wrong := [number for number in numbers if not -len(positional) <= number < len(positional)]:
-            raise ValueError(
-                f"{what}_argnums has {wrong[0]}, but the function has {len(positional)} positional parameters."
-            )
-        numbers = [number % len(positional) for number in numbers]
-    if inspect.Parameter.VAR_KEYWORD not in kinds and (unknown := set(names) - {p.name for p in parameters}):
-        raise ValueError(f"{what}_argnames has {unknown.pop()!r}, which is not a parameter of the function.")
-    pairs = [pair for pair in enumerate(positional) if pair[0] in numbers or pair[1] in names]
-    return frozenset([*numbers, *names, *(key for pair in pairs for key in pair)])
-
-
-def _dynamic_axes(function: Callable[..., Any], given: Any, static: frozenset[int | str]) -> dict[int | str, Axes]:
-    """The names of the dynamic axes of each parameter, by its position and by its name."""
-    example = 'Write it as `dynamic_axes={"x": {0: "batch"}}`.'
-    if given is None:
-        return {}
-    if not isinstance(given, Mapping) or not all(isinstance(axes, Mapping) for axes in given.values()):
-        raise DTypeError("`dynamic_axes` must map parameters to dicts of axes.", user_location(), example)
-    found: dict[int | str, Axes] = {}
-    for parameter, axes in given.items():
-        if type(parameter) not in (int, str) or not all(type(axis) is int for axis in axes):
-            raise DTypeError(
-                "`dynamic_axes` takes parameters' names or positions, then axes.", user_location(), example
-            )
-        if wrong := [name for name in axes.values() if not is_usable_name(name)]:
-            advice = "Use an ASCII identifier that is no keyword or built-in function."
-            raise DTypeError(f"{wrong[0]!r} cannot name a dynamic size.", user_location(), advice)
-        named = type(parameter) is str
-        try:
-            keys = _selected(function, None if named else parameter, parameter if named else None, "dynamic")
-        except ValueError:
-            raise ValueError(f"dynamic_axes has {parameter!r}, which is not a parameter of the function.") from None
-        if keys & static or keys & found.keys():
-            raise ValueError(
-                f"dynamic_axes has {parameter!r}, which is {'static' if keys & static else 'there twice'}."
-            )
-        found |= {key: dict(axes) for key in keys}
-    return found
-
-
-def _from_front(key: int | str, count: int) -> int | str:
-    return key + count if isinstance(key, int) and key < 0 else key
-
-
-def _at(keys: frozenset[int | str], count: int) -> set[int | str]:
-    return {_from_front(key, count) for key in keys}
-
-
 class Jitted:
     """A compiled function."""
 
@@ -115,11 +58,8 @@ class Jitted:
         if not callable(function):
             raise DTypeError(f"`jit` needs a function, not {type(function).__name__}.", user_location())
         functools.update_wrapper(self, function, updated=())
-        self._function, self._options = function, options
-        self._static = _selected(function, options["static_argnums"], options["static_argnames"], "static")
-        self._donated = _selected(function, options["donate_argnums"], options["donate_argnames"], "donate")
+        self._function, self._options = function, Options(function, options)
         self._lock = Lock()
-        self._dynamic = _dynamic_axes(function, options["dynamic_axes"], self._static)
         self.clear_cache()
 
     def clear_cache(self) -> None:
@@ -146,18 +86,16 @@ class Jitted:
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         frame = _tracing()
         assert frame is not None
-        keys = _at(self._static, len(args))
+        keys = self._options.static(len(args))
         args = tuple(static(x, "A static argument") if n in keys else x for n, x in enumerate(args))
         kwargs = {name: static(x, "A static argument") if name in keys else x for name, x in kwargs.items()}
-        with frame.trace.checking_bounds(self._options["check_bounds"]):
-            return frame.trace.reader.callable(self._function)(*args, **kwargs)
+        with frame.trace.checking_bounds(self._options.check_bounds):
+            return followed(self._function)(*args, **kwargs)
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: list[Run]) -> Any:
         if jit_is_disabled():
             return self._function(*args, **kwargs)
-        dynamic = self._dynamic_at(len(args))
-        given: tuple[tuple[int | str, Any], ...] = (*enumerate(args), *kwargs.items())
-        signature = (*kwargs, *(_outline(x, key in self._static, dynamic.get(key)) for key, x in given))
+        signature = self._signature(args, kwargs)
         while True:
             for entry in self._entries.get(signature, ()):
                 if entry.run not in tried:
@@ -179,14 +117,19 @@ class Jitted:
             )
         return result
 
+    def _signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        static, dynamic = self._options.static(len(args)), self._options.dynamic(len(args))
+        given: tuple[tuple[int | str, Any], ...] = (*enumerate(args), *kwargs.items())
+        return *kwargs, *(_outline(x, key in static, dynamic.get(key)) for key, x in given)
+
     def _compile(self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Entry, Any]:
         earlier = self._entries.get(signature)
-        traced = self._trace(args, kwargs, earlier[0].traced.logs if earlier else frozenset())
+        traced = trace_call(self._options.request(args, kwargs, earlier[0].traced.logs if earlier else frozenset()))
         traced.depend_on_environment("CINN_TARGET", "CINN_DISABLE_JIT")
-        target = choose_target(self._options["target"], traced)
-        lowered = compiler().lend(traced.graph, target)
+        target = choose_target(self._options.target, traced)
+        lowered = compiler().lower_weakly(traced.graph, target)
         executable = lowered.compile()
-        retry = None if self._donated else functools.partial(_run_known, self._function, target)
+        retry = None if self._options.donated else functools.partial(_run_known, self._function, target)
         entry = _Entry(traced.runner(executable, executable.try_call, retry=retry), traced, lowered)
         self._misses += 1
         if traced.graph.sizes:
@@ -196,24 +139,20 @@ class Jitted:
         if len(self._entries) > _MOST_SIGNATURES:
             self._entries.popitem(last=False)
         self._last = entry.run
-        self._watch.note(traced, args, kwargs, _at(self._static, len(args)))
+        self._watch.note(traced, args, kwargs, self._options.static(len(args)))
         return entry, executable
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], logs: frozenset[str] = frozenset()) -> TracedCall:
-        static_keys, donated = _at(self._static, len(args)), _at(self._donated, len(args))
-        options = {"check_bounds": self._options["check_bounds"], "dynamic": self._dynamic_at(len(args))}
-        return TracedCall(self._function, args, kwargs, static_keys, donated, logs=logs, **options)
-
-    def _dynamic_at(self, count: int) -> dict[int | str, Axes]:
-        return {_from_front(key, count): axes for key, axes in self._dynamic.items()}
+    def _trace_types(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TracedCall:
+        """Traces a call in which a `ShapeDtypeStruct` may stand for an array."""
+        return trace_call(self._options.request(tuple(map(with_arrays, args)), with_arrays(kwargs)))
 
     def lower(self, /, *args: Any, target: str | None = None, arch: str | None = None, **kwargs: Any) -> Lowered:
         """The program for these arguments, which is not run. It needs no device."""
-        traced = self._trace(tuple(map(with_arrays, args)), with_arrays(kwargs))
-        target = choose_target(target or self._options["target"], traced)
-        keys = _at(self._static, len(args))
+        traced = self._trace_types(args, kwargs)
+        target = choose_target(target or self._options.target, traced)
+        keys = self._options.static(len(args))
         statics = {key: x for key, x in (*enumerate(args), *kwargs.items()) if key in keys}
-        return Lowered(traced, lower_anew(traced.graph, target, arch), _Statics(statics, len(args), [*kwargs]))
+        return Lowered(traced, lower_anew(traced.graph, target, arch), Statics(statics, len(args), [*kwargs]))
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         return eval_shape(self, *args, **kwargs)
@@ -228,7 +167,7 @@ class Jitted:
                 return pkgutil.resolve_name, (name,)
         except (ValueError, ImportError, AttributeError):
             pass
-        return Jitted, (self._function, self._options)
+        return Jitted, (self._function, self._options.given)
 
     def __repr__(self) -> str:
         return f"<cinn.jit of {self._function!r}>"
@@ -236,7 +175,7 @@ class Jitted:
 
 def _run_known(function: Callable[..., Any], target: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """With every value known, errors are raised while the function is traced, where its handlers see them."""
-    return run_once(function, args, kwargs, lambda traced: compiler().compile(traced.graph, target))
+    return run_eagerly(function, args, kwargs, lambda traced: compiler().compile(traced.graph, target))
 
 
 def _outline(x: Any, is_static: bool, dynamic: Axes | None) -> Any:
@@ -257,8 +196,8 @@ def _outline(x: Any, is_static: bool, dynamic: Axes | None) -> Any:
 
 def _newly_compiled(executable: Any) -> int:
     """The compiler gives the same executable for the same graph, and its kernels count only the first time."""
-    counted, executable.counted_by_jit = getattr(executable, "counted_by_jit", 0), executable.kernels_compiled
-    return int(executable.counted_by_jit - counted)
+    before, _counted[executable] = _counted.get(executable, 0), executable.kernels_compiled
+    return int(executable.kernels_compiled - before)
 
 
 class _Method(functools.partial[Any]):
@@ -272,59 +211,6 @@ class _Method(functools.partial[Any]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.func, name)
-
-
-class _Statics(NamedTuple):
-    """The static arguments of a call that was lowered, by position or name, and the form of that call."""
-
-    given: dict[int | str, Any]
-    positions: int
-    names: list[str]
-
-    def restored(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A call with those that it leaves out, as JAX's compiled functions do."""
-        if len(args) + sum(isinstance(key, int) for key in self.given) == self.positions:
-            rest = iter(args)
-            args = tuple(self.given[n] if n in self.given else next(rest) for n in range(self.positions))
-        present = (name for name in self.names if name in kwargs or name in self.given)
-        return args, {name: self.given.get(name) for name in present} | kwargs
-
-
-class Lowered:
-    """A program before it is compiled: `.as_text()`, `.to_dot()`, `.source`, `.kernels`, `.instructions` and more."""
-
-    def __init__(self, traced: TracedCall, lowered: Any, statics: _Statics) -> None:
-        self._traced, self._lowered, self._statics = traced, lowered, statics
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._lowered, name)
-
-    def __dir__(self) -> list[str]:
-        return dir(self._lowered)
-
-    def compile(self) -> Compiled:
-        return Compiled(self._traced, self._lowered.compile(), self._statics)
-
-
-class Compiled:
-    """Takes the arguments that were given to `lower`, or others of the same kind. Static ones may be left out."""
-
-    def __init__(self, traced: TracedCall, executable: Any, statics: _Statics) -> None:
-        self._traced, self._executable, self._statics = traced, executable, statics
-        self._run = traced.runner(executable)
-
-    @property
-    def binary(self) -> bytes:
-        return self._executable.binary
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._statics.given:
-            args, kwargs = self._statics.restored(args, kwargs)
-        result = self._run(args, kwargs)
-        if result is MISS:
-            problem = f"This call differs from the one that was compiled, in {self._traced.difference(args, kwargs)}."
-            raise DTypeError(problem, user_location())
-        return result
 
 
 def jit(
@@ -361,4 +247,4 @@ def jit(
 def make_graph(fun: Callable[..., Any], static_argnums: int | Iterable[int] | None = None) -> Callable[..., Graph]:
     """A function that gives the Graph of `fun` for its arguments. Its inputs are the arrays, then the numbers used."""
     jitted = fun if isinstance(fun, Jitted) and static_argnums is None else jit(fun, static_argnums=static_argnums)
-    return lambda *args, **kwargs: jitted._trace(tuple(map(with_arrays, args)), with_arrays(kwargs)).graph
+    return lambda *args, **kwargs: jitted._trace_types(args, kwargs).graph

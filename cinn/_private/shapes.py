@@ -13,18 +13,20 @@ from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.prim.core.ir import ArrayType
 from cinn.prim.ops.constants import full
 from cinn.prim.symbolic.sizes import Size
-from cinn.tracer.calls import TracedCall
 from cinn.tracer.core import pytrees
-from cinn.tracer.core.frames import active_frame, current_frame
+from cinn.tracer.core.following import followed
+from cinn.tracer.core.frames import current_frame
+from cinn.tracer.core.interfaces import Interceptor
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import is_array, plain_array, wrap
 from cinn.tracer.core.promotion import as_dtype
 from cinn.tracer.core.subtrace import Parameter, is_data, trace_function
+from cinn.tracer.driver import Request, trace_call
 
 _OF_TYPE_ALONE = {"zeros_like", "ones_like", "empty_like", "full_like", "shape", "ndim", "size", "result_type"}
 
 
-class ShapeDtypeStruct:
+class ShapeDtypeStruct(Interceptor):
     """Stands for an array in `eval_shape`, `make_graph` and `lower`."""
 
     __slots__ = ("dtype", "shape")
@@ -88,7 +90,7 @@ def eval_shape(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     found: list[Any] = []
 
     def trace() -> None:
-        inner = active_frame().trace.reader.callable(fun)
+        inner = followed(fun)
         leaves, tree = pytrees.flatten((args, kwargs))
         parameters = list(map(_abstract, leaves))
         traced = trace_function(lambda a, k: inner(*a, **k), tree, parameters, "eval_shape", True, only_arrays=False)
@@ -96,7 +98,7 @@ def eval_shape(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         found.extend([traced.tree, [ShapeDtypeStruct(*next(types)) if is_data(x) else x for x in traced.leaves]])
 
     if current_frame.get() is None:
-        TracedCall(trace, (), {})
+        trace_call(Request(trace))
     else:
         trace()
     return pytrees.unflatten(*found)

@@ -13,10 +13,11 @@ from cinn.prim.core.evaluator import evaluate_value
 from cinn.prim.core.graph import Graph, build
 from cinn.prim.ops.constants import constant
 from cinn.testing._comparing import difference, direction, is_inexact, magnitude, precision
-from cinn.tracer.calls import TracedCall
 from cinn.tracer.core import pytrees
+from cinn.tracer.core.following import followed
 from cinn.tracer.core.frames import active_frame
 from cinn.tracer.core.operands import as_value, host_array, is_array, wrap
+from cinn.tracer.driver import Request, trace_call
 
 Flat = Callable[..., list[Any]]
 
@@ -39,9 +40,9 @@ def assert_matches_jax(f: Callable[..., Any], *args: Any, order: int = 2, rtol: 
         def function(*given: Any) -> Any:
             state = active_frame().trace
             state.autodiff = autodiff or state.autodiff
-            return state.reader.callable(f)(*given)
+            return followed(f)(*given)
 
-        traced = TracedCall(function, args, {})
+        traced = trace_call(Request(function, args))
         arrays = [np.asarray(host_array(x), y.dtype) for x, y in zip(traced.inputs(args, {}), traced.graph.inputs)]
         # Python's numbers are held still: a derivative inside `f` may leave the two graphs needing different ones.
         graph, count = traced.graph, traced.array_count

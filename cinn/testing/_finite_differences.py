@@ -11,7 +11,7 @@ from cinn._private.compiling import staged
 from cinn._private.transforms import jvp, vjp
 from cinn.testing._comparing import difference, direction, is_inexact, magnitude, precision
 from cinn.tracer.core import pytrees
-from cinn.tracer.core.frames import active_frame
+from cinn.tracer.core.following import followed, follower
 from cinn.tracer.core.operands import host_array
 
 Flat = Callable[..., list[Any]]
@@ -39,10 +39,9 @@ def check_grads(
         raise ValueError("No argument is floating-point, so there is no derivative to check.")
 
     def flat(*point: Any) -> list[Any]:
-        reader = active_frame().trace.reader
         moved = dict(zip(varied, point))
-        given = pytrees.unflatten(tree, reader.private([moved.get(n, leaf) for n, leaf in enumerate(leaves)]))
-        results = [y for y in pytrees.flatten(reader.callable(f)(*given))[0] if is_inexact(y)]
+        given = pytrees.unflatten(tree, follower().private([moved.get(n, leaf) for n, leaf in enumerate(leaves)]))
+        results = [y for y in pytrees.flatten(followed(f)(*given))[0] if is_inexact(y)]
         if not results:
             raise ValueError("The function has no floating-point result, so there is no derivative to check.")
         return results

@@ -17,7 +17,7 @@ from cinn.lowering.ir.program import Buffer
 from cinn.lowering.ir.scalars import verdict
 from cinn.lowering.ir.target import Budget
 from cinn.prim.core.ir import Value
-from cinn.prim.ops.constants import IOTA
+from cinn.prim.ops.literals import IOTA
 from cinn.prim.ops.reductions import kept_axes
 from cinn.prim.symbolic.algebra import Index, Symbol, flatten, linear, stride, substitute, symbols, unflatten
 from cinn.prim.symbolic.sizes import is_certainly, typical

@@ -19,7 +19,7 @@ from cinn.lowering.ir.printing import without_literals
 from cinn.lowering.ir.program import Buffer, Launch, LibraryCall, Pointer, Program, View
 from cinn.lowering.passes.complex_pairs import OnPairs, complex_views
 from cinn.prim.core.ir import Value
-from cinn.prim.ops.constants import Literal
+from cinn.prim.ops.literals import Literal
 from cinn.prim.symbolic.algebra import dense_strides
 
 _MOST_VARIANTS = 3  # Kernels that may differ only in their numbers before those become arguments.

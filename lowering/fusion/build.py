@@ -33,7 +33,7 @@ from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import Location, UnsupportedError
 from cinn.prim.core.ir import Node
-from cinn.prim.ops.constants import FULL, IOTA, Literal
+from cinn.prim.ops.literals import FULL, IOTA, Literal
 from cinn.prim.symbolic.algebra import Expr, Index, Symbol, bounds, flatten, substitute, symbols
 
 # The value of each unrolled loop.

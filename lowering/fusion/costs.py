@@ -14,8 +14,8 @@ from cinn.lowering.ir.kernel import points
 from cinn.lowering.ir.target import Budget
 from cinn.prim.core.graph import Graph
 from cinn.prim.core.ir import Node, Value
-from cinn.prim.ops.constants import FULL, IOTA
 from cinn.prim.ops.layout import SLICE
+from cinn.prim.ops.literals import FULL, IOTA
 from cinn.prim.symbolic.algebra import symbols
 from cinn.prim.symbolic.sizes import typical
 

@@ -26,10 +26,10 @@ from cinn.lowering.ir.target import Budget
 from cinn.prim.control.bodies import Control
 from cinn.prim.core.graph import Graph
 from cinn.prim.core.ir import Node, Value
-from cinn.prim.ops.constants import CONSTANT, FULL, IOTA
 from cinn.prim.ops.elementwise import Elementwise
 from cinn.prim.ops.indexing import GATHER, SCATTER
 from cinn.prim.ops.layout import CONCATENATE, RESHAPE, UPDATE_SLICE
+from cinn.prim.ops.literals import CONSTANT, FULL, IOTA
 from cinn.prim.ops.reductions import MATMUL, kept_axes
 from cinn.prim.symbolic.algebra import Index, bounds, dense_strides, flatten, symbols
 

@@ -20,8 +20,9 @@ from cinn.prim.core.graph import Graph, build, interpret, map_subgraphs, rebind,
 from cinn.prim.core.ir import ArrayType, Node, Primitive, Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops import layout
-from cinn.prim.ops.constants import CONSTANT, FULL, constant, full
+from cinn.prim.ops.constants import constant, full
 from cinn.prim.ops.indexing import GATHER, SCATTER
+from cinn.prim.ops.literals import CONSTANT, FULL
 from cinn.prim.ops.reductions import MATMUL, REDUCE, kept_axes, matmul
 from cinn.prim.passes.simplify import simplify
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from cinn.lowering.library.factoring import GETRF
 from cinn.prim.base import dtypes
 from cinn.prim.core.graph import Graph, build, map_subgraphs, rewrite, subgraphs
-from cinn.prim.core.ir import ELEMENTWISE, Dim, Node, Value
+from cinn.prim.core.ir import Dim, Node, Value
 from cinn.prim.ops.constants import full, iota
-from cinn.prim.ops.elementwise import eq, select
+from cinn.prim.ops.elementwise import ELEMENTWISE, eq, select
 from cinn.prim.ops.layout import broadcast, broadcast_to, move_axis, pad, reshape, slice_axis
 from cinn.prim.ops.reductions import identity, matrix_transpose, reduce
 from cinn.prim.passes.simplify import decompose, simplify

@@ -9,8 +9,9 @@ from cinn.prim.base import dtypes
 from cinn.prim.composites.composite import composite
 from cinn.prim.core.ir import Tangent, Value
 from cinn.prim.ops import elementwise as e
-from cinn.prim.ops.constants import full_like, instantiate, uniform_value
+from cinn.prim.ops.constants import full_like
 from cinn.prim.ops.elementwise import cast, eq, maximum, minimum, ne, select
+from cinn.prim.ops.literals import instantiate, uniform_value
 
 
 def widen(x: Value) -> Value:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from cinn.prim.base.errors import ShapeError
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, build
-from cinn.prim.core.ir import ArrayType, Dim, Primitive, Tangent, Value, current_location
-from cinn.prim.ops.constants import instantiate
+from cinn.prim.core.ir import ArrayType, Dim, Keyed, Primitive, Tangent, Value, current_location
+from cinn.prim.ops.literals import instantiate
 from cinn.prim.transforms import autodiff
 from cinn.prim.transforms.batching import batch, batched_graph
 
@@ -23,7 +23,7 @@ class Label(NamedTuple):
     params: tuple[tuple[str, Any], ...] = ()
 
 
-class Derivative:
+class Derivative(Keyed):
     """A call's own JVP, traced on demand because it often holds the same call again.
 
     `trace(present)` gives a graph from the inputs, then the tangents that `present` flags, to the results, then

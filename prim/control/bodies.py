@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 from cinn.prim.composites.composite import Label
 from cinn.prim.core.graph import Graph, Scope, ancestors, build, interpret, map_subgraphs, rebind, subgraphs
 from cinn.prim.core.ir import ArrayType, Node, Primitive, Tangent, Value, current_effects
-from cinn.prim.ops.constants import CONSTANT, FULL, IOTA, instantiate
 from cinn.prim.ops.layout import BROADCAST, RESHAPE, TRANSPOSE
+from cinn.prim.ops.literals import CONSTANT, FULL, IOTA, instantiate
 from cinn.prim.transforms import autodiff
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class Control(Primitive):
     def has_effects(self, params: dict[str, Any]) -> bool:
         return any(graph.has_effects for graph in params.get("branches") or [params["body"]])
 
-    def separate(self, inputs: Sequence[Value], linear: Flags, params: dict[str, Any]) -> tuple[list[Value], Flags]:
+    def partial_eval(self, inputs: Sequence[Value], linear: Flags, params: dict[str, Any]) -> tuple[list[Value], Flags]:
         """The results, and which are linear. The others come from nodes that read none of the `linear` inputs."""
         results = self.bind(*inputs, **params)
         return results, [True] * len(results)
@@ -207,7 +207,7 @@ def untangled(graph: Graph, linear: Flags) -> Graph:
     def rule(node: Node, pairs: list[tuple[Value, bool]]) -> list[tuple[Value, bool]]:
         inputs, flags = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         if any(flags) and isinstance(node.primitive, Control):
-            return list(zip(*node.primitive.separate(inputs, flags, node.params)))
+            return list(zip(*node.primitive.partial_eval(inputs, flags, node.params)))
         return [(output, any(flags)) for output in rebind(node, inputs)]
 
     if not any(isinstance(node.primitive, Control) for node in graph.nodes):

@@ -35,10 +35,11 @@ from cinn.prim.control.scan import one_by_one, widened
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, build
 from cinn.prim.core.ir import ArrayType, Dim, Tangent, Value
-from cinn.prim.ops.constants import full, full_like, instantiate, uniform_value
+from cinn.prim.ops.constants import full, full_like
 from cinn.prim.ops.elementwise import cast, eq, select, stop_gradient
 from cinn.prim.ops.indexing import gather
 from cinn.prim.ops.layout import all_batched, broadcast
+from cinn.prim.ops.literals import instantiate, uniform_value
 from cinn.prim.ops.reductions import arg_reduce, reduce
 from cinn.prim.transforms import autodiff
 from cinn.prim.transforms.batching import batch, batched_flags
@@ -75,12 +76,12 @@ class Cond(Control):
             return paired(values, spread(pick(map(instantiate, slopes, values), results), results))
 
         branches = tuple(build(partial(completed, joint, found), joint.input_types) for joint, found in each)
-        outputs, _ = self.separate(paired(inputs, tangents), tangent_flags(present), {"branches": branches})
+        outputs, _ = self.partial_eval(paired(inputs, tangents), tangent_flags(present), {"branches": branches})
         return unpaired(outputs, results)
 
-    def separate(self, inputs: Sequence[Value], linear: Flags, params: dict[str, Any]) -> tuple[list[Value], Flags]:
+    def partial_eval(self, inputs: Sequence[Value], linear: Flags, params: dict[str, Any]) -> tuple[list[Value], Flags]:
         if linear[0]:
-            return super().separate(inputs, linear, params)
+            return super().partial_eval(inputs, linear, params)
         (index, *operands), branches = inputs, params["branches"]
         linear_out = [any(flags) for flags in zip(*(dependent_outputs(branch, linear[1:]) for branch in branches))]
         halves = [split(branch, linear[1:], linear_out, [True] * len(operands)) for branch in branches]

@@ -9,11 +9,11 @@ from typing import Any, Protocol
 
 from cinn.prim.base.errors import ShapeError, UnsupportedError
 from cinn.prim.control.scan import one_by_one
-from cinn.prim.core.ir import ArrayType, Dim, Primitive, Tangent, Value, current_location
+from cinn.prim.core.ir import ArrayType, Dim, Keyed, Primitive, Tangent, Value, current_location
 
 
 @dataclass(frozen=True)
-class Use:
+class Use(Keyed):
     """One way of calling the operation. `key` has the types and bits of `options`, the user's keyword arguments."""
 
     inputs: tuple[ArrayType, ...]

@@ -21,8 +21,8 @@ from cinn.prim.control.bodies import (
 )
 from cinn.prim.core.graph import Graph, build, interpret, rebind
 from cinn.prim.core.ir import ArrayType, Dim, Node, Tangent, Value, current_location
-from cinn.prim.ops.constants import instantiate
 from cinn.prim.ops.layout import TRANSPOSE
+from cinn.prim.ops.literals import instantiate
 from cinn.prim.transforms.batching import batch, batched_flags
 
 
@@ -40,7 +40,7 @@ class Loop(Control):
         changed = {"body": joint, "carries": count + sum(present[:count])}
         if "scanned" in params:
             changed["scanned"] = params["scanned"] + sum(present[count : count + params["scanned"]])
-        outputs, _ = self.separate(paired(inputs, filled), tangent_flags(present), params | changed)
+        outputs, _ = self.partial_eval(paired(inputs, filled), tangent_flags(present), params | changed)
         return unpaired(outputs, results)
 
 

@@ -14,9 +14,10 @@ from cinn.prim.control.loops import Loop, hoisted, settled_batched, settled_line
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, ancestors
 from cinn.prim.core.ir import ArrayType, Dim, Tangent, Value
-from cinn.prim.ops.constants import full, full_like, instantiate, refilled, uniform_value
+from cinn.prim.ops.constants import full, full_like
 from cinn.prim.ops.elementwise import add
 from cinn.prim.ops.layout import BROADCAST, all_batched, broadcast, move_axis, reshape
+from cinn.prim.ops.literals import instantiate, refilled, uniform_value
 from cinn.prim.ops.reductions import MATMUL, matmul, matrix_transpose
 from cinn.prim.symbolic.sizes import is_certainly
 from cinn.prim.transforms import autodiff
@@ -56,7 +57,7 @@ class Scan(Loop):
             return None
         return [*inputs[:carries], *(full((0, *y.shape), 0, y.dtype) for y in body.outputs[carries:])]
 
-    def separate(self, inputs: Sequence[Value], linear: Flags, params: dict[str, Any]) -> tuple[list[Value], Flags]:
+    def partial_eval(self, inputs: Sequence[Value], linear: Flags, params: dict[str, Any]) -> tuple[list[Value], Flags]:
         body, count, scanned = params["body"], params["carries"], params["scanned"]
         linear, linear_out = settled_linear(body, count, linear)
         halves = split(body, linear, linear_out, [number >= count for number in range(len(inputs))])
@@ -83,7 +84,7 @@ class Scan(Loop):
         if not all(flags[:count]):  # A carry that is not linear, such as a counter, cannot run backwards.
             seeds = [Value(x.type) if flag else None for x, flag in zip(inputs, linear)]
             with unrecorded():
-                outputs, _ = self.separate([x if s is None else s for x, s in zip(inputs, seeds)], linear, params)
+                outputs, _ = self.partial_eval([x if s is None else s for x, s in zip(inputs, seeds)], linear, params)
             return autodiff.pullback(seeds, outputs)(cotangents)
 
         init, xs, invariants = parts(inputs, count, scanned)

@@ -50,12 +50,12 @@ class While(Loop):
         graph = build(partial(_as_scan, **params), [x.type for x in inputs])
         return autodiff.jvp(graph, inputs, [*tangents[:count], *masked])
 
-    def separate(self, inputs: Sequence[Value], linear: Flags, params: dict[str, Any]) -> tuple[list[Value], Flags]:
+    def partial_eval(self, inputs: Sequence[Value], linear: Flags, params: dict[str, Any]) -> tuple[list[Value], Flags]:
         """There is nowhere to keep residuals, so the linear loop does the primal work again."""
         body, count = params["body"], params["carries"]
         flags, carried = settled_linear(body, count, linear)
         if carried[0]:
-            return super().separate(inputs, linear, params)
+            return super().partial_eval(inputs, linear, params)
         primal = split(body, flags, carried, [True] * len(inputs)).known
 
         def step(state: list[Value]) -> list[Value]:

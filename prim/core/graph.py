@@ -10,14 +10,14 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from cinn.prim.base import limits
-from cinn.prim.core.ir import ArrayType, Node, Value, current_effects, current_location, next_serial
+from cinn.prim.core.ir import ArrayType, Keyed, Node, Value, current_effects, current_location, next_serial
 from cinn.prim.symbolic.sizes import Sizes, sizes_in, structural
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Graph:
+class Graph(Keyed):
     """A function from arrays to arrays, in SSA form.
 
     `aliases` maps the number of an output to the number of an input whose memory it may take over.
@@ -75,7 +75,7 @@ class Graph:
 def _identity(param: Any) -> Any:
     if isinstance(param, tuple):
         return [_identity(item) for item in param]
-    if hasattr(param, "key"):
+    if isinstance(param, Keyed):
         return param.key
     return id(param) if callable(param) else param
 

@@ -7,9 +7,9 @@ their order of creation is always a valid order to run them in.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import CinnError, Location, UnsupportedError
@@ -62,65 +62,68 @@ class Value:
         """This value's node, if it applies `primitive`."""
         return self.node if self.node and self.node.primitive is primitive else None
 
+    def astype(self, dtype: DType) -> Value:
+        return OPERATORS["astype"](self, dtype)
+
     def __repr__(self) -> str:
         return f"<{self.type} from {self.node.primitive.name if self.node else 'input'}>"
 
     def __add__(self, other: Operand) -> Value:
-        return ELEMENTWISE["add"](self, other)
+        return OPERATORS["add"](self, other)
 
     def __radd__(self, other: Operand) -> Value:
-        return ELEMENTWISE["add"](other, self)
+        return OPERATORS["add"](other, self)
 
     def __sub__(self, other: Operand) -> Value:
-        return ELEMENTWISE["sub"](self, other)
+        return OPERATORS["sub"](self, other)
 
     def __rsub__(self, other: Operand) -> Value:
-        return ELEMENTWISE["sub"](other, self)
+        return OPERATORS["sub"](other, self)
 
     def __mul__(self, other: Operand) -> Value:
-        return ELEMENTWISE["mul"](self, other)
+        return OPERATORS["mul"](self, other)
 
     def __rmul__(self, other: Operand) -> Value:
-        return ELEMENTWISE["mul"](other, self)
+        return OPERATORS["mul"](other, self)
 
     def __truediv__(self, other: Operand) -> Value:
-        return ELEMENTWISE["div"](self, other)
+        return OPERATORS["div"](self, other)
 
     def __rtruediv__(self, other: Operand) -> Value:
-        return ELEMENTWISE["div"](other, self)
+        return OPERATORS["div"](other, self)
 
     def __neg__(self) -> Value:
-        return ELEMENTWISE["neg"](self)
+        return OPERATORS["neg"](self)
 
     def __and__(self, other: Operand) -> Value:
-        return ELEMENTWISE["and"](self, other)
+        return OPERATORS["and"](self, other)
 
     def __or__(self, other: Operand) -> Value:
-        return ELEMENTWISE["or"](self, other)
+        return OPERATORS["or"](self, other)
 
     def __xor__(self, other: Operand) -> Value:
-        return ELEMENTWISE["xor"](self, other)
+        return OPERATORS["xor"](self, other)
 
     def __invert__(self) -> Value:
-        return ELEMENTWISE["not"](self)
+        return OPERATORS["not"](self)
 
     def __lshift__(self, other: Operand) -> Value:
-        return ELEMENTWISE["shl"](self, other)
+        return OPERATORS["shl"](self, other)
 
     def __rshift__(self, other: Operand) -> Value:
-        return ELEMENTWISE["shr"](self, other)
+        return OPERATORS["shr"](self, other)
 
     def __lt__(self, other: Operand) -> Value:
-        return ELEMENTWISE["lt"](self, other)
+        return OPERATORS["lt"](self, other)
 
     def __le__(self, other: Operand) -> Value:
-        return ELEMENTWISE["le"](self, other)
+        return OPERATORS["le"](self, other)
 
     def __gt__(self, other: Operand) -> Value:
-        return ELEMENTWISE["lt"](other, self)
+        return OPERATORS["lt"](other, self)
 
     def __ge__(self, other: Operand) -> Value:
-        return ELEMENTWISE["le"](other, self)
+        return OPERATORS["le"](other, self)
 
     def __bool__(self) -> bool:
         raise TypeError("a Value has no truth value; test it with `is None`")
@@ -129,11 +132,15 @@ class Value:
 Operand: TypeAlias = Value | complex
 Tangent: TypeAlias = Value | None  # None is a symbolic zero.
 
-if TYPE_CHECKING:
-    from cinn.prim.ops.elementwise import Elementwise
+OPERATORS: dict[str, Callable[..., Value]] = {}  # What `Value` applies, by name. `ops.elementwise` defines them.
 
-# Filled by `elementwise`, which the package imports.
-ELEMENTWISE: dict[str, Elementwise] = {}
+
+class Keyed:
+    """A param whose `key` stands for it in the key of a graph."""
+
+    @property
+    def key(self) -> Any:
+        raise NotImplementedError
 
 
 class Node:

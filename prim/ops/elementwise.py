@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -13,16 +12,19 @@ import numpy as np
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import ALL, BITS, COMPLEX, FLOAT, INEXACT, INTEGER, NUMBER, REAL, DType
 from cinn.prim.base.errors import DTypeError, ShapeError
-from cinn.prim.core.ir import ELEMENTWISE, ArrayType, Dim, Operand, Primitive, Tangent, Value
-from cinn.prim.ops.constants import FULL, full, full_like, instantiate, refilled, uniform_value
+from cinn.prim.core.ir import OPERATORS, ArrayType, Dim, Operand, Primitive, Tangent, Value
+from cinn.prim.ops.constants import full, full_like
 from cinn.prim.ops.layout import BROADCAST, all_batched, broadcast_shapes, broadcast_to, same_dtype
+from cinn.prim.ops.literals import FULL, instantiate, refilled, uniform_value
 from cinn.prim.symbolic.sizes import structural
 
 Rule = Callable[..., Any]
+ELEMENTWISE: dict[str, Elementwise] = {}
 
 
 class Elementwise(Primitive):
     """`partials` has a rule `(tangent, *inputs, result)` for each input, or None where the derivative is zero.
+    The partials that are written with composites are in `composites.partials`.
 
     `transposes` has a rule `(cotangent, *inputs)` for each input in which the primitive is linear.
     `shortcut(*inputs)` may give a simpler value with the same bits.
@@ -227,21 +229,6 @@ def _base_slope(t: Value, x: Value, y: Value, _: Value) -> Value:
     return t * (y * pow_(x, lower))
 
 
-def _composite(name: str, *inputs: Value, **params: Any) -> Value:
-    """Composites are built from these primitives, so their modules load later."""
-    module, function = name.split(".")
-    return getattr(importlib.import_module(f"cinn.prim.composites.{module}"), function)(*inputs, **params)
-
-
-def _rsqrt(x: Value) -> Value:
-    """Where it is infinite so is its derivative, which as that of a quotient would be NaN."""
-    return _composite("arithmetic.rsqrt", x)
-
-
-def _one_minus_square(x: Value) -> Value:
-    return _composite("arithmetic.one_minus_square", x)
-
-
 def _lgamma(x: Any) -> Any:
     return _special("gammaln")(np.where(x == -np.inf, -x, x))  # As in C, both infinities give +inf.
 
@@ -311,7 +298,7 @@ rint: E = E("rint", np.rint, FLOAT, None)
 stop_gradient: E = E("stop_gradient", lambda x: x, ALL, None)
 
 sqrt: E = E("sqrt", np.sqrt, INEXACT, lambda t, x, y: t * (0.5 / y))
-cbrt: E = E("cbrt", np.cbrt, FLOAT, lambda t, x, y: t * (_composite("arithmetic.integer_power", y, exponent=-2) / 3))
+cbrt: E = E("cbrt", np.cbrt, FLOAT)
 exp: E = E("exp", np.exp, INEXACT, lambda t, x, y: t * y)
 exp2: E = E("exp2", np.exp2, INEXACT, lambda t, x, y: t * (math.log(2) * y))
 expm1: E = E("expm1", np.expm1, INEXACT, lambda t, x, y: t * (y + 1))
@@ -322,18 +309,18 @@ log1p: E = E("log1p", np.log1p, INEXACT, lambda t, x, y: t / (x + 1))
 sin: E = E("sin", np.sin, INEXACT, lambda t, x, y: t * cos(x))
 cos: E = E("cos", np.cos, INEXACT, lambda t, x, y: t * -sin(x))
 tan: E = E("tan", np.tan, INEXACT, lambda t, x, y: t * (1 + y * y))
-asin: E = E("asin", np.arcsin, INEXACT, lambda t, x, y: t * _rsqrt(_one_minus_square(x)))
-acos: E = E("acos", np.arccos, INEXACT, lambda t, x, y: t * -_rsqrt(_one_minus_square(x)))
+asin: E = E("asin", np.arcsin, INEXACT)
+acos: E = E("acos", np.arccos, INEXACT)
 atan: E = E("atan", np.arctan, INEXACT, lambda t, x, y: t / (1 + x * x))
 sinh: E = E("sinh", np.sinh, INEXACT, lambda t, x, y: t * cosh(x))
 cosh: E = E("cosh", np.cosh, INEXACT, lambda t, x, y: t * sinh(x))
 tanh: E = E("tanh", np.tanh, INEXACT, lambda t, x, y: t * (1 - y * y))
 asinh: E = E("asinh", np.arcsinh, INEXACT, lambda t, x, y: t / sqrt(x * x + 1))
-acosh: E = E("acosh", np.arccosh, INEXACT, lambda t, x, y: t * (_rsqrt(x - 1) * _rsqrt(x + 1)))
-atanh: E = E("atanh", np.arctanh, INEXACT, lambda t, x, y: t / _one_minus_square(x))
+acosh: E = E("acosh", np.arccosh, INEXACT)
+atanh: E = E("atanh", np.arctanh, INEXACT)
 erf: E = E("erf", _special("erf"), FLOAT, lambda t, x, y: t * (_ERF_SCALE * exp(-(x * x))))
 erfc: E = E("erfc", _special("erfc"), FLOAT, lambda t, x, y: t * (-_ERF_SCALE * exp(-(x * x))))
-lgamma: E = E("lgamma", _lgamma, FLOAT, lambda t, x, y: t * _composite("gamma.digamma", x))
+lgamma: E = E("lgamma", _lgamma, FLOAT)
 
 # As in JAX, transposing does not conjugate.
 real: E = E("real", np.real, COMPLEX, lambda t, x, y: real(t), gives=dtypes.real_part,
@@ -361,3 +348,6 @@ def cast(x: Value, dtype: DType) -> Value:
 
 def bitcast(x: Value, dtype: DType) -> Value:
     return x if x.dtype == dtype else BITCAST.bind(x, dtype=dtype)
+
+
+OPERATORS.update(ELEMENTWISE, astype=cast)

@@ -13,10 +13,11 @@ import numpy as np
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, IndexingError, ShapeError, UnsupportedError
-from cinn.prim.core.ir import ELEMENTWISE, ArrayType, Dim, Primitive, Shape, Tangent, Value, current_location
-from cinn.prim.ops.constants import full, full_like, instantiate, iota
-from cinn.prim.ops.elementwise import cast, eq, maximum, minimum, select
+from cinn.prim.core.ir import ArrayType, Dim, Primitive, Shape, Tangent, Value, current_location
+from cinn.prim.ops.constants import full, full_like, iota
+from cinn.prim.ops.elementwise import ELEMENTWISE, cast, eq, maximum, minimum, select
 from cinn.prim.ops.layout import Axes, all_batched, broadcast, reshape, same_dtype, shifted
+from cinn.prim.ops.literals import instantiate
 from cinn.prim.ops.reductions import kept_axes
 from cinn.prim.symbolic.sizes import is_certainly
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.prim.core.ir import ArrayType, Dim, Linear, Primitive, Shape, Tangent, Value, current_location
-from cinn.prim.ops.constants import full, full_like, instantiate, refilled
+from cinn.prim.ops.literals import instantiate, refilled, repeated
 from cinn.prim.symbolic.algebra import product
 from cinn.prim.symbolic.sizes import agree, is_symbolic, structural
 
@@ -21,6 +21,7 @@ class Broadcast(Linear):
     """Axis `i` of the input becomes axis `axes[i]` of the result, with its size unchanged. `axes` is increasing."""
 
     name = "broadcast"
+    adjoint: Callable[[Value, Sequence[int]], Value]  # The sum over axes, which `reductions` defines.
 
     def infer(self, x: ArrayType, shape: Shape, axes: Axes) -> ArrayType:
         if x.shape != tuple(shape[axis] for axis in axes) or list(axes) != sorted(set(axes)):
@@ -36,9 +37,7 @@ class Broadcast(Linear):
         return x if x.shape == shape else refilled(x, shape)
 
     def transpose(self, cotangent: Value, linear: Any, x: Value, shape: Shape, axes: Axes) -> list[Tangent]:
-        from cinn.prim.ops.reductions import reduce  # Its own transpose is this primitive.
-
-        return [reduce("add", cotangent, [axis for axis in range(len(shape)) if axis not in axes])]
+        return [self.adjoint(cotangent, [axis for axis in range(len(shape)) if axis not in axes])]
 
     def batch(self, size: Dim, batched: Any, x: Value, shape: Shape, axes: Axes) -> Value:
         return self.bind(x, shape=(size, *shape), axes=(0, *shifted(axes)))
@@ -136,7 +135,7 @@ class Slice(Linear):
     def transpose(
         self, cotangent: Value, linear: Any, x: Value, starts: Shape, steps: Axes, shape: Shape
     ) -> list[Tangent]:
-        return [update_slice(full_like(x, 0), cotangent, starts, steps)]
+        return [update_slice(instantiate(None, x), cotangent, starts, steps)]
 
     def batch(self, size: Dim, batched: Any, x: Value, starts: Shape, steps: Axes, shape: Shape) -> Value:
         return slice_(x, (0, *starts), (size, *shape), (1, *steps))
@@ -168,7 +167,7 @@ class UpdateSlice(Primitive):
     def transpose(
         self, cotangent: Value, linear: Sequence[bool], base: Value, update: Value, starts: Shape, steps: Axes
     ) -> list[Tangent]:
-        outside = update_slice(cotangent, full_like(update, 0), starts, steps) if linear[0] else None
+        outside = update_slice(cotangent, instantiate(None, update), starts, steps) if linear[0] else None
         return [outside, slice_(cotangent, starts, update.shape, steps)]
 
     def batch(self, size: Dim, batched: Sequence[bool], *inputs: Value, starts: Shape, steps: Axes) -> Value:
@@ -297,5 +296,5 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
 def pad(x: Value, widths: Sequence[tuple[Dim, Dim]], fill: Value | complex = 0) -> Value:
     """`x` with `(before, after)` copies of the scalar `fill` along each axis."""
     shape = tuple(before + size + after for size, (before, after) in zip(x.shape, widths, strict=True))
-    border = broadcast_to(fill, shape) if isinstance(fill, Value) else full(shape, fill, x.dtype)
+    border = broadcast_to(fill, shape) if isinstance(fill, Value) else repeated(shape, fill, x.dtype)
     return update_slice(border, x, [before for before, _ in widths])

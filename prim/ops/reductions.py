@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from functools import reduce as fold_left
 from typing import Any
 
@@ -11,9 +12,9 @@ import numpy as np
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import DTypeError, ShapeError
-from cinn.prim.core.ir import ELEMENTWISE, ArrayType, Dim, Primitive, Tangent, Value
+from cinn.prim.core.ir import ArrayType, Dim, Primitive, Tangent, Value
 from cinn.prim.ops.constants import full
-from cinn.prim.ops.elementwise import add, cast, eq, select
+from cinn.prim.ops.elementwise import ELEMENTWISE, add, cast, eq, select
 from cinn.prim.ops.layout import (
     BROADCAST,
     TRANSPOSE,
@@ -210,3 +211,6 @@ def matmul(a: Value, b: Value) -> Value:
 
 def matrix_transpose(x: Value) -> Value:
     return move_axis(x, -1, -2)
+
+
+BROADCAST.adjoint = partial(reduce, "add")

@@ -7,9 +7,9 @@ from cinn.prim.composites import arithmetic
 from cinn.prim.composites.composite import CALL
 from cinn.prim.core.ir import Node, Value
 from cinn.prim.ops import elementwise as e
-from cinn.prim.ops.constants import CONSTANT, FULL, IOTA
 from cinn.prim.ops.indexing import GATHER
 from cinn.prim.ops.layout import BROADCAST, RESHAPE, SLICE, TRANSPOSE
+from cinn.prim.ops.literals import CONSTANT, FULL, IOTA
 from cinn.prim.ops.reductions import ARG_REDUCE
 from cinn.prim.routines.ordering import ARGSORT, TOP_K
 from cinn.prim.symbolic.sizes import is_empty

@@ -166,7 +166,7 @@ class Size:
 
     def __hash__(self) -> int:
         # A key that a table of ours lacks only costs an optimisation, but the user's code would act on it.
-        return hash(self.reveal()) if self._is_asked_by_user() else hash((self.text, id(self.sizes)))
+        return hash(self.specialise()) if self._is_asked_by_user() else hash((self.text, id(self.sizes)))
 
     def __neg__(self) -> Any:
         return self * -1
@@ -196,19 +196,21 @@ class Size:
         return self if self.terms else applied("int", self)
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self.reveal(), digits) if digits is not None else self if self.terms else applied("round", self)
+        return (
+            round(self.specialise(), digits) if digits is not None else self if self.terms else applied("round", self)
+        )
 
     def __index__(self) -> int:
-        return operator.index(self.reveal())
+        return operator.index(self.specialise())
 
     def __int__(self) -> int:
-        return int(self.__trunc__().reveal())
+        return int(self.__trunc__().specialise())
 
     def __float__(self) -> float:
-        return float(self.reveal())
+        return float(self.specialise())
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.array(self.reveal(), dtype)
+        return np.array(self.specialise(), dtype)
 
     def bit_length(self) -> int:
         length: int = self.value.bit_length()
@@ -218,7 +220,7 @@ class Size:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in Size.__slots__ or not hasattr(self.value, name):
             raise AttributeError(f"'{type(self.value).__name__}' object has no attribute {name!r}")
-        return getattr(self.reveal(), name)
+        return getattr(self.specialise(), name)
 
     def __copy__(self) -> Size:
         return self
@@ -230,12 +232,12 @@ class Size:
         return self.text if self.sizes.typical is None else f"«{self.text}»"
 
     def __str__(self) -> str:
-        return str(self.reveal()) if self._is_asked_by_user() else repr(self)
+        return str(self.specialise()) if self._is_asked_by_user() else repr(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self.reveal(), spec) if self._is_asked_by_user() else repr(self)
+        return format(self.specialise(), spec) if self._is_asked_by_user() else repr(self)
 
-    def reveal(self) -> Any:
+    def specialise(self) -> Any:
         """The value, which becomes a condition."""
         self.sizes.require_equation(_condition("==", self, self.value), may_pin=True)
         for name in self.sizes.pinned.intersection(_compiled(self.text).co_names):
@@ -258,7 +260,7 @@ def _on_value(name: str) -> Callable[..., Any]:
                 return self * 2**other if name == "lshift" else self // 2**other
             if name.endswith("and") and not other & (other + 1):
                 return self % (other + 1)
-        return function(other, self.reveal()) if name.startswith("r_") else function(self.reveal(), other)
+        return function(other, self.specialise()) if name.startswith("r_") else function(self.specialise(), other)
 
     return method
 
@@ -330,13 +332,13 @@ def _polynomial(sizes: Sizes, terms: Terms, value: int | None = None) -> Any:
         return terms.get((), 0)
     text = written(terms)
     result = Size(sizes, text, evaluate(text, sizes.values) if value is None else value, terms)
-    return result if len(text) < _LONGEST_FORMULA else result.reveal()
+    return result if len(text) < _LONGEST_FORMULA else result.specialise()
 
 
 def _opaque(sizes: Sizes, text: str, value: Any, unsigned: bool = False) -> Any:
     if type(value) not in (int, float) or len(text) > _LONGEST_FORMULA or value != value:
         for name in sizes.values.keys() & _compiled(text).co_names:
-            sizes.add(name, sizes.values[name]).reveal()
+            sizes.add(name, sizes.values[name]).specialise()
         return value
     if unsigned:
         sizes.unsigned.add(text)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 
 from cinn.prim.core.ir import Value
-from cinn.prim.ops.constants import full, uniform_value
+from cinn.prim.ops.constants import full
 from cinn.prim.ops.indexing import SCATTER
 from cinn.prim.ops.layout import UPDATE_SLICE, concatenate, pad, with_size
+from cinn.prim.ops.literals import uniform_value
 from cinn.prim.symbolic.sizes import structural
 
 

@@ -11,7 +11,7 @@ import cinn
 import cinn.numpy as cnp
 from cinn import lax, nn
 from cinn.prim.base.errors import ShapeError
-from cinn.tracer.calls import evaluate_call
+from cinn.tracer.eager import evaluate_call
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::RuntimeWarning")
 

@@ -17,10 +17,11 @@ from cinn.prim.base.errors import DTypeError
 from cinn.prim.ops.elementwise import complex_
 from cinn.prim.symbolic.sizes import Size, applied, at_least_zero, is_symbolic, least
 from cinn.tracer.capture.callees import facts
+from cinn.tracer.capture.current import active_reader
 from cinn.tracer.capture.draws import Generator
-from cinn.tracer.capture.logs import Log
-from cinn.tracer.capture.objects import UserClass, state_of
+from cinn.tracer.capture.objects import UserClass, class_of, state_of
 from cinn.tracer.core.frames import current_frame, is_known
+from cinn.tracer.core.interfaces import StandIn
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.core.operands import as_operand, as_value, wrap
 from cinn.tracer.core.promotion import result_type
@@ -33,7 +34,7 @@ from cinn.tracer.dispatch.methods import in_python, is_number, weakened
 
 def _array_class() -> type:
     frame = current_frame.get()
-    return sys.modules["cupy"].ndarray if frame and frame.trace.reader.on_device else np.ndarray
+    return sys.modules["cupy"].ndarray if frame and active_reader().on_device else np.ndarray
 
 
 def apparent_type(x: Any) -> type:
@@ -43,9 +44,7 @@ def apparent_type(x: Any) -> type:
         return _array_class()
     if type(x) is Ufunc:
         return np.ufunc
-    if type(x) in (Log, Generator):
-        return x.__class__
-    return x.__class__ if type(x) is Size or hasattr(type(x), "stands_for_node") or isinstance(x, tuple) else type(x)
+    return class_of(x) if issubclass(type(x), Size | Generator | StandIn | tuple) else type(x)
 
 
 def _isinstance(x: Any, classes: Any) -> bool:
@@ -55,8 +54,8 @@ def _isinstance(x: Any, classes: Any) -> bool:
 
 
 def _asked_of(x: Any) -> None:
-    if type(x) is FunctionType and (frame := current_frame.get()):
-        frame.trace.reader.functions.follow_attributes(x)
+    if type(x) is FunctionType and current_frame.get():
+        active_reader().functions.follow_attributes(x)
 
 
 def _hasattr(x: Any, name: str) -> bool:
@@ -74,22 +73,22 @@ def _type(*args: Any) -> Any:
     if len(args) != 1:
         return NotImplemented
     cls = apparent_type(args[0])
-    if hasattr(type(args[0]), "stands_for_node") and (frame := current_frame.get()):
+    if issubclass(type(args[0]), StandIn) and current_frame.get():
         caller = sys._getframe(2)
         if caller.f_lasti in facts(caller.f_code).chained:  # as in `type(self)(x)`
-            return frame.trace.reader.callee(cls)
-        frame.trace.reader.watcher.whole_class(cls)
+            return active_reader().callee(cls)
+        active_reader().watcher.whole_class(cls)
     return cls
 
 
 def _map(function: Any = None, *items: Any) -> Any:
     frame = current_frame.get()
-    return map(frame.trace.reader.callee(function), *items) if frame and isinstance(function, type) else NotImplemented
+    return map(active_reader().callee(function), *items) if frame and isinstance(function, type) else NotImplemented
 
 
 def _id(x: Any) -> int:
     frame = current_frame.get()
-    return frame.trace.reader.identity(x) if frame else id(x)
+    return active_reader().identity(x) if frame else id(x)
 
 
 def _issubclass(cls: Any, classes: Any) -> bool:

@@ -14,10 +14,11 @@ from cinn.prim.control.callback import CALLBACK, PURE_CALLBACK
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.ops.constants import full
 from cinn.tracer.capture import builtins, libraries, objects
+from cinn.tracer.capture.current import active_reader
 from cinn.tracer.capture.functions import Globals, UserModule
 from cinn.tracer.capture.reader import Reader
 from cinn.tracer.core import pytrees
-from cinn.tracer.core.frames import active_frame, current_frame
+from cinn.tracer.core.frames import current_frame
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, has_tracer, static, wrap
 from cinn.tracer.core.scalars import PythonScalar
@@ -46,7 +47,7 @@ def _bind(
 ) -> tuple[_Bound, list[Value]]:
     leaves, tree = pytrees.flatten((tuple(args), kwargs))
     traced = list(map(is_operand, leaves))
-    real = _Originals(active_frame().trace.reader).of
+    real = _Originals(active_reader()).of
     bound = _Bound(real(function), tree, traced, list(map(real, pick(leaves, negated(traced)))))
     # A library call needs an operand, by whose dtype its routine is found.
     return bound, [as_value(leaf) for leaf in pick(leaves, traced)] or [full((), True, dtypes.bool_)]
@@ -117,7 +118,9 @@ class _Originals:
         if issubclass(kind, objects.Proxy):
             found = objects.state_of(thing).identity()
             if isinstance(found, objects.State):
-                return objects.instance_of(thing.__class__, {name: self.of(x) for name, x in vars(thing).items()})
+                return objects.instance_of(
+                    objects.class_of(thing), {name: self.of(x) for name, x in vars(thing).items()}
+                )
             return found
         if kind is types.FunctionType and isinstance(thing.__globals__, Globals):
             return self._function(thing)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 _CALLS = ("PRECALL", "CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_CALLED_SUBSCRIPT = "BINARY_SUBSCR", "PUSH_NULL"
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 _NULL_COMES_FIRST = sys.version_info < (3, 13)
 
 
@@ -25,7 +25,7 @@ def _uses(code: CodeType) -> tuple[frozenset[int], frozenset[str]]:
     offsets, bare = set(), set()
     following = {a.offset: b.opname for a, b in itertools.pairwise(steps)}
     # From Python 3.13, the mark of the call in `Stack[int]()` comes only after the subscript.
-    subscripted = {_start(a) for a, b in itertools.pairwise(steps) if (a.opname, b.opname) == _CALLED_SUBSCRIPT}
+    subscripted = {_start(a) for a, b in itertools.pairwise(steps) if _is_subscript(a) and b.opname == "PUSH_NULL"}
     subscripted -= {False, None}  # code with no positions
     calling = False  # whether the chain `a.b.c` that is being loaded began with the mark of a call
     for before, step, after in zip(steps, steps[1:], steps[2:]):
@@ -44,6 +44,10 @@ def _uses(code: CodeType) -> tuple[frozenset[int], frozenset[str]]:
         if isinstance(inner, CodeType):
             bare |= _uses(inner)[1]
     return frozenset(offsets), frozenset(bare)
+
+
+def _is_subscript(step: dis.Instruction) -> bool:
+    return step.opname == "BINARY_SUBSCR" or (step.opname == "BINARY_OP" and step.argrepr == "[]")  # from Python 3.14
 
 
 def is_callee(frame: FrameType) -> bool:
@@ -102,7 +106,7 @@ def facts(code: CodeType) -> _Facts:
                 calls = []
             inner[_start(step)] = [*calls, step] if step.opname in _CALLS else calls
     within = [facts(inner_code) for inner_code in code.co_consts if isinstance(inner_code, CodeType)]
-    compares = any(b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in itertools.pairwise(steps))
+    compares = any(b.opname == "IS_OP" and a.opname not in _CONSTANT_LOADS for a, b in itertools.pairwise(steps))
     to_bools = any(b.opname == "IS_OP" and type(a.argval) is bool for a, b in itertools.pairwise(steps))
     assigned = {step.argval for step in steps if step.opname == "STORE_DEREF"}.union(*(x.assigned for x in within))
     return _Facts(

@@ -30,7 +30,7 @@ def is_generator(thing: Any) -> bool:
 
 def _check_may_draw() -> None:
     frame, what = current_frame.get(), "Random numbers from `np.random` or `random`"
-    if frame and not frame.trace.once:
+    if frame and not frame.trace.eager:
         refuse(f"{what} would be drawn once, while tracing, and repeat on every call.", _WAY_OUT)
     if frame and not runs_once(frame):
         refuse(f"{what} would be drawn once for all of `{frame.kind}`.", _WAY_OUT)

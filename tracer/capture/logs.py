@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, MutableSequence
 from typing import Any, NoReturn
 
+from cinn.tracer.core.interfaces import StandIn
+
 _READS = ["len", "iter", "reversed", "getitem", "setitem", "delitem", "contains", "add", "radd", "mul", "rmul", "imul"]
 _READS += ["eq", "ne", "lt", "le", "gt", "ge", "copy", "deepcopy", "array", "repr", "getattr"]
 
@@ -13,7 +15,7 @@ class LogIsRead(Exception):
     pass
 
 
-class Log:
+class Log(StandIn):
     """Stands for such a list. Any other use ends this attempt at the trace."""
 
     def __init__(self, real: list[Any], source: str) -> None:
@@ -39,7 +41,8 @@ class Log:
         self.is_read = True  # The exception may be caught.
         raise LogIsRead
 
-    stands_for_node, snapshot = True, _read  # To walk it as a tree is to read it too.
+    stands_for_node = True
+    snapshot = _read  # To walk it as a tree is to read it too.
 
 
 for _name in _READS:

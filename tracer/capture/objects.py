@@ -16,9 +16,10 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from cinn.tracer.capture.callees import facts, is_callee
+from cinn.tracer.capture.current import active_reader
 from cinn.tracer.capture.ownership import Role, is_users, is_users_function
 from cinn.tracer.core.frames import Frame, check_can_change, current_frame
-from cinn.tracer.core.locations import is_ours
+from cinn.tracer.core.interfaces import StandIn
 from cinn.tracer.core.operands import static
 from cinn.tracer.core.pytrees import CUSTOM_NODES
 from cinn.tracer.core.tracer import Tracer
@@ -122,7 +123,7 @@ class Private(State):
     """A copy of another proxy, whose attributes are copied as they are read."""
 
     def __init__(self, reader: Reader, parent: Proxy) -> None:
-        super().__init__(reader, parent.__class__)
+        super().__init__(reader, class_of(parent))
         self.parent = parent
 
     def names(self) -> list[str]:
@@ -136,11 +137,10 @@ class Private(State):
 _own = object.__getattribute__
 
 
-class Proxy:
+class Proxy(StandIn):
     """Its own `__dict__` holds the attributes that have been read or assigned."""
 
     __slots__ = ("__dict__", "__weakref__", "_cinn_state")
-    stands_for_node = False
 
     def __getattribute__(self, name: str) -> Any:
         state, held = state_of(self), _own(self, "__dict__")
@@ -148,7 +148,7 @@ class Proxy:
             caller = sys._getframe(1)
             if is_callee(caller):
                 return state.reader.callee(state.cls)
-            if not is_ours(caller.f_code.co_filename) and "__class__" in caller.f_code.co_names:
+            if "__class__" in caller.f_code.co_names:
                 state.reader.watcher.whole_class(state.cls)
             return state.cls
         if name == "__dict__":
@@ -204,19 +204,25 @@ class Proxy:
         return f"<{state_of(self).cls.__qualname__} object in a trace>"
 
     def __copy__(self) -> Any:
-        return local_proxy(state_of(self).reader, self.__class__, vars(self))
+        return local_proxy(state_of(self).reader, state_of(self).cls, vars(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = memo[id(self)] = local_proxy(state_of(self).reader, self.__class__, {})
+        twin = memo[id(self)] = local_proxy(state_of(self).reader, state_of(self).cls, {})
         _own(twin, "__dict__").update({name: copy.deepcopy(item, memo) for name, item in vars(self).items()})
         return twin
 
     def snapshot(self) -> Any:
         """A real instance with the attributes that this one has now."""
-        return instance_of(self.__class__, vars(self))
+        return instance_of(state_of(self).cls, vars(self))
 
 
 _OWN_METHODS = {"__copy__", "__deepcopy__", "__eq__", "__hash__", "__repr__", "__setattr__", "__delattr__"}
+
+
+def class_of(thing: Any) -> type:
+    """The class that `thing` appears to have. Asking a proxy for its `__class__` would guard the whole class."""
+    cls: type = state_of(thing).cls if issubclass(type(thing), Proxy) else thing.__class__
+    return cls
 
 
 def state_of(proxy: Any) -> State:
@@ -440,9 +446,9 @@ class _FollowedMember:
         self.cls, self.owner, self.name = cls, owner, name
 
     def __get__(self, instance: Any, _: Any = None) -> Any:
-        if (frame := current_frame.get()) is None:
+        if current_frame.get() is None:
             return vars(self.owner)[self.name].__get__(instance, self.cls)
-        return bound(frame.trace.reader, self.owner, self.name, instance, self.cls)
+        return bound(active_reader(), self.owner, self.name, instance, self.cls)
 
 
 @functools.lru_cache(256)

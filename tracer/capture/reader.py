@@ -21,7 +21,7 @@ from cinn.tracer.capture.functions import FunctionCopier, Globals, UserModule
 from cinn.tracer.capture.logs import Log
 from cinn.tracer.capture.objects import Proxy, UserClass
 from cinn.tracer.capture.ownership import Role, is_users, is_users_function
-from cinn.tracer.capture.plans import Plan
+from cinn.tracer.capture.strategy import Strategy
 from cinn.tracer.capture.watcher import Watcher, refuse_assignment
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.frames import Trace, current_frame, refuse
@@ -61,8 +61,8 @@ def contents(container: Any) -> list[Any]:
 
 
 class Reader:
-    def __init__(self, trace: Trace, plan: Plan) -> None:
-        self.trace, self.script, self.plan, self.shared = trace, trace.script, plan, plan.shared
+    def __init__(self, trace: Trace, strategy: Strategy) -> None:
+        self.trace, self.script, self.strategy, self.shared = trace, trace.script, strategy, strategy.shared
         self.met_tuple_methods = self.has_traced_bools = False
         self.functions = FunctionCopier(self)
         self.arrays: list[ArrayRead] = []
@@ -127,10 +127,14 @@ class Reader:
     def is_from_outside(self, thing: Any) -> bool:
         return any(real is thing for real in self._reals.values())
 
+    def needs_real_bool(self) -> bool:
+        self.has_traced_bools = True
+        return self.strategy.real_bools
+
     def tuple_class(self, cls: type) -> type:
         followed = objects.followed_tuple(cls)
         self.met_tuple_methods |= followed is not cls
-        return followed if self.plan.follows_tuples else cls
+        return followed if self.strategy.follows_tuples else cls
 
     def _read(self, thing: Any, source: str, about: str, role: Role) -> Any:
         kind, script = type(thing), self.script
@@ -235,7 +239,7 @@ class Reader:
             return libraries.stand_in(thing.dist)(*args, **kwargs)
         if (replacement := libraries.stand_in(thing)) is not thing:
             return replacement
-        if hasattr(type(thing), "__next__") and not self.trace.once:
+        if hasattr(type(thing), "__next__") and not self.trace.eager:
             problem = f"{about[0].upper()}{about[1:]} is an iterator, which a compiled call would not advance."
             refuse(problem, "Take the items outside, and pass them in.")
         self.watcher.library_object(thing, source, about)
@@ -256,23 +260,27 @@ class Reader:
         if not array.ndim or array is not thing:
             script.require(f"type({source}) is {script.pin(type(thing))}", f"the type of {about}")
 
-        if self.plan.spans and type(array) is np.ndarray and (span := self.plan.spans.get(overlaps.placement(array))):
+        if (
+            self.strategy.spans
+            and type(array) is np.ndarray
+            and (span := self.strategy.spans.get(overlaps.placement(array)))
+        ):
             return self._member(array, name, about, span)
 
-        def reveal() -> np.ndarray:
-            snapshot = np.array(host_array(array), dtype, copy=None if self.trace.once else True)
-            if not self.trace.once:
+        def specialise() -> np.ndarray:
+            snapshot = np.array(host_array(array), dtype, copy=None if self.trace.eager else True)
+            if not self.trace.eager:
                 script.require(
                     f"{script.pin(_same_content)}({name}, {script.pin(snapshot)})", f"the content of {about}"
                 )
             return snapshot
 
-        knowable = self.trace.once or role is not Role.ARGUMENT or scalar
+        knowable = self.trace.eager or role is not Role.ARGUMENT or scalar
         expression = f"{script.pin(np.asarray)}({name})" if scalar else name
         dynamic = self.trace.dynamic
         shape = dynamic.shape(array.shape, name, about) if dynamic and dynamic.axes else array.shape
         value = self.trace.add_input(
-            ArrayType(shape, dtype), about, expression, reveal if knowable else None, array if scalar else None
+            ArrayType(shape, dtype), about, expression, specialise if knowable else None, array if scalar else None
         )
         tracer = Tracer(value, scalar, self.trace.root)
         if not array.flags.c_contiguous:
@@ -298,7 +306,7 @@ class Reader:
             whole = overlaps.stretch(array, offset, span.length)
             name = script.let(f"{pin(overlaps.stretch)}({source}, {offset}, {span.length})")
             type_ = ArrayType(whole.shape, as_dtype(whole.dtype))
-            value = self.trace.add_input(type_, about, name, (lambda: whole) if self.trace.once else None)
+            value = self.trace.add_input(type_, about, name, (lambda: whole) if self.trace.eager else None)
             self._spans[span] = ArrayRead(whole, name, about, Tracer(value, False, self.trace.root), value, [])
             self.arrays.append(self._spans[span])
         read = self._spans[span]
@@ -318,7 +326,7 @@ class Reader:
     def _container(self, thing: Any, source: str, about: str, role: Role) -> Any:
         script, kind = self.script, type(thing)
         script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
-        if kind is list and about in self.plan.logs:
+        if kind is list and about in self.strategy.logs:
             self.logs.append(Log(thing, source))
             return self.logs[-1]
         if kind not in (tuple, list, dict):

@@ -107,7 +107,9 @@ class Epilogue:
                 expression = f"r{len(self.lines) - 1}"
             self._built[id(thing)] = thing, expression
         if not self._built[id(thing)][1]:
-            raise UnsupportedError(f"The traced function gives a {thing.__class__.__name__} that contains itself.")
+            raise UnsupportedError(
+                f"The traced function gives a {objects.class_of(thing).__name__} that contains itself."
+            )
         return self._built[id(thing)][1]
 
     def _items(self, container: Any, fresh: bool) -> str:
@@ -133,7 +135,7 @@ class Epilogue:
         if kind is tuple:
             return f"({''.join(f'{self._expression(item, fresh)}, ' for item in thing)})"
         if isinstance(thing, tuple):
-            return f"tuple.__new__({self.pin(thing.__class__)}, {self._items(thing, fresh)})"
+            return f"tuple.__new__({self.pin(objects.class_of(thing))}, {self._items(thing, fresh)})"
         if kind in (slice, functools.partial):
             return self._rebuilt(thing, fresh)
         if kind is Frozen:
@@ -149,7 +151,8 @@ class Epilogue:
             empty.clear()
             return f"{self.pin(_refill)}({self.pin(copy.copy)}({self.pin(empty)}), {self._items(thing, fresh)})"
         if issubclass(kind, objects.Proxy):
-            return f"{self.pin(objects.instance_of)}({self.pin(thing.__class__)}, {self._items(vars(thing), fresh)})"
+            cls = self.pin(objects.class_of(thing))
+            return f"{self.pin(objects.instance_of)}({cls}, {self._items(vars(thing), fresh)})"
         if kind in pytrees.CUSTOM_NODES:
             flatten, unflatten = pytrees.CUSTOM_NODES[kind]
             children, aux = flatten(thing)[:2]

@@ -94,7 +94,7 @@ class _Entries(Mapping[str, Any]):
 
 def _read_clock(clock: Callable[[], Any]) -> Any:
     frame = current_frame.get()
-    if frame is None or frame.trace.once:
+    if frame is None or frame.trace.eager:
         return clock()
     script = frame.trace.script
     reading = PythonScalar(frame.trace, script.let(f"{script.pin(clock)}()"), clock(), "the clock")
@@ -137,7 +137,7 @@ def file_reader(function: Callable[..., Any]) -> Callable[..., Any]:
         frame, kwargs = current_frame.get(), {name: static(x) for name, x in kwargs.items()}
         path = args[0] if args else kwargs.get("file", kwargs.get("fname"))
         mode = (args[1] if args[1:] else kwargs.get("mode", "r")) if function is io.open else "r"
-        if frame and not frame.trace.once and isinstance(path, str | os.PathLike) and "r" in mode:
+        if frame and not frame.trace.eager and isinstance(path, str | os.PathLike) and "r" in mode:
             script = frame.trace.script
             condition = f"{script.pin(_content)}({script.pin(path)}) == {script.pin(_content(path))}"
             script.require(condition, f"the file {os.fspath(path)!r}")

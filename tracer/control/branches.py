@@ -14,7 +14,7 @@ from cinn.prim.core.ir import Value
 from cinn.prim.ops.elementwise import cast, maximum, minimum
 from cinn.tracer.control.agreement import Side, agreed, as_leaves, converted, leaf_names, refilled, same_structure
 from cinn.tracer.core import pytrees
-from cinn.tracer.core.frames import active_frame
+from cinn.tracer.core.following import followed
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value
 from cinn.tracer.core.subtrace import Traced, trace_function
@@ -71,7 +71,7 @@ def switch(index: Any, functions: Sequence[Function], operands: Sequence[Any]) -
 
 @located
 def checkpoint(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    call = partial(active_frame().trace.reader.callable(function), *args, **kwargs)
+    call = partial(followed(function), *args, **kwargs)
     traced = trace_function(lambda: call(), pytrees.flatten(())[1], [], "checkpoint", True, only_arrays=False)
     outputs = CHECKPOINT.bind(*traced.captured, body=traced.graph, apart=False)
     count = len(outputs) - len(traced.written)

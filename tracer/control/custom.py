@@ -20,7 +20,8 @@ from cinn.prim.ops.constants import full_like
 from cinn.prim.ops.elementwise import cast, stop_gradient
 from cinn.tracer.control.agreement import refilled, same_structure
 from cinn.tracer.core import pytrees
-from cinn.tracer.core.frames import active_frame, carries_derivative, current_frame
+from cinn.tracer.core.following import followed
+from cinn.tracer.core.frames import carries_derivative, current_frame
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, wrap
 from cinn.tracer.core.subtrace import Parameter, Traced, is_data, is_weak, trace_function
@@ -73,7 +74,7 @@ class _Call:
         self.data = list(map(is_data, self.leaves))
         self.parameters = [Parameter.standing_for(leaf) for leaf in pick(self.leaves, self.data)]
         self.primals: list[Any] = [parameter.equals for parameter in self.parameters]
-        inner = active_frame().trace.reader.callable(function)
+        inner = followed(function)
 
         def value(*primals: Any) -> Any:
             given = [x for x in pytrees.flatten(primals)[0] if type(x) is Tracer]
@@ -165,7 +166,7 @@ def custom_jvp(function: Function, jvp: Function | None, args: Sequence[Any], fi
     def rule(primals: Any, tangents: Any) -> list[Value]:
         if jvp is None:
             raise _missing(call.name, "defjvp")
-        given = active_frame().trace.reader.callable(jvp)(*call.fixed, primals, tangents)
+        given = followed(jvp)(*call.fixed, primals, tangents)
         result, tangent = _pair(given, f"The JVP rule of `{call.name}`", "the result and its tangent")
         values = call.values(result, "the JVP rule")
         slopes = pick(pytrees.flatten_up_to(call.body.tree, tangent, f"The tangent of `{call.name}`"), call.results)
@@ -181,7 +182,7 @@ def custom_vjp(
     call = _Call("custom_vjp", function, args, fixed)
 
     def pull(residuals: Any, cotangent: Any) -> Any:
-        found = active_frame().trace.reader.callable(backward)(*call.fixed, residuals, cotangent)
+        found = followed(backward)(*call.fixed, residuals, cotangent)
         subtrees = call.tree.children()
         if not isinstance(found, tuple | list) or len(found) != len(subtrees):
             problem = f"The backward function of `{call.name}` must return a tuple of {len(subtrees)} cotangents"
@@ -194,7 +195,7 @@ def custom_vjp(
     def rule(primals: Any, tangents: Any) -> list[Value]:
         if forward is None:
             raise _missing(call.name, "defvjp")
-        given = active_frame().trace.reader.callable(forward)(*call.arguments(primals))
+        given = followed(forward)(*call.arguments(primals))
         result, residuals = _pair(given, f"The forward function of `{call.name}`", "the result and the residuals")
         values = call.values(result, "the forward function")
         tree = pytrees.tuple_of(call.body.tree)

@@ -15,7 +15,7 @@ from cinn.prim.core.ir import Value
 from cinn.tracer.control import custom
 from cinn.tracer.control.agreement import same_structure
 from cinn.tracer.core import pytrees
-from cinn.tracer.core.frames import active_frame
+from cinn.tracer.core.following import followed
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, wrap
 from cinn.tracer.core.subtrace import Parameter, Traced, is_weak, trace_function
@@ -63,7 +63,7 @@ def _check_like(what: str, traced: Traced, model: Any, has_aux: bool = False) ->
 
 @located
 def custom_root(function: Function, guess: Any, solve: Function, tangent_solve: Function, has_aux: bool) -> Any:
-    function, solve, tangent_solve = map(active_frame().trace.reader.callable, (function, solve, tangent_solve))
+    function, solve, tangent_solve = map(followed, (function, solve, tangent_solve))
 
     def inverse_slope(x: Any, b: Any) -> Any:
         _, _, slope, residuals = jacobians.linearize(function, (x,), False)
@@ -91,7 +91,7 @@ def custom_root(function: Function, guess: Any, solve: Function, tangent_solve: 
 def custom_linear_solve(
     product: Function, b: Any, solve: Function, transpose_solve: Function | None, symmetric: bool, has_aux: bool
 ) -> Any:
-    follow = active_frame().trace.reader.callable
+    follow = followed
     product, b = follow(product), pytrees.tree_map(lambda leaf: wrap(as_value(leaf)), b)
 
     def transposed(y: Any) -> Any:

@@ -17,7 +17,8 @@ from cinn.tracer.control.agreement import Side, agreed, as_leaves, converted, le
 from cinn.tracer.control.custom import derivatives_ahead
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.axes import as_integer
-from cinn.tracer.core.frames import active_frame, is_known
+from cinn.tracer.core.following import followed
+from cinn.tracer.core.frames import is_known
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_operand, as_value, static, wrap
 from cinn.tracer.core.promotion import result_type
@@ -91,7 +92,7 @@ def _scanned(kind: str, xs: Any, length: Any) -> tuple[list[Value], pytrees.Tree
 @located
 def scan(function: Function, init: Any, xs: Any, length: Any, reverse: Any, kind: str = "scan") -> tuple[Any, Any]:
     values, tree, length = _scanned(kind, xs, length)
-    inner = active_frame().trace.reader.callable(function)
+    inner = followed(function)
 
     def paired(carry: Any, row: Any) -> tuple[Any, Any]:
         result = inner(carry, row)
@@ -108,7 +109,7 @@ def scan(function: Function, init: Any, xs: Any, length: Any, reverse: Any, kind
 @located
 def while_loop(test: Function, function: Function, init: Any, max_steps: Any, kind: str = "while_loop") -> Any:
     limit = None if max_steps is None else _count(max_steps, "`max_steps`")
-    inner = active_frame().trace.reader.callable(function)
+    inner = followed(function)
     body = _Body(kind, lambda carry, _: (inner(carry), None), init, pytrees.flatten(None)[1], [])
     tested = trace_function(test, pytrees.tuple_of(body.tree), body.parameters, kind)
     if not tested.tree.is_leaf() or tested.graph.output_types != [ArrayType((), dtypes.bool_)]:
@@ -135,7 +136,7 @@ def fori_loop(lower: Any, upper: Any, function: Function, init: Any) -> Any:
     if dtype not in dtypes.INTEGER:
         raise DTypeError(f"No integer dtype holds both limits of `fori_loop`: {limits[0].type} and {limits[1].type}.")
     first = lower if is_weak(lower) and is_weak(upper) else wrap(as_value(lower, dtype))
-    inner = active_frame().trace.reader.callable(function)
+    inner = followed(function)
 
     def step(state: tuple[Any, Any]) -> tuple[Any, Any]:
         return state[0] + 1, inner(*state)
@@ -150,7 +151,7 @@ def fori_loop(lower: Any, upper: Any, function: Function, init: Any) -> Any:
 
 @located
 def map_(function: Function, xs: Any, batch_size: Any) -> Any:
-    inner = active_frame().trace.reader.callable(function)
+    inner = followed(function)
     if batch_size is None:
         return scan(lambda _, row: (None, inner(row)), None, xs, None, False, "map")[1]
     values, tree, length = _scanned("map", xs, None)

@@ -18,13 +18,12 @@ from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.ops.elementwise import stop_gradient
 from cinn.prim.symbolic.sizes import is_symbolic
 from cinn.prim.transforms import autodiff
+from cinn.tracer.core.dynamic import DynamicSizes
 from cinn.tracer.core.locations import noted, user_location
 from cinn.tracer.core.outcomes import Outcomes
 from cinn.tracer.core.script import Script
 
 if TYPE_CHECKING:
-    from cinn.tracer.capture.reader import Reader
-    from cinn.tracer.core.dynamic import DynamicSizes
     from cinn.tracer.core.tracer import Storage
 
 current_frame: ContextVar[Frame | None] = ContextVar("frame", default=None)
@@ -39,19 +38,17 @@ class Input(NamedTuple):
     """An input of the outermost graph."""
 
     expression: str  # of the script
-    reveal: Callable[[], Any] | None  # guards its value and gives it; None if the trace may not depend on it
+    specialise: Callable[[], Any] | None  # guards its value and gives it; None if the trace may not depend on it
     number: Any = None  # its value in this call, if it is a lone number that the script has on the host
 
 
 class Trace:
-    """What all the frames of one outermost call share. A trace that is used `once` knows all its inputs."""
+    """What all the frames of one outermost call share. An `eager` trace serves one call, and knows its inputs."""
 
-    reader: Reader
-
-    def __init__(self, once: bool, check_bounds: bool = True) -> None:
-        self.once, self.check_bounds = once, check_bounds
-        self.script = Script()
-        self.dynamic: DynamicSizes | None = None
+    def __init__(self, eager: bool, check_bounds: bool = True, dynamic: DynamicSizes | None = None) -> None:
+        self.eager, self.check_bounds = eager, check_bounds
+        self.dynamic = dynamic
+        self.script = dynamic.script if dynamic else Script()
         self.inputs: dict[Value, Input] = {}
         self.names: dict[Value, str] = {}  # of inputs, for messages
         self.aliases: dict[Value, Value] = {}  # an inner frame's input, and the outer value that it always equals
@@ -74,7 +71,6 @@ class Trace:
         """Lets go of the caller's arrays at once; the trace itself has cycles, and waits for the collector."""
         self.inputs.clear()
         self.known.clear()
-        self.reader.release()
 
     @contextmanager
     def checking_bounds(self, wanted: bool) -> Iterator[None]:
@@ -86,10 +82,10 @@ class Trace:
             self.check_bounds = before
 
     def add_input(
-        self, type_: ArrayType, name: str, expression: str, reveal: Callable[[], Any] | None, number: Any = None
+        self, type_: ArrayType, name: str, expression: str, specialise: Callable[[], Any] | None, number: Any = None
     ) -> Value:
         value = Value(type_)
-        self.inputs[value], self.names[value] = Input(expression, reveal, number), name
+        self.inputs[value], self.names[value] = Input(expression, specialise, number), name
         return value
 
 
@@ -160,7 +156,7 @@ def _obstacle(value: Value, trace: Trace, guard: bool = True) -> Value | None:
 
     Answers are remembered and the newest values are visited first, so asking at each step of a loop stays linear.
     """
-    answers = trace.obstacles[guard or trace.once]
+    answers = trace.obstacles[guard or trace.eager]
     pending, seen = [(-value.serial, value)], {value}
     while pending:
         x = heapq.heappop(pending)[1]
@@ -168,8 +164,8 @@ def _obstacle(value: Value, trace: Trace, guard: bool = True) -> Value | None:
             continue
         found = answers.get(x)
         if found is None and x.node is None and x not in trace.aliases:
-            found = None if x in trace.inputs and trace.inputs[x].reveal and (guard or trace.once) else x
-        elif x.node and not trace.once and not is_local(x.node):  # No guard could watch what other ranks hold.
+            found = None if x in trace.inputs and trace.inputs[x].specialise and (guard or trace.eager) else x
+        elif x.node and not trace.eager and not is_local(x.node):  # No guard could watch what other ranks hold.
             found = x
         if trace.dynamic and not guard and is_symbolic(*x.shape):  # To know it would fix the size.
             found = x
@@ -213,8 +209,8 @@ def _evaluated(value: Value, trace: Trace) -> Any:
     for source in unknown_inputs(value, trace.known):
         if source in trace.aliases:
             trace.known[source] = _evaluated(trace.aliases[source], trace)
-        elif source not in trace.known and (reveal := trace.inputs[source].reveal):
-            trace.known[source] = reveal()
+        elif source not in trace.known and (specialise := trace.inputs[source].specialise):
+            trace.known[source] = specialise()
     return evaluate_value(value, trace.known)
 
 

@@ -16,6 +16,7 @@ from cinn.prim.ops import layout
 from cinn.prim.ops.constants import constant
 from cinn.prim.symbolic.sizes import Size
 from cinn.tracer.core.frames import Trace, active_frame, carries_derivative, concrete, escaped, refuse
+from cinn.tracer.core.interfaces import Deferred, StandIn
 from cinn.tracer.core.locations import noted, user_location
 from cinn.tracer.core.promotion import Operand, as_dtype, common_dtype, convert
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, PythonScalar, Weak, gathered
@@ -62,7 +63,7 @@ def host_array(x: Any) -> np.ndarray:
 def has_tracer(x: Any) -> bool:
     if isinstance(x, list | tuple):
         return any(type(item) not in DEFAULT_DTYPES and has_tracer(item) for item in x)
-    return type(x) is Tracer or type(x) is Size or hasattr(type(x), "as_tracer")
+    return type(x) is Tracer or type(x) is Size or issubclass(type(x), Deferred)
 
 
 def as_operand(x: Any) -> Operand:
@@ -88,8 +89,8 @@ class _SizeScalar(PythonScalar):
         super().__init__(trace, name, size.value, f"the size `{size.text}`")
         self.size = size
 
-    def reveal(self) -> Any:
-        return self.size.reveal()
+    def specialise(self) -> Any:
+        return self.size.specialise()
 
 
 def as_value(x: Any, dtype: DType | None = None) -> Value:
@@ -98,7 +99,7 @@ def as_value(x: Any, dtype: DType | None = None) -> Value:
         return convert(as_operand(x), dtype)
     if isinstance(x, Value):
         return convert(x, dtype)
-    if hasattr(type(x), "as_tracer"):
+    if issubclass(type(x), Deferred):
         return as_value(x.as_tracer(), dtype)
     if has_tracer(x):
         if all(type(item) is Tracer and isinstance(item.weak, PythonScalar) for item in x):
@@ -108,9 +109,9 @@ def as_value(x: Any, dtype: DType | None = None) -> Value:
             raise ShapeError("The items of a sequence must have one shape to make an array.")
         dtype = common_dtype(*{item.dtype for item in items})
         return layout.concatenate([layout.reshape(convert(item, dtype), (1, *item.shape)) for item in items], 0)
-    if hasattr(type(x), "stands_for_node") and hasattr(type(x), "__array__"):  # An array-like class of the user's.
+    if issubclass(type(x), StandIn) and hasattr(type(x), "__array__"):  # An array-like class of the user's.
         return as_value(x.__array__(), dtype)
-    sequence = all(hasattr(type(x), name) for name in ("stands_for_node", "__len__", "__getitem__"))
+    sequence = issubclass(type(x), StandIn) and hasattr(type(x), "__len__") and hasattr(type(x), "__getitem__")
     if isinstance(x, collections.deque) or sequence:
         return as_value([x[number] for number in range(len(x))], dtype)
     if x is None or isinstance(x, dict | set) or callable(x):
@@ -139,14 +140,14 @@ def static(x: Any, need: str = "This argument") -> Any:
         if isinstance(x.weak, PythonScalar):
             if not x.storage.frame.open:
                 raise escaped()
-            return x.weak.reveal()
+            return x.weak.specialise()
         array = known_array(x, need)
         return array.item() if x.weak else array if x.ndim else array[()]
     if type(x) in (tuple, list):
         return type(x)([static(item, need) for item in x])
     if type(x) is slice:
         return slice(*static((x.start, x.stop, x.step), need))
-    return static(x.as_tracer(), need) if hasattr(type(x), "as_tracer") else x
+    return static(x.as_tracer(), need) if issubclass(type(x), Deferred) else x
 
 
 def wrap(result: Any, scalars: bool = True, permuted: bool = False) -> Any:

@@ -11,7 +11,9 @@ import optree
 
 from cinn.prim.base.errors import ShapeError
 from cinn.prim.base.locks import Lock
+from cinn.tracer.core.following import follower
 from cinn.tracer.core.frames import current_frame
+from cinn.tracer.core.interfaces import StandIn
 
 TreeDef: TypeAlias = optree.PyTreeSpec
 NAMESPACE = "cinn"
@@ -70,13 +72,17 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
         tree = treedef.unflatten(opened)
 
 
+def _stands_for_node(cls: type) -> bool:
+    return issubclass(cls, StandIn) and cls.stands_for_node
+
+
 def _is_closed(cls: type) -> bool:
     """Whether instances are nodes that optree cannot yet see into."""
-    return getattr(cls, "stands_for_node", False) or hasattr(cls, "__dataclass_fields__")
+    return _stands_for_node(cls) or dataclasses.is_dataclass(cls)
 
 
 def _opened(node: Any) -> Any:
-    if getattr(type(node), "stands_for_node", False):
+    if _stands_for_node(type(node)):
         node = type(node).snapshot(node)
     if type(node) not in CUSTOM_NODES:
         _register_dataclass(type(node))
@@ -85,8 +91,7 @@ def _opened(node: Any) -> Any:
 
 def unflatten(treedef: TreeDef, leaves: Iterable[Any]) -> Any:
     tree = treedef.unflatten(leaves)
-    frame = current_frame.get()
-    return frame.trace.reader.adopt(tree) if frame and (_dataclasses or CUSTOM_NODES) else tree
+    return follower().adopt(tree) if current_frame.get() and (_dataclasses or CUSTOM_NODES) else tree
 
 
 def flatten_up_to(treedef: TreeDef, tree: Any, what: str = "The tree") -> list[Any]:

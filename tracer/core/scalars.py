@@ -69,11 +69,11 @@ class PythonScalar(Weak):
                 self.trace.script.let(f"{pin(np.asarray)}({self.name}, {pin(dtype)})")
             expression = f"{pin(np.asarray)}({self.name}, {pin(dtype)})"
             self._inputs[dtype] = self.trace.add_input(
-                ArrayType((), dtype), self.about, expression, lambda: np.asarray(self.reveal(), dtype), self.number
+                ArrayType((), dtype), self.about, expression, lambda: np.asarray(self.specialise(), dtype), self.number
             )
         return self._inputs[dtype]
 
-    def reveal(self) -> Any:
+    def specialise(self) -> Any:
         """The number. Another will be traced again."""
         script = self.trace.script
         if not self.is_duration:
@@ -98,7 +98,7 @@ def _guarding_failure(operands: Sequence[Any]) -> Iterator[None]:
     except Exception:
         for x in operands:
             if isinstance(x, PythonScalar):
-                x.reveal()
+                x.specialise()
         raise
 
 
@@ -108,7 +108,7 @@ def computed(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     with _guarding_failure(operands):
         result = function(*(x.number if isinstance(x, PythonScalar) else x for x in operands))
     if type(result) not in DEFAULT_DTYPES:
-        return function(*(x.reveal() if isinstance(x, PythonScalar) else x for x in operands))
+        return function(*(x.specialise() if isinstance(x, PythonScalar) else x for x in operands))
     script = first.trace.script
     arguments = ", ".join(x.name if isinstance(x, PythonScalar) else script.pin(x) for x in operands)
     scalar = PythonScalar(first.trace, script.let(f"{script.pin(function)}({arguments})"), result, first.about)
@@ -124,7 +124,7 @@ def gathered(scalars: Sequence[PythonScalar], dtype: DType | None) -> Value:
     dtype = np.result_type(*{x.dtype for x in scalars}) if dtype is None else dtype
     expression = f"{trace.script.pin(np.array)}([{', '.join(x.name for x in scalars)}], {trace.script.pin(dtype)})"
     type_ = ArrayType((len(scalars),), dtype)
-    return trace.add_input(type_, about, expression, lambda: np.array([x.reveal() for x in scalars], dtype))
+    return trace.add_input(type_, about, expression, lambda: np.array([x.specialise() for x in scalars], dtype))
 
 
 def equality(name: str, thing: Any, pin: Callable[[Any], str]) -> str:

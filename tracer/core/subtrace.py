@@ -9,6 +9,7 @@ from cinn.prim.base.errors import DTypeError
 from cinn.prim.core.graph import Graph
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.tracer.core import pytrees
+from cinn.tracer.core.following import followed
 from cinn.tracer.core.frames import Frame, active_frame
 from cinn.tracer.core.operands import as_value, has_tracer, is_array, wrap
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, Weak
@@ -80,7 +81,7 @@ def trace_function(
     Without `only_arrays`, the result may have leaves such as strings, which the graph leaves out.
     """
     trace = active_frame().trace
-    function = trace.reader.callable(function)
+    function = followed(function)
     inputs: list[Value] = []
 
     def argument(leaf: Any) -> Any:

@@ -43,7 +43,7 @@ class Storage:
         self.maybe_shared: tuple[weakref.ref[Storage], ...] = ()  # copies that in NumPy may have been views
         self.on_refusal: Callable[[], None] | None = None  # is called before a write fails as read-only
 
-    def share_doubt(self, other: Storage) -> None:
+    def may_alias(self, other: Storage) -> None:
         """Notes that this new storage may in NumPy be a view of `other`, so that neither may be written to."""
         self.maybe_shared = (*other.maybe_shared, weakref.ref(other))
         for storage in filter(None, (twin() for twin in self.maybe_shared)):
@@ -185,7 +185,7 @@ class Tracer:
             return True
         strides = self.element_strides()
         if strides is None:
-            copy.share_doubt(storage)
+            copy.may_alias(storage)
             return False
         if if_contiguous and not model(self.shape, strides).flags["F" if index_map.permutes else "C"]:
             return False

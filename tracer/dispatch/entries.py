@@ -17,7 +17,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full
 from cinn.prim.ops.elementwise import select
 from cinn.tracer.core.frames import current_frame, escaped
+from cinn.tracer.core.interfaces import Interceptor, StandIn
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_operand, as_value, as_values, has_tracer, static, wrap
 from cinn.tracer.core.promotion import Operand, as_dtype, can_cast, common_dtype, convert, kind_of, loop_dtypes
@@ -75,6 +76,9 @@ def original(name: str) -> Any:
 class Function:
     """An entry of the table, as the user calls it."""
 
+    # Runs `(entry, args, kwargs)` outside a trace where NumPy has no such function. `tracer.table` provides it.
+    evaluate: ClassVar[Callable[..., Any]]
+
     def __init__(
         self, name: str, implementation: Callable[..., Any], view: bool | str = False, new: bool = False
     ) -> None:
@@ -85,22 +89,17 @@ class Function:
     def __repr__(self) -> str:
         return f"<cinn function {self.name}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return lookup, (self.name,)
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_frame.get() is None:
             return self._outside(args, kwargs)
         return self._traced(args, kwargs)
 
     def _outside(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        from cinn.tracer.calls import evaluate_call  # It traces, and so needs this module.
-
         if has_tracer([*args, *kwargs.values()]):
             raise escaped()
         theirs = None if self.name.startswith(("scipy.", "random.")) else original(self.name)
         if theirs is None or (kwargs and not self._added_keywords.isdisjoint(kwargs)):
-            return evaluate_call(self, args, kwargs)
+            return Function.evaluate(self, args, kwargs)
         return theirs(*args, **kwargs)
 
     @functools.cached_property
@@ -118,9 +117,9 @@ class Function:
         for x in args:
             if type(x) is Tracer:
                 continue
-            if hasattr(type(x), "intercept") and (result := x.intercept(self, args, kwargs)) is not NotImplemented:
+            if issubclass(type(x), Interceptor) and (result := x.intercept(self, args, kwargs)) is not NotImplemented:
                 return result
-            if hasattr(type(x), "stands_for_node") and (result := self._offered(x, args, kwargs)) is not NotImplemented:
+            if issubclass(type(x), StandIn) and (result := self._offered(x, args, kwargs)) is not NotImplemented:
                 return result
         try:
             return self.apply(args, kwargs)

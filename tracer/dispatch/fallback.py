@@ -9,6 +9,7 @@ import numpy as np
 
 from cinn.prim.base.errors import ConcretizationError, UnsupportedError
 from cinn.tracer.core.frames import carries_derivative, concrete, current_frame, escaped, is_known
+from cinn.tracer.core.interfaces import Deferred
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, has_tracer, wrap
 from cinn.tracer.core.tracer import Tracer
@@ -54,7 +55,7 @@ def _adopted(result: Any, copies: Sequence[tuple[Tracer, Any, np.ndarray]]) -> A
         if result is copy:
             return x
         if np.may_share_memory(result, copy):
-            adopted.storage.share_doubt(x.storage)
+            adopted.storage.may_alias(x.storage)
     return adopted
 
 
@@ -71,7 +72,7 @@ def _substituted(x: Any, replace: Callable[[Tracer], Any]) -> Any:
         return {key: _substituted(item, replace) for key, item in x.items()}
     if type(x) is slice:
         return slice(*_substituted((x.start, x.stop, x.step), replace))
-    x = x.as_tracer() if hasattr(type(x), "as_tracer") else x
+    x = x.as_tracer() if issubclass(type(x), Deferred) else x
     return replace(x) if type(x) is Tracer else x
 
 

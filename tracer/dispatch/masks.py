@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,14 +12,16 @@ from cinn.prim.base.errors import IndexingError
 from cinn.prim.core.ir import Dim, Shape, Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.checks import require
-from cinn.prim.ops.constants import IOTA, constant, full, iota
+from cinn.prim.ops.constants import constant, full, iota
 from cinn.prim.ops.elementwise import maximum, minimum, select
 from cinn.prim.ops.indexing import gather
+from cinn.prim.ops.literals import IOTA
 from cinn.prim.ops.reductions import reduce
 from cinn.prim.symbolic.algebra import product
 from cinn.prim.symbolic.sizes import is_certainly
 from cinn.tracer.core.frames import active_frame, concrete, is_known
-from cinn.tracer.core.locations import is_passed_over, located, user_location
+from cinn.tracer.core.interfaces import Deferred, Interceptor
+from cinn.tracer.core.locations import located, user_location
 from cinn.tracer.core.operands import as_operand, as_value, wrap
 from cinn.tracer.core.promotion import convert
 from cinn.tracer.core.scalars import Weak
@@ -64,7 +65,7 @@ def _same(a: Value, b: Value) -> bool:
     return True
 
 
-class Selection:
+class Selection(Deferred, Interceptor):
     """The elements of `full` where `mask`, which covers the axes from `axis` on, is true."""
 
     __array_priority__ = 2000
@@ -85,8 +86,8 @@ class Selection:
 
     @property
     def shape(self) -> Any:
-        """The unknown length is a traced number for the user's code. Ours needs a real one."""
-        if self.opaque and not is_passed_over(sys._getframe(1).f_code.co_filename):
+        """A length that is unknown while tracing is a traced number."""
+        if self.opaque:
             return self._shape_with(self.count())
         return self.as_tracer().shape
 

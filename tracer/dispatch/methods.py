@@ -17,8 +17,10 @@ from cinn.prim.base import dtypes
 from cinn.prim.base.errors import CinnError, DTypeError, ShapeError, UnsupportedError
 from cinn.prim.ops.checks import require
 from cinn.prim.symbolic.sizes import Size
+from cinn.tracer.core.following import follower
 from cinn.tracer.core.frames import active_frame, concrete, current_frame, decided, is_known, refuse
 from cinn.tracer.core.handlers import is_handled
+from cinn.tracer.core.interfaces import StandIn
 from cinn.tracer.core.locations import is_ours, located, user_location
 from cinn.tracer.core.operands import as_operand, as_value, is_array, known_array, static
 from cinn.tracer.core.promotion import can_cast, convert, kind_of
@@ -60,10 +62,8 @@ def in_python(function: Callable[..., Any], *operands: Any) -> Any:
     if not any(isinstance(x, PythonScalar) for x in given):
         return function(*given)
     result = computed(function, given)
-    if isinstance(result, PythonScalar) and result.python_type is bool:
-        result.trace.reader.has_traced_bools = True
-        if result.trace.reader.plan.real_bools:
-            return result.reveal()
+    if isinstance(result, PythonScalar) and result.python_type is bool and follower().needs_real_bool():
+        return result.specialise()
     return Tracer.of_weak(result) if isinstance(result, PythonScalar) else result
 
 
@@ -162,7 +162,7 @@ def _is_arithmetic(x: Any) -> bool:
 def _is_array_like(x: Any) -> bool:
     """Whether NumPy's operators would take this instance of the user's class, and not leave it to its own."""
     kind = type(x)
-    if not hasattr(kind, "stands_for_node"):
+    if not issubclass(kind, StandIn):
         return False
     if hasattr(kind, "__array_ufunc__"):
         return kind.__array_ufunc__ is not None
@@ -219,7 +219,7 @@ def _size_ufunc(size: Size, ufunc: np.ufunc, method: str, *args: Any, **kwargs: 
     """A size that meets NumPy's numbers is traced in the user's code. Ours expects NumPy's own results."""
     if size.sizes.is_foreign and not size.sizes.closed and not is_ours(sys._getframe(1).f_code.co_filename):
         return _array_ufunc(size, ufunc, method, *args, **kwargs)
-    return getattr(ufunc, method)(*[x.reveal() if type(x) is Size else x for x in args], **kwargs)
+    return getattr(ufunc, method)(*[x.specialise() if type(x) is Size else x for x in args], **kwargs)
 
 
 def _array_function(_: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -241,7 +241,7 @@ def _array(x: Tracer, dtype: Any = None, copy: bool | None = None) -> np.ndarray
 
 
 def _getattr(x: Any, name: str) -> Any:
-    if name.startswith("_") or name in ("as_tracer", "intercept"):
+    if name.startswith("_"):
         raise AttributeError(name)
     if type(x) is Tracer and x.weak and name == "conjugate":
         return lambda: x if x.weak.python_type is not complex else _python_or_graph(complex.conjugate, "conj", x)

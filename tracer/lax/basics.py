@@ -24,12 +24,14 @@ from cinn.prim.routines.convolution import spaced
 from cinn.prim.routines.cumulative import flipped
 from cinn.prim.routines.special import special
 from cinn.prim.symbolic.algebra import product
+from cinn.tracer.core import pytrees
 from cinn.tracer.core.axes import as_axes, as_axis, as_integer, as_shape
+from cinn.tracer.core.operands import as_value, wrap
 from cinn.tracer.core.promotion import Operand, as_dtype, convert, inexact, promote
 from cinn.tracer.dispatch.entries import TABLE, Raw, function
 from cinn.tracer.dispatch.subscripts import basic_get
 from cinn.tracer.numpy.basics import elementwise, reductions, shapes
-from cinn.tracer.scipy.special import floats, polygamma
+from cinn.tracer.numpy.basics.elementwise import floats
 
 _AS_IN_NUMPY = {
     **{name: name for name in ("abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "cbrt")},
@@ -76,11 +78,6 @@ def _real(x: Raw) -> Any:
 @function("lax.imag")
 def _imag(x: Raw) -> Any:
     return TABLE["imag"](x).copy()
-
-
-@function("lax.polygamma")
-def _polygamma(m: Value, x: Operand) -> Value:
-    return polygamma(m, x)
 
 
 @function("lax.rsqrt")
@@ -339,3 +336,14 @@ for _name, _op in {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimu
     _reducing(_name, _op)
 for _name in ("and", "or", "xor"):
     _reducing(_name, _name)
+
+
+@function("lax.stop_gradient")
+def stop_gradient(x: Raw) -> Any:
+    """The arrays of a tree, as constants to every derivative."""
+
+    def stopped(leaf: Any) -> Any:
+        value = as_value(leaf)
+        return leaf if value.dtype not in dtypes.INEXACT else wrap(e.stop_gradient(value))
+
+    return pytrees.tree_map(stopped, x)

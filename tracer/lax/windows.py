@@ -14,7 +14,7 @@ from cinn.prim.control.bodies import closed
 from cinn.prim.core.ir import ArrayType, Shape, Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops import layout
-from cinn.prim.ops.constants import full
+from cinn.prim.ops.constants import full, iota
 from cinn.prim.ops.elementwise import cast, ne, select
 from cinn.prim.ops.layout import Axes
 from cinn.prim.ops.reductions import kept_axes, reduce
@@ -22,7 +22,7 @@ from cinn.prim.routines.convolution import convolve, padded_image, spaced, windo
 from cinn.prim.routines.cumulative import flipped
 from cinn.prim.transforms.batching import batch
 from cinn.tracer.core.axes import as_axes, as_integer, as_shape
-from cinn.tracer.core.frames import active_frame
+from cinn.tracer.core.following import followed
 from cinn.tracer.core.operands import as_value, wrap
 from cinn.tracer.core.promotion import result_type
 from cinn.tracer.dispatch.entries import Function, Raw, function
@@ -191,7 +191,7 @@ _KNOWN |= {"add": e.add, "mul": e.mul, "multiply": e.mul}  # type: ignore[dict-i
 
 def _combiner(computation: Any, x: Value) -> tuple[Callable[[Value, Value], Value], DType]:
     """The function on Values, and the dtype that it works in."""
-    call = active_frame().trace.reader.callable(computation)
+    call = followed(computation)
     known = _KNOWN.get(call.__name__) if isinstance(call, Function) else None
     if known and x.dtype in dtypes.REAL:
         return known, dtypes.widened(x.dtype)
@@ -277,3 +277,28 @@ def _reduce(operands: Raw, init_values: Raw, computation: Raw, dimensions: Any) 
     for axis in () if op else sorted(axes, reverse=True):
         y = _along(combine, y, axis, x.shape[axis], x.shape[axis], 1)
     return cast(combine(layout.reshape(y, shape), start), x.dtype)
+
+
+@function("lax.conv_general_dilated_patches")
+def conv_general_dilated_patches(
+    lhs: Value,
+    filter_shape: Any,
+    window_strides: Any,
+    padding: Any,
+    lhs_dilation: Any = None,
+    rhs_dilation: Any = None,
+    dimension_numbers: Any = None,
+    precision: Any = None,
+    preferred_element_type: DType | None = None,
+) -> Value:
+    """What each window of a convolution would see, along the axis of channels: for each channel, its whole window."""
+    window = as_shape(filter_shape)
+    specs = conv_dimension_numbers(lhs.shape, (1, 1, *window), dimension_numbers)
+    channels, count = lhs.shape[specs.lhs_spec[1]], math.prod(window)
+    picks = cast(e.eq(iota((channels, count, count), 1), iota((channels, count, count), 2)), lhs.dtype)
+    order = [specs.rhs_spec.index(axis) for axis in range(lhs.ndim)]
+    weights = layout.transpose(layout.reshape(picks, (channels * count, 1, *window)), order)
+    options = lhs_dilation, rhs_dilation, specs, channels
+    return conv_general_dilated(
+        lhs, weights, window_strides, padding, *options, preferred_element_type=preferred_element_type
+    )

@@ -1,29 +1,25 @@
-"""The convolutions of `cinn.scipy.signal`, the interpolation of `cinn.scipy.ndimage`, and an image's patches."""
+"""The convolutions of `cinn.scipy.signal` and the interpolation of `cinn.scipy.ndimage`."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from cinn.prim.base import dtypes
-from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import ShapeError, UnsupportedError
 from cinn.prim.core.ir import Dim, Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops import layout
-from cinn.prim.ops.constants import iota
 from cinn.prim.ops.elementwise import cast, select
 from cinn.prim.ops.indexing import gather
 from cinn.prim.routines.cumulative import flipped
 from cinn.prim.routines.fourier import conjugate
-from cinn.tracer.core.axes import as_shape
 from cinn.tracer.core.promotion import Operand, convert, inexact, promote
 from cinn.tracer.dispatch.entries import function
 from cinn.tracer.lax.basics import round_
-from cinn.tracer.lax.windows import conv_dimension_numbers, conv_general_dilated
+from cinn.tracer.lax.windows import conv_general_dilated
 
 
 def _reversed(x: Value) -> Value:
@@ -83,31 +79,6 @@ def correlate2d(
 ) -> Value:
     _check_planar(in1, in2, boundary, fillvalue)
     return _convolved(in1, _reversed(conjugate(in2)), mode, late=True)
-
-
-@function("lax.conv_general_dilated_patches")
-def conv_general_dilated_patches(
-    lhs: Value,
-    filter_shape: Any,
-    window_strides: Any,
-    padding: Any,
-    lhs_dilation: Any = None,
-    rhs_dilation: Any = None,
-    dimension_numbers: Any = None,
-    precision: Any = None,
-    preferred_element_type: DType | None = None,
-) -> Value:
-    """What each window of a convolution would see, along the axis of channels: for each channel, its whole window."""
-    window = as_shape(filter_shape)
-    specs = conv_dimension_numbers(lhs.shape, (1, 1, *window), dimension_numbers)
-    channels, count = lhs.shape[specs.lhs_spec[1]], math.prod(window)
-    picks = cast(e.eq(iota((channels, count, count), 1), iota((channels, count, count), 2)), lhs.dtype)
-    order = [specs.rhs_spec.index(axis) for axis in range(lhs.ndim)]
-    weights = layout.transpose(layout.reshape(picks, (channels * count, 1, *window)), order)
-    options = lhs_dilation, rhs_dilation, specs, channels
-    return conv_general_dilated(
-        lhs, weights, window_strides, padding, *options, preferred_element_type=preferred_element_type
-    )
 
 
 def _folded(index: Value, size: Dim, mode: str) -> Value:

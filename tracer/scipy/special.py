@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cinn.prim.base import dtypes
-from cinn.prim.base.errors import DTypeError, ShapeError, UnsupportedError
+from cinn.prim.base.errors import ShapeError, UnsupportedError
 from cinn.prim.composites import arithmetic, gamma, neural, normal
 from cinn.prim.composites.arithmetic import widen
 from cinn.prim.composites.bessel import bessel_i
@@ -17,14 +17,14 @@ from cinn.prim.composites.statistics import spread
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops import layout
-from cinn.prim.ops.constants import full_like, iota, uniform_value
+from cinn.prim.ops.constants import full_like, iota
 from cinn.prim.ops.elementwise import cast, eq, ne, select
+from cinn.prim.ops.literals import uniform_value
 from cinn.prim.routines.special import SPECIAL, scipy_ufunc, special
 from cinn.tracer.core.axes import as_integer
 from cinn.tracer.core.promotion import Operand, inexact, loop_dtypes, promote
 from cinn.tracer.dispatch.entries import Raw, Ufunc, function, ufunc
-from cinn.tracer.nn.neural import log_softmax, softmax
-from cinn.tracer.numpy.basics.elementwise import absolute, sign
+from cinn.tracer.numpy.basics.elementwise import absolute, floats, sign
 from cinn.tracer.numpy.basics.reductions import reduced_axes, reduction, with_kept_axes
 
 _HIGHEST_POLYGAMMA = 6  # Higher orders are left to SciPy.
@@ -136,14 +136,6 @@ def gammasgn(x: Value) -> Value:
     return select(ne(x, x) | ((x < 0) & eq(x, whole)), math.nan, result)
 
 
-def floats(*operands: Operand) -> list[Value]:
-    """Real floats of one shape, in at least single precision."""
-    values = [widen(inexact(x)) for x in promote(*operands)]
-    if values[0].dtype in dtypes.COMPLEX:
-        raise DTypeError("This special function is not defined for complex numbers.")
-    return [layout.broadcast_to(x, layout.broadcast_shapes(*(y.shape for y in values))) for x in values]
-
-
 @function("scipy.special.zeta")
 def zeta(x: Operand, q: Operand | None = None, out: None = None) -> Value:
     entry, operands = (library_entry("_riemann_zeta"), [x]) if q is None else (library_entry("_zeta"), [x, q])
@@ -170,6 +162,11 @@ def polygamma(n: Value, x: Operand) -> Value:
     return select(
         eq(n, 0), gamma.digamma(x), e.pow_(-1, higher) * special("gamma", higher) * special("_zeta", higher, x)
     )
+
+
+@function("lax.polygamma")
+def _polygamma_of_lax(m: Value, x: Operand) -> Value:
+    return polygamma(m, x)
 
 
 @function("scipy.special.polygamma")
@@ -234,9 +231,9 @@ def logsumexp(
 
 @function("scipy.special.softmax")
 def _softmax(x: Value, axis: Any = None) -> Value:
-    return softmax(x, axis)
+    return neural.softmax(inexact(x), axes=reduced_axes(x, axis))
 
 
 @function("scipy.special.log_softmax")
 def _log_softmax(x: Value, axis: Any = None) -> Value:
-    return log_softmax(x, axis)
+    return neural.log_softmax(inexact(x), axes=reduced_axes(x, axis))

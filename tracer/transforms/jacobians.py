@@ -11,9 +11,10 @@ from cinn.prim.base.errors import DTypeError
 from cinn.prim.control.bodies import closed, pick, split, spread
 from cinn.prim.core.graph import build
 from cinn.prim.core.ir import Value
-from cinn.prim.ops.constants import instantiate, iota
+from cinn.prim.ops.constants import iota
 from cinn.prim.ops.elementwise import cast, eq
 from cinn.prim.ops.layout import all_batched, move_axis, reshape, slice_axis
+from cinn.prim.ops.literals import instantiate
 from cinn.prim.transforms import batching
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.frames import active_frame

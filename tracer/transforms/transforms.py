@@ -13,10 +13,12 @@ from cinn.prim.control.bodies import untangled
 from cinn.prim.core.graph import Graph, Scope
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.ops import layout
-from cinn.prim.ops.constants import full_like, instantiate, iota
+from cinn.prim.ops.constants import full_like, iota
+from cinn.prim.ops.literals import instantiate
 from cinn.prim.passes.simplify import simplify
 from cinn.prim.transforms import autodiff, batching
 from cinn.tracer.core import pytrees
+from cinn.tracer.core.following import followed, follower
 from cinn.tracer.core.frames import active_frame
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, static, wrap
@@ -43,11 +45,10 @@ class Differentiated:
         parameters = [Parameter.standing_for(leaf, differentiated=True) for leaf in chosen]
         others = [None if number in argnums else arg for number, arg in enumerate(args)]
         trace = active_frame().trace
-        reader = trace.reader
-        mapped = reader.callable(function)
+        mapped = followed(function)
 
         def call(*picked: Any) -> Any:
-            full, keywords = reader.private((others, kwargs))
+            full, keywords = follower().private((others, kwargs))
             for number, arg in zip(argnums, picked):
                 full[number] = arg
             result = mapped(*full, **keywords)
@@ -221,7 +222,7 @@ def vmap(
     if len(sizes) != 1:
         found = f"the sizes {' and '.join(map(str, sizes))}" if sizes else "none"
         raise ShapeError(f"`vmap` needs mapped axes of one size, but got {found}.")
-    inner = active_frame().trace.reader.callable(function)
+    inner = followed(function)
     lane = Value(ArrayType((), dtypes.int64))
     with contextlib.nullcontext() if name is None else lanes.naming(name, lane, sizes[0]):
         traced = trace_function(lambda positional, named: inner(*positional, **named), tree, leaves, "vmap")

@@ -10,7 +10,7 @@ import cinn.numpy as xp
 from cinn import lax, tree
 from cinn._private.compiling import staged
 from cinn.prim.base.errors import ShapeError
-from cinn.tracer.core.frames import active_frame
+from cinn.tracer.core.following import followed
 from cinn.tracer.dispatch.entries import MissingError
 
 __all__ = ["cg"]
@@ -26,7 +26,7 @@ def __getattr__(name: str) -> Any:
 
 def _as_function(operator: Any) -> Callable[[Any], Any]:
     if callable(operator):
-        return active_frame().trace.reader.callable(operator)
+        return followed(operator)
     if operator.ndim != 2 or operator.shape[0] != operator.shape[1]:
         raise ShapeError(f"A linear operator must be a function or a square matrix, not of shape {operator.shape}.")
     return functools.partial(xp.matmul, operator)

@@ -12,10 +12,9 @@ from cinn.lowering.cuda import backend
 from cinn.lowering.cuda.codegen.operations import TRANSCENDENTAL, literal
 from cinn.lowering.cuda.compile import nvrtc
 from cinn.prim.base import dtypes
-from cinn.prim.core.ir import ELEMENTWISE
 from cinn.prim.ops import elementwise
 from cinn.prim.ops.constants import full_like
-from cinn.prim.ops.elementwise import bitcast, cast, select
+from cinn.prim.ops.elementwise import ELEMENTWISE, bitcast, cast, select
 from cinn.prim.ops.indexing import scatter
 from tests.lowering.cuda.harness import assert_same, check, expected, program_of, source_of
 

@@ -6,13 +6,14 @@ from scipy.spatial.distance import cdist, pdist, squareform
 
 import cinn
 from cinn.errors import UnsupportedError
-from cinn.tracer.calls import TracedCall, _evaluated
+from cinn.tracer.driver import Request, trace_call
+from cinn.tracer.eager import _evaluated
 from tests.tracer.agreement import agrees, assert_same, grid
 
 
 def matches(function, *args):
     """Traces as `jit` does, and leaves the arithmetic to the evaluator."""
-    traced = TracedCall(function, args, {})
+    traced = trace_call(Request(function, args))
     results = traced.runner(lambda *arrays: _evaluated(traced.graph, *arrays))(args, {})
     for got, want in zip(results, function(*args), strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cinn
-from cinn.tracer.calls import evaluate_call
+from cinn.tracer.eager import evaluate_call
 
 DTYPES = ["?", "i1", "u1", "i4", "i8", "u8", "f2", "f4", "f8", "c8"]
 NUMBERS = [True, 2, -1, 300, 0.5, 1j]

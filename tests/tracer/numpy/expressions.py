@@ -10,7 +10,7 @@ import scipy.stats
 
 import cinn
 from cinn.prim.core.evaluator import evaluate
-from cinn.tracer.calls import TracedCall
+from cinn.tracer.driver import Request, trace_call
 
 _rng = np.random.default_rng(0)
 nan, inf = np.nan, np.inf
@@ -56,7 +56,7 @@ def _run(graph, *arrays):
 
 def run_traced(function, args):
     """The result, and the arguments afterwards."""
-    call = TracedCall(function, tuple(args), {})
+    call = trace_call(Request(function, tuple(args)))
     return call.runner(functools.partial(_run, call.graph))(tuple(args), {}), args
 
 

@@ -18,6 +18,7 @@ from cinn.prim.ops.constants import iota
 from cinn.prim.ops.elementwise import bitcast, cast
 from cinn.prim.ops.reductions import reduce
 from cinn.tracer.core.frames import active_frame
+from cinn.tracer.core.interfaces import Deferred
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, has_tracer, is_array, wrap
 from cinn.tracer.core.promotion import as_dtype, can_cast
@@ -25,13 +26,14 @@ from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.core.views import model
 from cinn.tracer.dispatch.entries import Raw, function
 from cinn.tracer.dispatch.methods import is_number
-from cinn.tracer.numpy.arrays.manipulation import resize
+from cinn.tracer.numpy.arrays.resizing import resize
 from cinn.tracer.numpy.basics.creation import array, asarray
-from cinn.tracer.numpy.basics.shapes import ravel, stack, unstack
+from cinn.tracer.numpy.basics.joining import stack, unstack
+from cinn.tracer.numpy.basics.shapes import ravel
 from cinn.tracer.numpy.basics.strides import view_through
 
 
-class FlatIterator:
+class FlatIterator(Deferred):
     """`x.flat`: the elements in C order, to read, write or iterate over."""
 
     def __init__(self, base: Tracer) -> None:

@@ -20,10 +20,11 @@ from cinn.tracer.core.axes import as_shape
 from cinn.tracer.core.operands import as_value, wrap
 from cinn.tracer.core.promotion import Operand, promote
 from cinn.tracer.dispatch.entries import TABLE, Raw, function, writable
-from cinn.tracer.numpy.arrays.manipulation import picked, resize
+from cinn.tracer.numpy.arrays.resizing import resize
 from cinn.tracer.numpy.arrays.searching import nonzero, unravelled
 from cinn.tracer.numpy.basics.cumulative import cumsum
 from cinn.tracer.numpy.basics.elementwise import remainder
+from cinn.tracer.numpy.basics.indexing import picked
 from cinn.tracer.numpy.basics.known import require
 from cinn.tracer.numpy.basics.ranges import along
 from cinn.tracer.numpy.basics.shapes import ravel

@@ -18,20 +18,22 @@ from cinn.prim.ops.constants import full_like
 from cinn.prim.ops.elementwise import cast, ne
 from cinn.prim.symbolic.algebra import product
 from cinn.tracer.core.axes import as_axis
-from cinn.tracer.core.frames import active_frame, is_known
+from cinn.tracer.core.following import followed
+from cinn.tracer.core.frames import is_known
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, wrap
 from cinn.tracer.core.promotion import as_dtype
 from cinn.tracer.dispatch.entries import Raw, function
 from cinn.tracer.dispatch.methods import weakened
+from cinn.tracer.numpy.basics.joining import stack, unstack
 from cinn.tracer.numpy.basics.ranges import indices
 from cinn.tracer.numpy.basics.reductions import any_
-from cinn.tracer.numpy.basics.shapes import expand_dims, moveaxis, stack, unstack
+from cinn.tracer.numpy.basics.shapes import expand_dims, moveaxis
 from cinn.tracer.transforms import transforms
 
 
 def _users(given: Any) -> Callable[..., Any]:
-    return active_frame().trace.reader.callable(given)
+    return followed(given)
 
 
 def _mapped(call: Callable[..., list[Value]], batches: Sequence[Value]) -> list[Value]:

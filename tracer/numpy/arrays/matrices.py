@@ -20,9 +20,10 @@ from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch.entries import Raw, function
 from cinn.tracer.numpy.basics.creation import in_order
 from cinn.tracer.numpy.basics.elementwise import conjugate, multiply
+from cinn.tracer.numpy.basics.joining import stack, unstack
 from cinn.tracer.numpy.basics.products import matmul, outer
 from cinn.tracer.numpy.basics.reductions import reduction, sum_
-from cinn.tracer.numpy.basics.shapes import expand_dims, moveaxis, ravel, squeeze, stack, unstack
+from cinn.tracer.numpy.basics.shapes import expand_dims, moveaxis, ravel, squeeze
 from cinn.tracer.numpy.basics.strides import diagonal, diagonal_of
 
 

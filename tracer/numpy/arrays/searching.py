@@ -21,13 +21,13 @@ from cinn.tracer.core.operands import as_value
 from cinn.tracer.core.promotion import promote
 from cinn.tracer.dispatch.entries import Raw, function
 from cinn.tracer.dispatch.masks import positions
-from cinn.tracer.numpy.arrays.manipulation import picked, reordered
 from cinn.tracer.numpy.basics.cumulative import cumsum
 from cinn.tracer.numpy.basics.elementwise import greater_equal
-from cinn.tracer.numpy.basics.indexing import flat_or_along
+from cinn.tracer.numpy.basics.indexing import flat_or_along, picked, reordered
+from cinn.tracer.numpy.basics.joining import stack
 from cinn.tracer.numpy.basics.known import deciding_shape, require
 from cinn.tracer.numpy.basics.reductions import all_, sum_
-from cinn.tracer.numpy.basics.shapes import at_least, flip, ravel, stack
+from cinn.tracer.numpy.basics.shapes import at_least, flip, ravel
 
 # Comparing with every element of a table this short is cheaper than the gathers of a binary search.
 _LONGEST_SCANNED = 12

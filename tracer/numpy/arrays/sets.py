@@ -16,14 +16,14 @@ from cinn.prim.ops.elementwise import cast, eq, ne
 from cinn.prim.ops.indexing import scatter
 from cinn.tracer.core.promotion import promote
 from cinn.tracer.dispatch.entries import Raw, function
-from cinn.tracer.numpy.arrays.manipulation import picked
 from cinn.tracer.numpy.arrays.searching import element, filled, searchsorted, true_places
 from cinn.tracer.numpy.arrays.sorting import argsort, lexsort, sort
 from cinn.tracer.numpy.basics.cumulative import cumsum
 from cinn.tracer.numpy.basics.elementwise import equal
-from cinn.tracer.numpy.basics.indexing import flat_or_along
+from cinn.tracer.numpy.basics.indexing import flat_or_along, picked
+from cinn.tracer.numpy.basics.joining import concatenate, unstack
 from cinn.tracer.numpy.basics.reductions import any_
-from cinn.tracer.numpy.basics.shapes import concatenate, ravel, unstack
+from cinn.tracer.numpy.basics.shapes import ravel
 
 # With more candidates than this, sorting them and searching is faster than comparing with each.
 _MOST_COMPARED = 32

@@ -16,6 +16,8 @@ from cinn.prim.ops.elementwise import cast
 from cinn.prim.symbolic.sizes import at_least_zero, is_symbolic
 from cinn.tracer.core import promotion
 from cinn.tracer.core.axes import as_shape
+from cinn.tracer.core.following import follower
+from cinn.tracer.core.interfaces import Deferred, StandIn
 from cinn.tracer.core.operands import as_operand, as_value, has_tracer, wrap
 from cinn.tracer.core.promotion import Operand, can_cast, convert
 from cinn.tracer.core.tracer import Tracer
@@ -39,27 +41,27 @@ def in_order(value: Value, order: str | None, like: Any = None) -> Tracer:
 def array(
     object: Raw, dtype: DType | None = None, *, copy: bool | None = True, order: str | None = "K", ndmin: int = 0
 ) -> Tracer:
-    x = object.as_tracer() if hasattr(type(object), "as_tracer") else object
+    x = object.as_tracer() if issubclass(type(object), Deferred) else object
     if type(x) is Tracer and not x.scalar and not copy and (dtype is None or dtype == x.dtype) and x.ndim >= ndmin:
         layout_ = x.layout_flags() if order in ("C", "F") else None
         if order not in ("C", "F") or (layout_ and layout_[order]):
             return x
         result = in_order(x.read(), order)
         if layout_ is None:
-            result.storage.share_doubt(x.storage)
+            result.storage.may_alias(x.storage)
         return result
     if copy is False:
         raise ShapeError("The array cannot be made without a copy.")
     value = as_value(x, dtype)
     result = in_order(layout.reshape(value, (1,) * (ndmin - value.ndim) + value.shape), order, x)
     foreign = not copy and not isinstance(x, Tracer | Value | list | tuple | int | float)
-    if foreign and result.storage.frame.trace.reader.is_from_outside(x) and _shows_its_memory(x, dtype):
+    if foreign and follower().is_from_outside(x) and _shows_its_memory(x, dtype):
         result.stand_for_foreign_memory()
     return result
 
 
 def _shows_its_memory(x: Any, dtype: DType | None) -> bool:
-    real = not hasattr(type(x), "stands_for_node")
+    real = not issubclass(type(x), StandIn)
     return real and np.may_share_memory(np.asarray(x, dtype), np.asarray(x))
 
 

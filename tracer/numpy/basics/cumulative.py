@@ -9,15 +9,15 @@ from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import DTypeError, ShapeError, UnsupportedError
 from cinn.prim.composites.arithmetic import log_add_exp, widen
-from cinn.prim.core.ir import ELEMENTWISE, Value
+from cinn.prim.core.ir import Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full
-from cinn.prim.ops.elementwise import cast
+from cinn.prim.ops.elementwise import ELEMENTWISE, cast
 from cinn.prim.ops.reductions import identity
 from cinn.prim.routines.cumulative import associative_scan, cumulative, flipped
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.axes import as_axis
-from cinn.tracer.core.frames import active_frame
+from cinn.tracer.core.following import followed
 from cinn.tracer.core.operands import as_value, wrap
 from cinn.tracer.core.promotion import inexact
 from cinn.tracer.dispatch.entries import Raw, function
@@ -117,7 +117,7 @@ def _associative_scan(fn: Raw, elems: Raw, reverse: bool = False, axis: int = 0)
     axis = as_axis(axis, min((x.ndim for x in items), default=0))
     if any(x.shape[axis] != items[0].shape[axis] for x in items):
         raise ShapeError(f"The arrays {', '.join(str(x.type) for x in items)} must agree along axis {axis}.")
-    call = active_frame().trace.reader.callable(fn)
+    call = followed(fn)
 
     def combine(left: list[Value], right: list[Value]) -> list[Value]:
         given, given_tree = pytrees.flatten(call(*(pytrees.unflatten(tree, wrap(side)) for side in (left, right))))

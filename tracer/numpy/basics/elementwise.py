@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from cinn.prim.base import dtypes
-from cinn.prim.base.errors import ShapeError
+from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.prim.composites import arithmetic
 from cinn.prim.composites.arithmetic import integer_power, widen
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import elementwise as e
+from cinn.prim.ops import layout
 from cinn.prim.ops.checks import require
-from cinn.prim.ops.constants import full_like, uniform_value
+from cinn.prim.ops.constants import full_like
 from cinn.prim.ops.elementwise import cast, eq, ne, select
-from cinn.tracer.core.promotion import Operand, convert, kind_of, promote, result_type
+from cinn.prim.ops.literals import uniform_value
+from cinn.tracer.core.promotion import Operand, convert, inexact, kind_of, promote, result_type
 from cinn.tracer.core.scalars import PythonScalar, Weak, computed
 from cinn.tracer.dispatch.entries import TABLE, Raw, function, ufunc
 
@@ -128,7 +130,7 @@ def reciprocal(x: Value) -> Value:
 
 def _with_known_exponent(x: Operand, y: Operand) -> tuple[Operand, Operand]:
     """A trace that is used once loses nothing by knowing a small exponent, and its derivatives stay finite at 0."""
-    small = isinstance(y, PythonScalar) and y.trace.once and y.number in range(_LONGEST_PRODUCT + 1)
+    small = isinstance(y, PythonScalar) and y.trace.eager and y.number in range(_LONGEST_PRODUCT + 1)
     return x, y.number if small else y
 
 
@@ -246,7 +248,7 @@ def _comparable(x: Operand, y: Operand) -> tuple[Operand, Operand]:
     for array, number in ((x, y), (y, x)):
         if isinstance(array, Value) and array.dtype in dtypes.INTEGER and kind_of(number) is int:
             if isinstance(number, PythonScalar):
-                beyond = computed(_words_beyond, [number]).reveal()
+                beyond = computed(_words_beyond, [number]).specialise()
                 number = number.to((dtypes.int64, dtypes.uint64)[beyond]) if beyond in (0, 1) else beyond * 2**64
             least, greatest = dtypes.limits(array.dtype)
             if isinstance(number, Weak | Value):
@@ -304,3 +306,11 @@ def isfinite(x: Value) -> Value:
     if x.dtype in dtypes.COMPLEX:
         return isfinite(e.real(x)) & isfinite(e.imag(x))
     return e.abs_(x) < math.inf if x.dtype in dtypes.FLOAT else full_like(eq(x, x), True)
+
+
+def floats(*operands: Operand) -> list[Value]:
+    """Real floats of one shape, in at least single precision."""
+    values = [widen(inexact(x)) for x in promote(*operands)]
+    if values[0].dtype in dtypes.COMPLEX:
+        raise DTypeError("This special function is not defined for complex numbers.")
+    return [layout.broadcast_to(x, layout.broadcast_shapes(*(y.shape for y in values))) for x in values]

@@ -16,9 +16,10 @@ from cinn.prim.composites.arithmetic import remainder
 from cinn.prim.core.ir import Dim, Shape, Value
 from cinn.prim.ops import checks, layout
 from cinn.prim.ops import elementwise as e
-from cinn.prim.ops.constants import constant, full, iota, uniform_value
+from cinn.prim.ops.constants import constant, full, iota
 from cinn.prim.ops.elementwise import cast, select
 from cinn.prim.ops.indexing import gather, scatter, winners_only
+from cinn.prim.ops.literals import uniform_value
 from cinn.prim.ops.reductions import reduce
 from cinn.prim.passes.ranges import value_range
 from cinn.prim.routines import ordering
@@ -200,7 +201,7 @@ class Places:
         first, *others = self.indices
         extents, count = [self.array_shape[axis] for axis in self.axes], first.size
         # A trace that is used once knows every index, but a constant made of them would be compiled anew each time.
-        if not active_frame().trace.once and all(is_known(x, guard=False) for x in self.indices):
+        if not active_frame().trace.eager and all(is_known(x, guard=False) for x in self.indices):
             lost = constant(_overwritten([concrete(x, "An index").ravel() for x in self.indices]))
         elif count * count <= max(4 * math.prod(extents), 1024):  # Comparing all pairs beats a table of the places.
             square = (count, count)
@@ -324,3 +325,23 @@ def _stored(target: Any, result: Value, inplace: bool) -> Value | None:
 def require(condition: Value, message: str) -> None:
     """Raises ValueError with `message` when the program runs, unless `condition` holds everywhere."""
     checks.require(cast(condition, dtypes.bool_), str(message))
+
+
+# Up to this many runs of consecutive indices are read as slices, whose loads are contiguous.
+_MOST_RUNS = 8
+
+
+def picked(x: Value, positions: Value, axis: int) -> Value:
+    """`np.take` for int64 positions that are known to be in range and not negative."""
+    order = [*range(positions.ndim, positions.ndim + axis), *range(positions.ndim)]
+    result = gather(x, [positions], [axis])
+    return layout.transpose(result, [*order, *range(len(order), result.ndim)])
+
+
+def reordered(x: Value, positions: np.ndarray, axis: int) -> Value:
+    """`picked` for a vector of positions that is known while tracing."""
+    breaks = np.flatnonzero(np.diff(positions) != 1) + 1
+    if len(breaks) >= _MOST_RUNS:
+        return picked(x, constant(positions, dtypes.int64), axis)
+    runs = np.split(positions, breaks)
+    return layout.concatenate([layout.slice_axis(x, axis, int(run[:1].sum()), len(run)) for run in runs], axis)

@@ -21,8 +21,9 @@ from cinn.tracer.core.promotion import Operand, convert, promote, result_type
 from cinn.tracer.dispatch.entries import TABLE, Raw, function
 from cinn.tracer.numpy.basics.creation import arange
 from cinn.tracer.numpy.basics.elementwise import power, sign
+from cinn.tracer.numpy.basics.joining import concatenate, stack
 from cinn.tracer.numpy.basics.known import require
-from cinn.tracer.numpy.basics.shapes import broadcast_arrays, concatenate, moveaxis, stack
+from cinn.tracer.numpy.basics.shapes import broadcast_arrays, moveaxis
 
 
 def along(x: Value, axis: int, rank: int) -> Value:

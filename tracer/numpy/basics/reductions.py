@@ -11,11 +11,11 @@ from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import ShapeError, UnsupportedError
 from cinn.prim.composites import statistics
 from cinn.prim.composites.arithmetic import widen
-from cinn.prim.core.ir import ELEMENTWISE, Value
+from cinn.prim.core.ir import Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full, iota
-from cinn.prim.ops.elementwise import cast, eq, ne, select
+from cinn.prim.ops.elementwise import ELEMENTWISE, cast, eq, ne, select
 from cinn.prim.ops.indexing import gather
 from cinn.prim.ops.reductions import arg_reduce, identity, reduce
 from cinn.prim.symbolic.sizes import is_certainly, is_symbolic

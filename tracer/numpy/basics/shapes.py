@@ -1,25 +1,17 @@
-"""Changing shapes, and joining, splitting and padding arrays."""
+"""Changing the shape of an array, and the order and direction of its axes."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from cinn.prim.base.dtypes import DType
-from cinn.prim.base.errors import DTypeError, ShapeError, UnsupportedError
-from cinn.prim.composites import statistics
+from cinn.prim.base.errors import ShapeError, UnsupportedError
 from cinn.prim.core.ir import Dim, Shape, Value
 from cinn.prim.ops import layout
 from cinn.prim.symbolic.algebra import product
 from cinn.prim.symbolic.sizes import divides, is_certainly
 from cinn.tracer.core.axes import as_axes, as_axis, as_integer, as_shape
-from cinn.tracer.core.promotion import Operand, can_cast, convert, promote
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch.entries import Function, Raw, function
-from cinn.tracer.dispatch.subscripts import slice_window
 
 
 def _completed(x: Value, shape: Shape) -> Shape:
@@ -165,78 +157,31 @@ def flip(m: Value, axis: Any = None) -> Value:
     return layout.slice_(m, starts, m.shape, [-1 if n in axes else 1 for n in range(m.ndim)])
 
 
-def _joinable(arrays: Sequence[Operand], dtype: DType | None, casting: str) -> list[Value]:
-    if not arrays:
-        raise ShapeError("At least one array is needed to join.")
-    if dtype is None:
-        return promote(*arrays)
-    for x in arrays:
-        if not can_cast(x.dtype, dtype, casting):
-            raise DTypeError(f"Cannot cast from {x.dtype} to {dtype} by rule {casting!r}.")
-    return [convert(x, dtype) for x in arrays]
+def with_rank(x: Value, rank: int) -> Value:
+    return layout.reshape(x, (1,) * (rank - x.ndim) + x.shape)
 
 
-@function("concatenate", "concat")
-def concatenate(
-    arrays: Sequence[Value],
-    axis: int | None = 0,
-    out: None = None,
-    *,
-    dtype: DType | None = None,
-    casting: str = "same_kind",
-) -> Value:
-    parts = _joinable(arrays, dtype, casting)
-    if axis is None:
-        parts, axis = list(map(ravel, parts)), 0
-    if len({part.ndim for part in parts}) > 1 or not parts[0].ndim:
-        listed = ", ".join(dict.fromkeys(str(part.type) for part in parts))
-        raise ShapeError(f"Cannot concatenate {listed}: all must have the same number of axes, at least one.")
-    return layout.concatenate(parts, as_axis(axis, parts[0].ndim))
+@function("fliplr", view=True)
+def fliplr(m: Value) -> Value:
+    return flip(m, 1)
 
 
-@function("stack")
-def stack(
-    arrays: Sequence[Value], axis: int = 0, out: None = None, *, dtype: DType | None = None, casting: str = "same_kind"
-) -> Value:
-    parts = _joinable(arrays, dtype, casting)
-    if len({part.shape for part in parts}) > 1:
-        raise ShapeError(f"Cannot stack {', '.join(dict.fromkeys(str(x.type) for x in parts))}: the shapes differ.")
-    return statistics.stack(*parts, axis=as_axis(axis, parts[0].ndim + 1))
+@function("flipud", view=True)
+def flipud(m: Value) -> Value:
+    return flip(m, 0)
 
 
-@function("hstack")
-def hstack(tup: Sequence[Value], *, dtype: DType | None = None, casting: str = "same_kind") -> Value:
-    parts = [at_least(1, x) for x in tup]
-    return concatenate(parts, int(bool(parts) and parts[0].ndim > 1), dtype=dtype, casting=casting)
+@function("rot90", view=True)
+def rot90(m: Value, k: int = 1, axes: Any = (0, 1)) -> Value:
+    if len(axes) != 2:
+        raise ShapeError("`rot90` needs two axes.")
+    first, second = as_axes(axes, m.ndim)
+    turns = as_integer(k, "The number of turns") % 4
+    flipped = flip(m, [(), (second,), (first, second), (first,)][turns])
+    return swapaxes(flipped, first, second) if turns % 2 else flipped
 
 
-@function("vstack")
-def vstack(tup: Sequence[Value], *, dtype: DType | None = None, casting: str = "same_kind") -> Value:
-    return concatenate([at_least(2, x) for x in tup], 0, dtype=dtype, casting=casting)
-
-
-@function("array_split", view=True)
-def array_split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
-    axis = as_axis(axis, ary.ndim)
-    size, cuts = ary.shape[axis], indices_or_sections
-    if not np.ndim(cuts):
-        count = as_integer(cuts, "The number of sections")
-        if count <= 0:
-            raise ShapeError("The number of sections must be greater than 0.")
-        cuts = list(itertools.accumulate(size // count + (n < size % count) for n in range(count - 1)))
-    bounds = itertools.pairwise([None, *cuts, None])
-    return [layout.slice_axis(ary, axis, *slice_window(slice(*pair), size)) for pair in bounds]
-
-
-@function("split", view=True)
-def split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
-    parts = array_split(ary, indices_or_sections, axis)
-    if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
-        raise ShapeError(f"Axis {axis} of {ary.type} cannot be split into {indices_or_sections} equal parts.")
-    return parts
-
-
-@function("unstack", view=True)
-def unstack(x: Value, *, axis: int = 0) -> tuple[Value, ...]:
-    axis = as_axis(axis, x.ndim)
-    return tuple(squeeze(layout.slice_axis(x, axis, n, 1), axis) for n in range(x.shape[axis]))
+@function("rollaxis", view=True)
+def rollaxis(a: Value, axis: int, start: int = 0) -> Value:
+    axis, start = as_axis(axis, a.ndim), a.ndim if start == a.ndim else as_axis(start, a.ndim)
+    return layout.move_axis(a, axis, start - (axis < start))

@@ -12,12 +12,14 @@ from cinn.prim.base.errors import DTypeError, ShapeError, UnsupportedError
 from cinn.prim.core.ir import Dim, Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops import layout
-from cinn.prim.ops.constants import full, full_like, iota, uniform_value
+from cinn.prim.ops.constants import full, full_like, iota
 from cinn.prim.ops.elementwise import cast
 from cinn.prim.ops.indexing import gather, scatter
+from cinn.prim.ops.literals import uniform_value
 from cinn.prim.ops.reductions import identity, kept_axes
 from cinn.tracer.core.axes import as_axis, as_integer, as_shape
-from cinn.tracer.core.frames import active_frame, concrete
+from cinn.tracer.core.following import followed
+from cinn.tracer.core.frames import concrete
 from cinn.tracer.core.operands import as_value, wrap
 from cinn.tracer.core.promotion import Operand, can_cast, convert, result_type
 from cinn.tracer.dispatch import masks
@@ -125,7 +127,7 @@ def _get(
 def _apply(
     x: Value, key: Raw, func: Raw, *, indices_are_sorted: bool = False, unique_indices: bool = False, mode: Any = None
 ) -> Value:
-    call = active_frame().trace.reader.callable(func)
+    call = followed(func)
     return _applied(x, key, lambda old: as_value(call(wrap(old))), as_mode(mode), unique_indices)
 
 

@@ -36,10 +36,11 @@ from cinn.tracer.numpy.basics.elementwise import (
     multiply,
     remainder,
 )
+from cinn.tracer.numpy.basics.joining import concatenate
 from cinn.tracer.numpy.basics.known import require
 from cinn.tracer.numpy.basics.ranges import along
 from cinn.tracer.numpy.basics.reductions import sum_
-from cinn.tracer.numpy.basics.shapes import at_least, concatenate, flip, ravel
+from cinn.tracer.numpy.basics.shapes import at_least, flip, ravel
 from cinn.tracer.numpy.basics.strides import windows
 
 divide, subtract = (TABLE[name].on_values for name in ("divide", "subtract"))  # type: ignore[attr-defined]

@@ -20,13 +20,14 @@ from cinn.tracer.core.operands import as_operand, as_value, is_array, static
 from cinn.tracer.core.promotion import can_cast, common_dtype, convert, promote, result_type
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch.entries import Raw, function
-from cinn.tracer.numpy.arrays.manipulation import picked
 from cinn.tracer.numpy.arrays.searching import element, searchsorted
 from cinn.tracer.numpy.basics.elementwise import greater_equal, isfinite, less_equal
+from cinn.tracer.numpy.basics.indexing import picked
+from cinn.tracer.numpy.basics.joining import unstack
 from cinn.tracer.numpy.basics.known import deciding_shape, require
 from cinn.tracer.numpy.basics.ranges import along, linspace
 from cinn.tracer.numpy.basics.reductions import max_, min_, sum_
-from cinn.tracer.numpy.basics.shapes import at_least, transpose, unstack
+from cinn.tracer.numpy.basics.shapes import at_least, transpose
 from cinn.tracer.numpy.numerics.calculus import diff, part
 
 

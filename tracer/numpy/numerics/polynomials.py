@@ -22,11 +22,12 @@ from cinn.tracer.core.operands import as_value, has_tracer, wrap
 from cinn.tracer.core.promotion import Operand, convert, inexact, promote, result_type
 from cinn.tracer.dispatch.entries import TABLE, Raw, function
 from cinn.tracer.numpy.basics.elementwise import add, conjugate, multiply
+from cinn.tracer.numpy.basics.joining import concatenate, stack, unstack
 from cinn.tracer.numpy.basics.known import deciding_shape, require
 from cinn.tracer.numpy.basics.products import matmul, outer
 from cinn.tracer.numpy.basics.ranges import along, vander
 from cinn.tracer.numpy.basics.reductions import sum_
-from cinn.tracer.numpy.basics.shapes import at_least, concatenate, stack, transpose, unstack
+from cinn.tracer.numpy.basics.shapes import at_least, transpose
 from cinn.tracer.numpy.numerics.calculus import convolve, divide, part, subtract
 
 

@@ -21,10 +21,11 @@ from cinn.tracer.core.promotion import Operand, common_dtype, convert
 from cinn.tracer.dispatch.entries import TABLE, function
 from cinn.tracer.numpy.basics import reductions
 from cinn.tracer.numpy.basics.elementwise import conjugate
+from cinn.tracer.numpy.basics.joining import concatenate
 from cinn.tracer.numpy.basics.known import require
 from cinn.tracer.numpy.basics.products import matmul
 from cinn.tracer.numpy.basics.reductions import any_, max_, mean, min_, reduced_axes, sum_
-from cinn.tracer.numpy.basics.shapes import at_least, concatenate, squeeze, transpose
+from cinn.tracer.numpy.basics.shapes import at_least, squeeze, transpose
 from cinn.tracer.numpy.basics.strides import diagonal_of
 
 

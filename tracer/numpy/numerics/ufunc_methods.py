@@ -21,9 +21,9 @@ from cinn.tracer.core.frames import concrete
 from cinn.tracer.core.operands import wrap
 from cinn.tracer.core.promotion import Operand, common_dtype, convert
 from cinn.tracer.dispatch.entries import Raw, function
-from cinn.tracer.numpy.arrays.manipulation import reordered
+from cinn.tracer.numpy.basics.indexing import reordered
+from cinn.tracer.numpy.basics.joining import stack, unstack
 from cinn.tracer.numpy.basics.reductions import reduced_axes, reduction, with_kept_axes
-from cinn.tracer.numpy.basics.shapes import stack, unstack
 from cinn.tracer.numpy.numerics.statistics import nanmax, nanmin
 
 _PRIMITIVES = {

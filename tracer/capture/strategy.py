@@ -10,7 +10,7 @@ from cinn.tracer.capture import overlaps
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Strategy:
     """What earlier attempts at a trace have shown to be needed. Each of these has a cost, and so is off at first."""
 
     # An array or container that is reached by two routes is one thing in the trace too. That matters only if it is
@@ -24,3 +24,10 @@ class Plan:
     logs: frozenset[str] = frozenset()
     # A comparison of Python numbers gives a real bool, for code that tests with `is True`. Its outcome is guarded.
     real_bools: bool = False
+
+
+class Retry(Exception):
+    """The function has to be traced again, with these changes to the strategy."""
+
+    def __init__(self, strategy: Strategy, **changes: Any) -> None:
+        self.strategy = dataclasses.replace(strategy, **changes)

@@ -1,0 +1,107 @@
+"""The guards that can be written only once the function has run, and the checks of what the trace assumed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cinn.prim.base.errors import UnsupportedError
+from cinn.tracer.capture import objects
+from cinn.tracer.capture.callees import facts
+from cinn.tracer.capture.logs import LogIsRead
+from cinn.tracer.capture.overlaps import overlaps_itself, placement, spans_for
+from cinn.tracer.capture.reader import Reader
+from cinn.tracer.capture.results import Epilogue, can_write, overlapping, written_first
+from cinn.tracer.capture.strategy import Retry
+from cinn.tracer.core.frames import refuse
+
+
+def close(reader: Reader, epilogue: Epilogue) -> None:
+    """Adds the last guards, or raises if this attempt at the trace cannot be used."""
+    if any(log.is_read for log in reader.logs):
+        raise LogIsRead
+    codes = [code for space in reader.functions.spaces.values() for code in space.codes]
+    tests_bools = reader.has_traced_bools and any(facts(code).compares_to_bools for code in codes)
+    if tests_bools and not reader.strategy.real_bools:
+        raise Retry(reader.strategy, real_bools=True)
+    reader.watcher.close(codes)
+    if any(facts(code).compares_identities for code in codes if code.co_filename != "<string>"):
+        _guard_identities(reader)
+    _check_spans(reader)
+    if epilogue.written:
+        _guard_written_arrays(reader, len(epilogue.written))
+    if epilogue.changed:
+        _guard_changed_objects(reader, epilogue)
+    _guard_layouts(reader)
+
+
+def _check_spans(reader: Reader) -> None:
+    """A span is raw memory, which is safe to use only if this attempt read the same arrays as the one that found it."""
+    placed = {placement(array) for read in reader.arrays for array, _, _ in read.members or ()}
+    if placed != reader.strategy.spans.keys():
+        refuse("The function writes to arrays that overlap in memory, and makes views of them anew on each run.")
+
+
+def _guard_written_arrays(reader: Reader, count: int) -> None:
+    """A write to one array must not change another that the trace took to be separate."""
+    reads, script = written_first(reader.arrays), reader.script
+    arrays = [read.array for read in reads]
+    for read in reads[:count]:
+        if overlaps_itself(read.array):
+            refuse(f"The function writes to {read.about}, whose elements overlap in memory.", "Pass a copy.")
+    if pair := overlapping(arrays, count):
+        first, second = (reads[number] for number in pair)
+        if first.array is second.array and not reader.shared:
+            raise Retry(reader.strategy, shared=True)
+        spans = {} if reader.trace.dynamic else spans_for(arrays, [first.array, second.array])
+        if spans and first.members is second.members is None and spans.keys().isdisjoint(reader.strategy.spans):
+            raise Retry(reader.strategy, spans={**reader.strategy.spans, **spans})
+        raise UnsupportedError(
+            f"The function writes to {first.about}, which overlaps {second.about} in memory.",
+            advice="Pass the array that holds both and take the views inside the function, or pass a copy.",
+        )
+    listed = "".join(f"{read.source}, " for read in reads)
+    script.require(f"{script.pin(can_write)}(({listed}), {count})", "the memory of an array that is written to")
+
+
+def _guard_changed_objects(reader: Reader, epilogue: Epilogue) -> None:
+    """The same for the containers and objects that the function changes."""
+    reals, script = _containers_and_objects(reader), reader.script
+    others = [source for source in reals if source not in epilogue.changed]
+    if not _apart([reals[source] for source in epilogue.changed], [reals[source] for source in others]):
+        raise Retry(reader.strategy, shared=True, logs=frozenset())
+    groups = (f"[{', '.join(group)}]" for group in (epilogue.changed, others))
+    script.require(f"{script.pin(_apart)}({', '.join(groups)})", "which arguments are the same object")
+
+
+def _guard_layouts(reader: Reader) -> None:
+    """Byte orders and strides are guarded only if a result depends on them."""
+    script = reader.script
+    for read in (read for read in reader.arrays if read.tracer.storage.reinterpreted):
+        if not read.array.dtype.isnative:
+            refuse(f"The function views the bytes of {read.about}, which are not in this machine's order.")
+        script.require(f"{read.source}.dtype.isnative", f"the byte order of {read.about}")
+    if reader.trace.layout_matters:
+        for read in reader.arrays:
+            script.require(f"{read.source}.strides == {read.array.strides}", f"the memory layout of {read.about}")
+
+
+def _containers_and_objects(reader: Reader) -> dict[str, Any]:
+    reals = {read.source: read.real for read in reader.containers} | {log.source: log.real for log in reader.logs}
+    return reals | {state.source: state.real for state in map(objects.state_of, reader.proxies)}  # type: ignore[attr-defined, return-value]
+
+
+def _guard_identities(reader: Reader) -> None:
+    """For code that uses `is`: things are the same in the trace exactly if they are the same in the call."""
+    arrays = {read.source: read.array for read in reader.arrays if not read.tracer.scalar}
+    for reals in (arrays, _containers_and_objects(reader)):
+        if not _apart(list(reals.values()), []):
+            if not reader.shared:
+                raise Retry(reader.strategy, shared=True)
+        elif len(reals) > 1:
+            listed = ", ".join(f"id({source})" for source in reals)
+            reader.script.require(f"len({{{listed}}}) == {len(reals)}", "which arguments are the same object")
+
+
+def _apart(changed: list[Any], others: list[Any]) -> bool:
+    identities = set(map(id, changed))
+    return len(identities) == len(changed) and identities.isdisjoint(map(id, others))

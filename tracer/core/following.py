@@ -1,0 +1,40 @@
+"""Lets any layer call the user's functions in a trace, with no need to know how `capture` follows them."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from cinn.tracer.core.frames import active_frame
+
+
+class Follower(Protocol):
+    """`capture.reader.Reader` provides this."""
+
+    def callable(self, function: Any) -> Any:
+        """The version of `function` to call in the trace."""
+
+    def private(self, thing: Any) -> Any:
+        """A deep copy of `thing`, so that writes to it stay in the copy."""
+
+    def adopt(self, tree: Any) -> Any:
+        """A tree that has just been built, with stand-ins for the instances of the user's classes in it."""
+
+    def is_from_outside(self, thing: Any) -> bool:
+        """Whether the trace has read this very object from outside."""
+
+    def needs_real_bool(self) -> bool:
+        """Notes that a comparison of Python numbers is being traced, and says whether it must give a real bool."""
+
+
+current_follower: ContextVar[Follower] = ContextVar("follower")  # The driver sets it for each attempt at a trace.
+
+
+def follower() -> Follower:
+    active_frame()
+    return current_follower.get()
+
+
+def followed(function: Any) -> Any:
+    """The version of `function` to call in the trace, whose reads from outside are guarded."""
+    return follower().callable(function)
