@@ -11,8 +11,8 @@ import numpy as np
 import optree
 
 import cinn
-from bench import workloads
 from bench.machine import Machine
+from bench.programs import workloads
 from bench.report import Report
 from bench.speed import NEAR_COPY_SPEED
 from cinn.lowering.cuda.compile import nvrtc

@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cinn
-from bench.control_programs import lstm_grad
 from bench.idle_driver import IdleDriver
-from bench.loop_programs import classifier_step, heat_steps
-from bench.workloads import Case, adam
+from bench.programs.control_programs import lstm_grad
+from bench.programs.loop_programs import classifier_step, heat_steps
+from bench.programs.workloads import Case, adam
 
 ROOT = Path(__file__).resolve().parents[1]
 WARM_UP, COUNTED = 24, 24  # calls

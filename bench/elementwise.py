@@ -9,7 +9,7 @@ import numpy as np
 
 from cinn.lowering.cpu.codegen import arithmetic
 from cinn.lowering.cpu.llvm import native
-from cinn.lowering.cpu.llvm.emit import Function, Reg, vector
+from cinn.lowering.cpu.llvm.emit import LlvmFunction, Reg, vector
 from cinn.prim.base.dtypes import DType, bool_
 
 MOST_LANES = 32
@@ -18,7 +18,7 @@ MOST_LANES = 32
 def loop_source(op: str, operands: Sequence[DType | np.generic], result: DType, lanes: int) -> str:
     """A module with `run(count, out, *arrays)`. An operand is an array's dtype, or a literal."""
     pointers = [Reg("ptr", f"%array{number}") for number, x in enumerate(operands) if isinstance(x, np.dtype)]
-    f = Function(f"void @run({', '.join(['i64 %count', 'ptr %out', *map(str, pointers)])}) nounwind")
+    f = LlvmFunction(f"void @run({', '.join(['i64 %count', 'ptr %out', *map(str, pointers)])}) nounwind")
     with f.loop(0, Reg("i64", "%count"), lanes) as loop:
         values = []
         for operand in operands:

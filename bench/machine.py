@@ -19,8 +19,8 @@ import numpy as np
 import optree
 
 import cinn
+from bench.programs.workloads import Case
 from bench.timing import Call, race
-from bench.workloads import Case
 
 Workload = Callable[[Any, int], Case]
 

@@ -49,11 +49,13 @@ class Report:
         print(f"{section}: " + ", ".join(f"{name} {text}" for name, text in cells.items() if text), flush=True)
 
     def summary(self) -> str:
+        """For the terminal. The page has the figures alone."""
         return _table([("Target", "Bar", "Measured", "Result"), *self.bars])
 
     def write(self, folder: Path, with_chart: bool = False) -> None:
         """Writes the page into `folder`, with this target's part replaced."""
-        parts = [f"Measured on {self.machine}.", self.summary()]
+        figures = [(what, measured) for what, _, measured, _ in self.bars]
+        parts = [f"Measured on {self.machine}.", _table([("Measure", "Result"), *figures])]
         parts += [f"These failed: {', '.join(self.failures)}."] * bool(self.failures)
         folder.mkdir(parents=True, exist_ok=True)
         if with_chart and installed("matplotlib") and self.speedups:

@@ -13,12 +13,12 @@ import numpy as np
 import optree
 
 import cinn
-from bench.loop_programs import classifier_step, heat_steps
 from bench.machine import Machine, Workload, installed
-from bench.more_workloads import FURTHER, bfloat16_swiglu, embedding, gpt2_decode
+from bench.programs.loop_programs import classifier_step, heat_steps
+from bench.programs.more_workloads import FURTHER, bfloat16_swiglu, embedding, gpt2_decode
+from bench.programs.workloads import FUSION_BOUND, WITH_MATMUL
 from bench.report import Report
 from bench.timing import assert_agree, race, seconds
-from bench.workloads import FUSION_BOUND, WITH_MATMUL
 
 NEAR_COPY_SPEED = ("clip_chain", "gelu_grad", "softmax", "layer_norm_grad", "stack_double_grad", "adam")
 
@@ -119,7 +119,7 @@ def further(machine: Machine, report: Report) -> None:
 
 
 def loops(machine: Machine, report: Report) -> None:
-    from bench.control_programs import PROGRAMS
+    from bench.programs.control_programs import PROGRAMS
 
     speedups = [
         result["speedup"] for result in _group("Loops", [*PROGRAMS, gpt2_decode], machine, report, with_torch=False)
@@ -128,7 +128,7 @@ def loops(machine: Machine, report: Report) -> None:
 
 
 def plain_numpy(machine: Machine, report: Report) -> None:
-    from bench.numpy_programs import PROGRAMS
+    from bench.programs.numpy_programs import PROGRAMS
 
     speedups = []
     for name, (function, make_args) in PROGRAMS.items():

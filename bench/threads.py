@@ -7,8 +7,8 @@ import os
 from unittest import mock
 
 import cinn
-from bench import workloads
 from bench.machine import Machine
+from bench.programs import workloads
 from bench.report import Report
 from bench.timing import race
 

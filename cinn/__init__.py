@@ -6,6 +6,8 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from cinn._private import old_pickles as _old_pickles  # noqa: F401
+
 if TYPE_CHECKING:
     from cinn._private.array import Array as Array
     from cinn._private.callbacks import pure_callback as pure_callback

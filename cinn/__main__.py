@@ -14,8 +14,8 @@ from contextlib import suppress
 import numpy as np
 
 from cinn.lowering.cache import disk_cache
-from cinn.lowering.ir.target import TARGETS
-from cinn.lowering.report.report import size_text
+from cinn.lowering.report.findings import size_text
+from cinn.lowering.targets import TARGETS
 from cinn.prim.base.errors import CinnError
 
 _PACKAGES = (
@@ -77,7 +77,8 @@ def _targets() -> Iterator[tuple[str, str]]:
 
 def _machine(target: str) -> str:
     if target == "cpu":
-        from cinn.lowering.cpu.llvm.host import HOST, thread_count
+        from cinn.lowering.cpu.llvm.host import HOST
+        from cinn.lowering.library.threads import thread_count
 
         return f"{HOST.cpu}, {8 * HOST.vector_bytes}-bit vectors, threads: {thread_count()}"
     if target == "cuda":

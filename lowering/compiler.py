@@ -7,25 +7,24 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 from cinn.lowering.cache import source_override
 from cinn.lowering.ir import printing
 from cinn.lowering.ir.kernel import Kernel
 from cinn.lowering.ir.program import Instruction
-from cinn.lowering.ir.target import Executable, Target, find_target
+from cinn.lowering.ir.target import Executable
 from cinn.lowering.ir.traffic import bytes_moved
-from cinn.lowering.memory.donation import Donating, donate
+from cinn.lowering.memory.donation import with_donations
 from cinn.lowering.pipeline import lower
+from cinn.lowering.report.rows import Survey
 from cinn.lowering.sized import SizedExecutable, Template, make_template
+from cinn.lowering.targets import Target, find_target
 from cinn.prim.base.locks import Lock
 from cinn.prim.core.graph import Graph
 from cinn.prim.passes.simplify import decompose, simplify
 from cinn.prim.transforms.specialise import specialise
-
-if TYPE_CHECKING:
-    from cinn.lowering.report.rows import Survey
 
 RECENT_PROGRAMS = 256
 RECENT_BYTES = 256 << 20  # of their constants
@@ -44,7 +43,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-class Lowered:
+class LoweredGraph:
     """A graph as kernels and library calls for one target. Nothing here needs a device.
 
     With symbolic sizes, `program` is that of the sizes which were traced, and `compile` gives one for all sizes.
@@ -56,9 +55,9 @@ class Lowered:
         with _collector_paused():
             if graph.sizes:
                 self.template = make_template(graph, graph.sizes.values, target)
-                self.program = self.template.instance(graph.sizes.values)
+                self.program = self.template.instance(graph.sizes.values, target)
             else:
-                self.program, self._donations = donate(lower(graph, target.budget), graph.aliases)
+                self.program = lower(graph, target.budget)
         self._compiled: dict[Hashable, Executable] = {}
 
     @property
@@ -122,8 +121,7 @@ class Lowered:
             )
         elif edits not in self._compiled:
             with _collector_paused():
-                executable: Any = self._target.compile(self.program)
-            self._compiled.setdefault(edits, Donating(executable, self._donations) if self._donations else executable)
+                self._compiled.setdefault(edits, with_donations(self._target.compile(self.program), self.program))
         return self._compiled[edits]
 
 
@@ -132,9 +130,9 @@ class Compiler:
 
     def __init__(self) -> None:
         self._graphs: dict[str, Graph] = {}
-        self._living: WeakValueDictionary[_Key, Lowered] = WeakValueDictionary()
-        self._named: dict[_Key, Lowered] = {}
-        self._recent: OrderedDict[_Key, Lowered] = OrderedDict()
+        self._living: WeakValueDictionary[_Key, LoweredGraph] = WeakValueDictionary()
+        self._named: dict[_Key, LoweredGraph] = {}
+        self._recent: OrderedDict[_Key, LoweredGraph] = OrderedDict()
         self._recent_bytes = 0
         self._lock = Lock()
 
@@ -148,7 +146,7 @@ class Compiler:
             raise KeyError(f"No graph with the key {key!r} has been added.")
         return self._graphs[key]
 
-    def lower(self, key_or_graph: str | Graph, target: str = "cpu", arch: str | None = None) -> Lowered:
+    def lower(self, key_or_graph: str | Graph, target: str = "cpu", arch: str | None = None) -> LoweredGraph:
         graph = self.find_graph(key_or_graph) if isinstance(key_or_graph, str) else _checked(key_or_graph)
         key, lowered = (graph.key, target, arch), self.lower_weakly(graph, target, arch)
         with self._lock:
@@ -165,10 +163,10 @@ class Compiler:
                     self._named[old_key] = old
         return lowered
 
-    def lower_weakly(self, graph: Graph, target: str, arch: str | None = None) -> Lowered:
+    def lower_weakly(self, graph: Graph, target: str, arch: str | None = None) -> LoweredGraph:
         """As `lower`, but the program lives, and is shared, only for as long as some caller holds on to the result."""
         key = (graph.key, target, arch)
-        lowered = self._living.get(key) or Lowered(graph, find_target(target, arch))
+        lowered = self._living.get(key) or LoweredGraph(graph, find_target(target, arch))
         with self._lock:
             return self._living.setdefault(key, lowered)
 

@@ -1,8 +1,12 @@
-"""The passes from a Graph to a Program, in order."""
+"""Every pass from a Graph to the Program that a target runs, in order."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from cinn.lowering import library as library  # It fills the registry.
+from cinn.lowering.cuda.schedule.numbers import with_numbers_stored
+from cinn.lowering.cuda.schedule.strips import in_strips
 from cinn.lowering.fusion.assemble import assemble
 from cinn.lowering.fusion.plan import Plan
 from cinn.lowering.fusion.prepare import prepare
@@ -10,19 +14,54 @@ from cinn.lowering.ir.program import Program
 from cinn.lowering.ir.target import Budget
 from cinn.lowering.loops.control import lower_nested
 from cinn.lowering.loops.control_forms import fit_control
+from cinn.lowering.loops.tiny_loops import merge_tiny_loops
+from cinn.lowering.memory.donation import donate
 from cinn.lowering.passes.checks import gather_checks
 from cinn.lowering.passes.complex_pairs import as_pairs, with_types_of
+from cinn.lowering.passes.half_products import widen_products
 from cinn.lowering.passes.routine_forms import fit_routines
 from cinn.prim.core.graph import Graph
 from cinn.prim.passes.cleanup import has_control, prune
 from cinn.prim.passes.simplify import decompose, simplify
 
+observers: list[Callable[[Program], None]] = []  # Each sees the result of every pass. The tests add the verifier.
+
 
 def lower(graph: Graph, budget: Budget) -> Program:
-    graph = simplify(decompose(graph))
+    return fit_to_sizes(lower_for_any_sizes(graph, budget), budget)
+
+
+def lower_for_any_sizes(traced: Graph, budget: Budget) -> Program:
+    """The passes that also work on symbolic sizes."""
+    graph = simplify(decompose(traced))
     if has_control(graph):
         graph = simplify(prune(graph))
-    if budget.gpu_routines:
+    if budget.on_gpu:
         graph = fit_routines(graph)
     real = fit_control(as_pairs(gather_checks(graph)), budget)
-    return with_types_of(graph, lower_nested(real, lambda flat: assemble(Plan(prepare(flat, budget), budget))))
+
+    program = _observed(lower_nested(real, lambda flat: _fused(flat, budget)))
+    program = _observed(with_types_of(graph, program))
+    program = _observed(donate(program, traced.aliases))
+    if not budget.on_gpu:
+        program = _observed(widen_products(program))
+    return _observed(merge_tiny_loops(program, budget.burst_work))
+
+
+def fit_to_sizes(program: Program, budget: Budget) -> Program:
+    """The passes that need real sizes. The CPU forms its strips later, as it shares the work out among threads."""
+    if budget.on_gpu:
+        program = _observed(in_strips(program))
+        program = _observed(with_numbers_stored(program))
+    return program
+
+
+def _fused(graph: Graph, budget: Budget) -> Program:
+    """Kernels and library calls for one graph. A loop or a branch in it is a library call so far."""
+    return _observed(assemble(Plan(prepare(graph, budget), budget)))
+
+
+def _observed(program: Program) -> Program:
+    for observe in observers:
+        observe(program)
+    return program

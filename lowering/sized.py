@@ -17,15 +17,18 @@ import numpy as np
 
 from cinn.lowering.ir.kernel import Generated, Kernel, Prebuilt
 from cinn.lowering.ir.program import Buffer, Launch, Pointer, Program
-from cinn.lowering.ir.target import Executable, Target
-from cinn.lowering.memory.donation import Donating, donate
-from cinn.lowering.pipeline import lower
+from cinn.lowering.ir.target import Executable
+from cinn.lowering.memory.donation import with_donations
+from cinn.lowering.pipeline import fit_to_sizes, lower_for_any_sizes
+from cinn.lowering.targets import Target
 from cinn.prim.base import dtypes
-from cinn.prim.base.errors import DTypeError, ShapeError
+from cinn.prim.base.dlpack import is_on_gpu
+from cinn.prim.base.errors import CinnError, DTypeError, ShapeError
 from cinn.prim.base.locks import Lock
 from cinn.prim.core.graph import Graph
 from cinn.prim.symbolic.algebra import Expr, Quotient, Remainder, Symbol, linear
-from cinn.prim.symbolic.sizes import Size, Sizes, evaluate
+from cinn.prim.symbolic.formulas import Condition, evaluate
+from cinn.prim.symbolic.sizes import Size, Sizes
 from cinn.prim.transforms.specialise import Substitution, specialise
 
 MOST_SIZES = 512  # whose plans are kept
@@ -41,7 +44,6 @@ class Template(NamedTuple):
     fixed: Mapping[str, int]
     why: str | None
     program: Program
-    donations: Mapping[int, int]
     code: Mapping[Kernel, Generated]
 
     def serves(self, values: Mapping[str, int]) -> bool:
@@ -61,9 +63,8 @@ class Template(NamedTuple):
             lines.append(f"{name} = {value}: {what}.")
         return lines
 
-    def instance(self, values: Mapping[str, int]) -> Program:
-        program: Program = _Instance(values, self.code)(self.program)
-        return program
+    def instance(self, values: Mapping[str, int], target: Target) -> Program:
+        return fit_to_sizes(_Instance(values, self.code)(self.program), target.budget)
 
 
 def make_template(graph: Graph, values: Mapping[str, int], target: Target) -> Template:
@@ -73,19 +74,20 @@ def make_template(graph: Graph, values: Mapping[str, int], target: Target) -> Te
         free = {name: value for name, value in values.items() if name not in fixed}
         sizes = Sizes({name: _range_start(value) for name, value in free.items()})
         given = {name: sizes.add(name, value) for name, value in free.items()}
-        for name, value in free.items():
-            sizes.require(f"{_range_start(value)} <= {name} < {_range_start(value) * _RANGE_RATIO}")
+        for size in given.values():
+            sizes.require(Condition("<=", _range_start(size.value), size.formula))
+            sizes.require(Condition("<", size.formula, _range_start(size.value) * _RANGE_RATIO))
         try:
-            program, donations = donate(lower(specialise(graph, fixed | given), target.budget), graph.aliases)
-            program, code = target.generalise(program, given)
-        except Exception as error:
+            program = lower_for_any_sizes(specialise(graph, fixed | given), target.budget)
+            code = target.generalise(program, sizes)
+        except CinnError as error:
             if not free:
                 raise
-            # With ints in their place, either it works or the error is the program's own.
-            sizes.pinned, why = sizes.pinned or set(free), f"lowering cannot go on without its value ({error!r})"
+            # A pass refuses a symbol where it needs a constant. If ints are refused too, the fault is the program's.
+            sizes.pinned, why = sizes.pinned or set(free), f"lowering cannot go on without its value ({error.problem})"
         if not sizes.pinned:
             sizes.close()
-            return Template(sizes, fixed, why, program, donations, code)
+            return Template(sizes, fixed, why, program, code)
         fixed |= {name: values[name] for name in sizes.pinned}
         why = why or "the best schedule, or the only one, needs its value"
 
@@ -117,7 +119,7 @@ class _Instance(Substitution):
 
     def _kernel(self, kernel: Kernel) -> Prebuilt:
         if formulas := self._code[kernel].formulas:
-            numbers = np.array([evaluate(formula, self.values) for formula in formulas], np.int64)
+            numbers = np.array([evaluate(size.formula, self.values) for size in formulas], np.int64)
             self._arguments[kernel] = Pointer(Buffer("constant", numbers.shape, dtypes.int64, numbers))
         return Prebuilt(kernel, self._code[kernel], _Instance(self.values, {}))
 
@@ -171,7 +173,7 @@ class SizedExecutable:
         inputs = self._graph.inputs
         if len(arrays) != len(inputs):
             raise DTypeError(f"The program takes {len(inputs)} arrays, not {len(arrays)}.")
-        shapes = [x.shape if hasattr(x, "shape") else np.shape(x) for x in arrays]
+        shapes = [x.shape if is_on_gpu(x) else np.shape(x) for x in arrays]
         for number, (shape, x) in enumerate(zip(shapes, inputs)):
             if len(shape) != x.ndim:
                 raise ShapeError(f"Input {number} has shape {shape}, but the program was compiled for {x.shape}.")
@@ -186,11 +188,9 @@ class SizedExecutable:
         with self._lock, self._pause():
             known = next((template for template, _ in self._templates if template.serves(values)), None)
             template = known or made or make_template(self._graph, values, self._target)
-            program = template.instance(values)
-            executable: Any = self._target.compile(program)
+            program = template.instance(values, self._target)
+            executable = with_donations(self._target.compile(program), program)
             self.kernels_compiled += executable.kernels_compiled
-            if template.donations:
-                executable = Donating(executable, template.donations)
             if not known:
                 self._templates = [(template, executable), *self._templates][:MOST_TEMPLATES]
             self._executables[tuple(key)] = executable
@@ -200,4 +200,4 @@ class SizedExecutable:
         return executable
 
     def _broken(self, values: Mapping[str, int]) -> str:
-        return next(f"it needs {each}" for each in self._sizes.conditions if not evaluate(each, values))
+        return next(f"it needs {each}" for each in self._sizes.conditions.values() if not each.holds(values))

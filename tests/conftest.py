@@ -7,6 +7,8 @@ import tempfile
 import hypothesis
 import pytest
 
+from cinn.lowering import pipeline
+from cinn.lowering.ir.verify import verify
 from cinn.prim.core import graph
 
 TARGETS = os.environ.get("CINN_TEST_TARGETS", "cpu,cuda-sim").replace(",", " ").split()
@@ -32,8 +34,8 @@ def target(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def verify_every_graph():
-    """Every trace, transform and pass ends by closing a scope, so this verifies the result of each."""
+def verify_every_graph_and_program():
+    """Every trace, transform and pass on graphs ends by closing a scope, and the pipeline shows each program."""
     close = graph.Scope.close
 
     def close_and_verify(scope, inputs, outputs):
@@ -43,4 +45,5 @@ def verify_every_graph():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(graph.Scope, "close", close_and_verify)
+        patch.setattr(pipeline, "observers", [verify])
         yield

@@ -9,11 +9,12 @@ import numpy as np
 
 from cinn.prim.base.errors import ConcretizationError, DTypeError, ShapeError
 from cinn.prim.control.bodies import negated, pick, spread
-from cinn.prim.control.custom_ops import CustomPrimitive, Use
-from cinn.prim.core.ir import ArrayType, Dim, Tangent, Value
+from cinn.prim.control.custom_ops import CustomPrimitive, Signature
+from cinn.prim.core.ir import ArrayType, Tangent, Value
 from cinn.prim.ops.constants import constant
 from cinn.prim.ops.layout import all_batched
 from cinn.prim.ops.literals import instantiate
+from cinn.prim.symbolic.sizes import Dim
 from cinn.tracer.control.custom import custom_jvp
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.axes import as_shape
@@ -41,7 +42,7 @@ class Declaration:
         transpose: Function | None,
         vmap: Function | str | None,
         describe: Callable[..., Any],
-        evaluate: Callable[[Sequence[Any], Use], list[Any]],
+        evaluate: Callable[[Sequence[Any], Signature], list[Any]],
     ) -> None:
         self._shape_rule, self._jvp, self._transpose, self._vmap = shape_rule, jvp, transpose, vmap
         self.name, self.describe, self.evaluate = name, describe, evaluate
@@ -66,7 +67,7 @@ class Declaration:
         outputs = tuple(map(self._declared_type, declared if several else [declared]))
         if not outputs:
             raise DTypeError(f"The shape rule of `{self.name}` must declare at least one result.")
-        use = Use(tuple(x.type for x in inputs), outputs, repr(_identity(tuple(options.items()))), options)
+        use = Signature(tuple(x.type for x in inputs), outputs, repr(_identity(tuple(options.items()))), options)
         results = wrap(self.primitive.bind(*inputs, use=use))
         return tuple(results) if several else results[0]
 
@@ -87,7 +88,7 @@ class Declaration:
         return given
 
     def transpose(
-        self, cotangents: Sequence[Tangent], linear: Sequence[bool], inputs: Sequence[Value], use: Use
+        self, cotangents: Sequence[Tangent], linear: Sequence[bool], inputs: Sequence[Value], use: Signature
     ) -> Sequence[Tangent] | None:
         if self._transpose is None:
             return None
@@ -107,10 +108,10 @@ class Declaration:
         given = [*map(instantiate, cotangents, use.outputs), *pick(inputs, negated(linear))]
         return spread(_traced(rule, given, pick(use.inputs, linear), what), linear)
 
-    def _gives_tuple(self, use: Use) -> bool:
+    def _gives_tuple(self, use: Signature) -> bool:
         return isinstance(self._shape_rule(*(self.describe(*x) for x in use.inputs), **use.options), tuple | list)
 
-    def batch(self, size: Dim, batched: Sequence[bool], inputs: Sequence[Value], use: Use) -> list[Value] | None:
+    def batch(self, size: Dim, batched: Sequence[bool], inputs: Sequence[Value], use: Signature) -> list[Value] | None:
         if self._vmap is None:
             return None
 

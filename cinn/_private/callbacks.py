@@ -8,7 +8,7 @@ from typing import Any
 from cinn._private.shapes import type_of
 from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.tracer import eager
-from cinn.tracer.capture import callbacks as debug
+from cinn.tracer.capture import callbacks
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.frames import current_frame
 from cinn.tracer.core.locations import user_location
@@ -30,6 +30,6 @@ def pure_callback(
     leaves, tree = pytrees.flatten(result_shape_dtypes)
 
     def call(args: Any, kwargs: Any) -> Any:
-        return debug.pure_callback(callback, args, kwargs, tree, list(map(type_of, leaves)), vmap_method)
+        return callbacks.pure_callback(callback, args, kwargs, tree, list(map(type_of, leaves)), vmap_method)
 
     return eager.evaluate_call(call, (args, kwargs), {}) if current_frame.get() is None else call(args, kwargs)

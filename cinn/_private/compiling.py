@@ -14,7 +14,7 @@ from cinn.tracer.core.frames import current_frame
 from cinn.tracer.eager import run_eagerly
 
 if TYPE_CHECKING:
-    from cinn.lowering.compiler import Compiler, Lowered
+    from cinn.lowering.compiler import Compiler, LoweredGraph
     from cinn.prim.core.graph import Graph
 
 
@@ -26,12 +26,12 @@ def compiler() -> Compiler:
     return Compiler()
 
 
-def lower_anew(graph: Graph, target: str, arch: str | None = None) -> Lowered:
+def lower_anew(graph: Graph, target: str, arch: str | None = None) -> LoweredGraph:
     """For a person to read: a shared program has the source lines of the first function with that structure."""
-    from cinn.lowering.compiler import Lowered
-    from cinn.lowering.ir.target import find_target
+    from cinn.lowering.compiler import LoweredGraph
+    from cinn.lowering.targets import find_target
 
-    return Lowered(graph, find_target(target, arch))
+    return LoweredGraph(graph, find_target(target, arch))
 
 
 def choose_target(target: str | None, traced: TracedCall) -> str:

@@ -12,10 +12,10 @@ import numpy as np
 
 from cinn._private.compiling import compiler, staged
 from cinn._private.shapes import ShapeDtypeStruct
-from cinn.lowering.ir.target import TARGETS
 from cinn.lowering.library import registry
+from cinn.lowering.targets import TARGETS
 from cinn.prim.base.errors import DTypeError, ShapeError, TargetError
-from cinn.prim.control.custom_ops import Use
+from cinn.prim.control.custom_ops import Signature
 from cinn.prim.core.graph import build
 from cinn.tracer.core.frames import current_frame
 from cinn.tracer.core.locations import located
@@ -45,7 +45,7 @@ class CustomOp:
     def __repr__(self) -> str:
         return f"<cinn.custom_op {self.__name__}>"
 
-    def _evaluate(self, arrays: Sequence[Any], use: Use) -> list[Any]:
+    def _evaluate(self, arrays: Sequence[Any], use: Signature) -> list[Any]:
         """For a value that a trace needs, and with CINN_DISABLE_JIT. Any kernel will do that can run."""
         dtype, token = (*use.inputs, *use.outputs)[0].dtype, current_frame.set(None)
         try:
@@ -153,7 +153,7 @@ def register_kernel(
 
 
 def _routine(name: str, kernel: Function) -> registry.Routine:
-    def routine(inputs: Sequence[Any], outputs: Sequence[Any], use: Use) -> None:
+    def routine(inputs: Sequence[Any], outputs: Sequence[Any], use: Signature) -> None:
         returned = kernel(*map(_read_only, inputs), **use.options)
         results = returned if isinstance(returned, tuple | list) else [returned]
         if len(results) != len(outputs):

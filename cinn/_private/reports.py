@@ -8,12 +8,24 @@ from typing import Any
 
 from cinn._private.jit import Jitted, jit
 from cinn._private.shapes import with_arrays
-from cinn.lowering.report.report import Report
+from cinn.lowering.report.as_html import as_html
+from cinn.lowering.report.as_text import as_text
+from cinn.lowering.report.findings import Findings
 from cinn.lowering.report.rows import in_step
 from cinn.lowering.report.widening import widenings
 from cinn.prim.base.errors import DTypeError, UnsupportedError
 from cinn.tracer.core.frames import current_frame
 from cinn.tracer.core.locations import user_location
+
+
+class Report(Findings):
+    """It prints as a table, and a notebook shows it as HTML."""
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
 
 def explain(f: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any) -> Report:

@@ -32,7 +32,7 @@ class ShapeDtypeStruct(Interceptor):
     __slots__ = ("dtype", "shape")
 
     def __init__(self, shape: Iterable[int], dtype: Any) -> None:
-        self.shape = tuple(size if type(size) is Size and size.terms else operator.index(size) for size in shape)
+        self.shape = tuple(size if type(size) is Size and size.is_whole else operator.index(size) for size in shape)
         self.dtype = as_dtype(dtype)
         if any(size < 0 for size in self.shape):
             raise ShapeError(f"The shape {self.shape} has a negative size.")

@@ -14,8 +14,9 @@ from cinn.prim.base import dtypes
 from cinn.prim.base.errors import UnsupportedError
 from cinn.prim.composites.composite import CALL
 from cinn.prim.core.graph import Graph, interpret
-from cinn.prim.core.ir import ArrayType, Dim, Node, Primitive, Tangent, Value
+from cinn.prim.core.ir import ArrayType, Node, Primitive, Tangent, Value
 from cinn.prim.ops.constants import full_like
+from cinn.prim.symbolic.sizes import Dim
 from cinn.testing._jax_routines import ROUTINES
 
 

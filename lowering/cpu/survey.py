@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from cinn.lowering.cpu.backend import CpuExecutable, conform
+from cinn.lowering.cpu.executable import CpuExecutable, conform
 from cinn.lowering.cpu.llvm import native
-from cinn.lowering.cpu.llvm.host import thread_count
 from cinn.lowering.cpu.runtime.table import Table
 from cinn.lowering.cpu.schedule.strips import Strips
-from cinn.lowering.cpu.schedule.work import Step
+from cinn.lowering.cpu.schedule.work import NativeStep
 from cinn.lowering.ir.program import Buffer, Launch, Pointer, Program
 from cinn.lowering.ir.traffic import Traffic
+from cinn.lowering.library.threads import thread_count
 from cinn.lowering.memory.workspace import Body, Placed
 from cinn.lowering.report.rows import Row, Sample, Timing, best, instruction_row, joint_row, nested_row, repeatedly
 from cinn.prim.base.dtypes import int64
@@ -61,7 +61,7 @@ def _row(step: Any) -> Row:
         return nested_row(step, _rows)
     if isinstance(step, Strips):
         return _strips_row(step)
-    if not isinstance(step, Step):
+    if not isinstance(step, NativeStep):
         return instruction_row(step, step)
     assert step.origin is not None
     row = instruction_row(step.origin, step)
@@ -102,11 +102,11 @@ class _Stopwatch:
         waves = [[step] for step in steps]
         self._call = Table(body.program, waves, body.plan.offsets, body.plan.nbytes, thread_count()).builtin()
 
-    def _stamp(self, after: Any) -> Step:
+    def _stamp(self, after: Any) -> NativeStep:
         account = self._accounts[after] = _words(0, 0)
         arguments = Pointer(self._clock), Pointer(account)
         stamp = self._library["stamp"]
-        return Step(
+        return NativeStep(
             function=stamp,
             code=self._library,
             arguments=arguments,
@@ -137,7 +137,7 @@ class _Stopwatch:
         results = self._call(*arrays)
         assert results is not None
         seconds: dict[Any, float] = {}
-        for step, words in accounts.items():  # A loop's account was opened after those of its body.
+        for step, words in accounts.items():  # A loop was given its slot for a time after the steps of its body were.
             inner = (x for body in step.bodies for x in body.steps) if isinstance(step, Placed) else ()
             seconds[step] = int(words[0]) / 1e9 + sum(seconds[x] for x in inner)
         return Sample(seconds, {step: int(words[1]) for step, words in accounts.items()})

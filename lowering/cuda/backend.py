@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from cinn.lowering.cuda.codegen import codegen
 from cinn.lowering.cuda.codegen.geometry import MULTIPROCESSORS
 from cinn.lowering.cuda.compile import nvrtc
+from cinn.lowering.cuda.runtime import nccl as nccl  # It registers the transfers between ranks.
 from cinn.lowering.cuda.runtime.executor import DeviceProgram
-from cinn.lowering.cuda.schedule import numbers, steps
-from cinn.lowering.cuda.schedule.strips import in_strips
+from cinn.lowering.cuda.schedule import steps
 from cinn.lowering.cuda.simulated import SimulatedProgram
+from cinn.lowering.cuda.survey import CudaSurvey
 from cinn.lowering.ir.kernel import Generated, Kernel
 from cinn.lowering.ir.program import Program
 from cinn.lowering.ir.target import Budget, Executable
-from cinn.lowering.loops.tiny_loops import merge_tiny_loops
+from cinn.lowering.report.rows import Survey
 from cinn.prim.base.errors import TargetError
-
-if TYPE_CHECKING:
-    from cinn.lowering.report.rows import Survey
+from cinn.prim.symbolic.sizes import Sizes
 
 # An H100 adds about 10 float32 numbers in the time in which it moves a byte, and moves 6 MB during a launch.
 BUDGET = Budget(
@@ -35,9 +32,9 @@ BUDGET = Budget(
     max_params=256,
     alignment=16,
     max_scalars=2048,
-    gpu_routines=True,
+    on_gpu=True,
+    burst_work=1 << 22,  # One thread does this many additions in a few hundredths of a second.
 )
-_BURST_WORK = 1 << 22  # additions that one thread does in a few hundredths of a second
 
 
 @dataclass(frozen=True)
@@ -49,26 +46,18 @@ class CudaTarget:
     budget: Budget = BUDGET
 
     def source(self, program: Program) -> str:
-        return codegen.source(steps.functions(steps.plan(_adapted(program))))
+        return codegen.source(steps.functions(steps.plan(program)))
 
-    def generalise(self, program: Program, sizes: Mapping[str, Any]) -> tuple[Program, dict[Kernel, Generated]]:
-        program = merge_tiny_loops(program, _BURST_WORK)
-        return program, {kernel: codegen.generalised(kernel, sizes) for kernel in program.kernels if kernel.is_symbolic}
+    def generalise(self, program: Program, sizes: Sizes) -> dict[Kernel, Generated]:
+        return {kernel: codegen.generalised(kernel, sizes) for kernel in program.kernels if kernel.is_symbolic}
 
     def compile(self, program: Program) -> Executable:
-        program = _adapted(program)
         if self.name == "cuda-sim":
             return SimulatedProgram(program, self.arch or nvrtc.DEFAULT_ARCH)
         return DeviceProgram(program, self.arch)
 
     def survey(self, program: Program) -> Survey:
-        from cinn.lowering.cuda.survey import CudaSurvey
-
-        return CudaSurvey(_adapted(program), simulated=self.name == "cuda-sim")
-
-
-def _adapted(program: Program) -> Program:
-    return numbers.with_numbers_stored(in_strips(merge_tiny_loops(program, _BURST_WORK)))
+        return CudaSurvey(program, simulated=self.name == "cuda-sim")
 
 
 def target(name: str, arch: str | None = None) -> CudaTarget:

@@ -14,7 +14,7 @@ from cinn.lowering.cuda.compile import binaries
 from cinn.lowering.cuda.schedule import arguments, numbers, steps
 from cinn.lowering.cuda.schedule.nested import run_nested
 from cinn.lowering.cuda.schedule.steps import Grid
-from cinn.lowering.cuda.simulator.simulator import Span
+from cinn.lowering.cuda.simulator.simulator import GlobalArray
 from cinn.lowering.ir.program import Buffer, Program, View
 from cinn.lowering.library import registry
 from cinn.lowering.memory.workspace import Placed
@@ -85,7 +85,7 @@ class SimulatedProgram:
             for param, (buffer, _) in zip(launch.kernel.params, launch.arguments):
                 element_sizes[buffer] = min(param.dtype.itemsize, element_sizes.get(buffer, 8))
         written = set(grid.writes)
-        spans = [Span(memory[b].ctypes.data, b.nbytes, size, b in written) for b, size in element_sizes.items()]
+        spans = [GlobalArray(memory[b].ctypes.data, b.nbytes, size, b in written) for b, size in element_sizes.items()]
         spans = _outermost(spans)
         function, block = grid.function, numbers.Block(memory.slots)
         for buffer, cell in zip(memory.slots, block.cells):
@@ -115,9 +115,9 @@ def _allocate(buffer: Buffer, content: np.ndarray | None) -> np.ndarray:
     return data
 
 
-def _outermost(spans: Sequence[Span]) -> list[Span]:
+def _outermost(spans: Sequence[GlobalArray]) -> list[GlobalArray]:
     """Leaves out a span that is read as a part of another, as a loop's row is of an array that its body also reads."""
-    kept: list[Span] = []
+    kept: list[GlobalArray] = []
     for span in sorted(spans, key=lambda span: -span.size):
         if span.writable or not any(0 <= span.start - other.start <= other.size - span.size for other in kept):
             kept.append(span)

@@ -17,7 +17,7 @@ from cinn.lowering.cuda.schedule import steps
 from cinn.lowering.cuda.schedule.steps import Grid, Step, UserGrid
 from cinn.lowering.ir.program import LibraryCall, Program
 from cinn.lowering.ir.traffic import Traffic
-from cinn.lowering.memory import workspace as memory
+from cinn.lowering.memory import workspace
 from cinn.lowering.report.rows import Row, Sample, Timing, best, instruction_row, joint_row, nested_row, repeatedly
 
 COPIED_BYTES = 256 << 20  # Several times the largest L2 cache.
@@ -34,7 +34,7 @@ class CudaSurvey:
         calls = (step for each in program.programs for step in each.instructions if isinstance(step, LibraryCall))
         multiplies = any(call.op == "matmul" for call in calls)
         self.rows = _rows(planned)
-        self.workspace_bytes = memory.plan_workspace(planned).nbytes + cublas.WORKSPACE_BYTES * multiplies
+        self.workspace_bytes = workspace.plan_workspace(planned).nbytes + cublas.WORKSPACE_BYTES * multiplies
 
     def measure(self, arrays: Sequence[Any]) -> Timing | None:
         if self._simulated:
@@ -65,7 +65,7 @@ def _rows(planned: Sequence[Step]) -> list[Row]:
 
 
 def _row(step: Step) -> Row:
-    if isinstance(step, memory.Placed):
+    if isinstance(step, workspace.Placed):
         return nested_row(step, _rows)
     if not isinstance(step, Grid):
         return instruction_row(step, step)
@@ -127,7 +127,7 @@ class _Timed:
 
 def _attach(watch: _Stopwatch, planned: Iterable[Step], commands: list[Command]) -> None:
     for number, (step, command) in enumerate(zip(planned, commands)):
-        if isinstance(step, memory.Placed) and isinstance(command, NestedCommand):
+        if isinstance(step, workspace.Placed) and isinstance(command, NestedCommand):
             for body, inner in zip(step.bodies, command.bodies):
                 _attach(watch, body.steps, inner.commands)
         commands[number] = _Timed(watch, step, command)

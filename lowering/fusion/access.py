@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 
 from cinn.lowering.fusion.loops import Loops
 from cinn.lowering.fusion.terms import Strided
-from cinn.lowering.ir.kernel import Range
+from cinn.lowering.ir.nodes import Range
 from cinn.lowering.ir.scalars import verdict
 from cinn.prim.core.ir import Node, Value
 from cinn.prim.ops.layout import BROADCAST, CONCATENATE, RESHAPE, SLICE, TRANSPOSE, UPDATE_SLICE, with_size

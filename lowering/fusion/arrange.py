@@ -12,7 +12,7 @@ from cinn.lowering.fusion.loops import Loops, nested
 from cinn.lowering.fusion.nests import Nest
 from cinn.lowering.fusion.prepare import SHORT, is_short
 from cinn.lowering.fusion.terms import Chosen, Computed, Gathered, Loaded, Looped, Use, operands
-from cinn.lowering.ir.kernel import Range, points
+from cinn.lowering.ir.nodes import Range, points
 from cinn.lowering.ir.program import Buffer
 from cinn.lowering.ir.scalars import verdict
 from cinn.lowering.ir.target import Budget

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from cinn.lowering.fusion.build import build_launch
-from cinn.lowering.fusion.nests import Call, Nest, Step
+from cinn.lowering.fusion.nests import Nest, Planned, Unfused
 from cinn.lowering.fusion.plan import Plan
 from cinn.lowering.fusion.terms import Strided
-from cinn.lowering.ir.kernel import Const, Kernel
-from cinn.lowering.ir.printing import without_literals
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.kernel_text import without_literals
+from cinn.lowering.ir.nodes import Const
 from cinn.lowering.ir.program import Buffer, Launch, LibraryCall, Pointer, Program, View
 from cinn.lowering.passes.complex_pairs import OnPairs, complex_views
 from cinn.prim.core.ir import Value
@@ -27,12 +28,12 @@ _MOST_VARIANTS = 3  # Kernels that may differ only in their numbers before those
 
 def assemble(plan: Plan) -> Program:
     order = _in_order(plan.steps)
-    launches: dict[Step, Launch] = {step: build_launch(step, plan, {}) for step in order if isinstance(step, Nest)}
+    launches: dict[Planned, Launch] = {step: build_launch(step, plan, {}) for step in order if isinstance(step, Nest)}
     launches |= _generalised(launches, plan)
     kernels: dict[str, Kernel] = {}
     for launch in launches.values():
         launch.kernel = kernels.setdefault(launch.kernel.text, launch.kernel)
-    instructions = [_library_call(step, plan) if isinstance(step, Call) else launches[step] for step in order]
+    instructions = [_library_call(step, plan) if isinstance(step, Unfused) else launches[step] for step in order]
     return Program(plan.inputs, plan.outputs, tuple(instructions), plan.refusals[::-1])
 
 
@@ -64,11 +65,11 @@ def _tables(numbers: Sequence[Literal]) -> dict[Literal, tuple[Buffer, int]]:
     return places
 
 
-def _in_order(steps: Sequence[Step]) -> list[Step]:
+def _in_order(steps: Sequence[Planned]) -> list[Planned]:
     """A valid order, as near as can be to that of the user's program."""
     number = {step: -count for count, step in enumerate(steps)}
     waiting = {step: {producer.find() for producer in step.producers} - {step} for step in steps}
-    consumers: dict[Step, list[Step]] = defaultdict(list)
+    consumers: dict[Planned, list[Planned]] = defaultdict(list)
     for step, producers in waiting.items():
         for producer in producers:
             consumers[producer].append(step)
@@ -86,7 +87,7 @@ def _in_order(steps: Sequence[Step]) -> list[Step]:
     return order
 
 
-def _library_call(call: Call, plan: Plan) -> LibraryCall:
+def _library_call(call: Unfused, plan: Plan) -> LibraryCall:
     def view(value: Value, place: Strided) -> View:
         start = Pointer(plan.buffers[place.root], place.offset * value.dtype.itemsize)
         return View(start, value.dtype, value.shape, place.strides)

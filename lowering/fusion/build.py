@@ -13,11 +13,11 @@ from cinn.lowering.fusion.costs import operation_cost
 from cinn.lowering.fusion.nests import Nest
 from cinn.lowering.fusion.plan import Plan
 from cinn.lowering.fusion.terms import Chosen, Computed, Gathered, Loaded, Looped, Same, Sink, Unrolled, Use
-from cinn.lowering.ir.kernel import (
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.nodes import (
     Accumulate,
     Apply,
     Const,
-    Kernel,
     Param,
     Range,
     Reduction,

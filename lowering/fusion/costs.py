@@ -10,7 +10,7 @@ from cinn.lowering.fusion.access import VIEWS
 from cinn.lowering.fusion.loops import Loops
 from cinn.lowering.fusion.prepare import COMBINE, SHORT, is_unrolled
 from cinn.lowering.fusion.terms import Use
-from cinn.lowering.ir.kernel import points
+from cinn.lowering.ir.nodes import points
 from cinn.lowering.ir.target import Budget
 from cinn.prim.core.graph import Graph
 from cinn.prim.core.ir import Node, Value
@@ -25,7 +25,7 @@ _COSTS |= dict.fromkeys(["tan", "asin", "acos", "atan", "atan2", "sinh", "cosh",
 _COSTS |= {"erfc": 50, "cbrt": 50, "concatenate": 3, "update_slice": 3}
 _LOAD_COST = 2
 _MAX_COPIES = 16  # Of a computation that is repeated.
-_MAX_PLACES = 40  # Of one whose copies each compute other elements.
+_MAX_PLACES = 40  # for a value whose copies each compute different elements
 _MAX_REPEATED_NODES = 96  # Bounds both the search below and the growth of the code.
 _LANES = 16
 

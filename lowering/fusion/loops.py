@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from cinn.lowering.ir.kernel import points
+from cinn.lowering.ir.nodes import points
 from cinn.prim.symbolic.algebra import Expr, Index, Quotient, Remainder, Symbol, flatten, substitute
 
 

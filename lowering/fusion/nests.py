@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from cinn.lowering.fusion.loops import Loops, nested
 from cinn.lowering.fusion.prepare import SHORT, is_short, starves
 from cinn.lowering.fusion.terms import Sink, Strided
-from cinn.lowering.ir.kernel import points
+from cinn.lowering.ir.nodes import points
 from cinn.lowering.ir.target import Budget
 from cinn.prim.core.ir import Node, Value
 from cinn.prim.symbolic.algebra import Index, Symbol
@@ -21,11 +21,11 @@ _ACROSS_LENGTH = 256  # The longest columns that are read again while still in c
 
 
 @dataclass(eq=False, kw_only=True)
-class Step:
+class Planned:
     """A future instruction. `position` is its place in the user's program."""
 
     position: int
-    producers: list[Step] = field(default_factory=list)
+    producers: list[Planned] = field(default_factory=list)
     joined: Self | None = None
 
     def find(self) -> Self:
@@ -38,7 +38,7 @@ class Step:
             step.joined, step = root, step.joined
         return root
 
-    def may_follow(self, others: Iterable[Step]) -> bool:
+    def may_follow(self, others: Iterable[Planned]) -> bool:
         """Whether this step may need, directly or not, something that one of the `others` writes."""
         if not self.producers:
             return False
@@ -55,7 +55,7 @@ class Step:
 
 
 @dataclass(eq=False, kw_only=True)
-class Call(Step):
+class Unfused(Planned):
     """A node that runs outside the kernels."""
 
     node: Node
@@ -72,7 +72,7 @@ class Loose(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class Nest(Step):
+class Nest(Planned):
     """Until a reduction decides its `rows`, a nest is one set of loops, `whole`.
 
     After that, `spaces` are the sets of columns that its stages loop over, and `across` says whether memory runs

@@ -17,10 +17,10 @@ from cinn.lowering.fusion import access
 from cinn.lowering.fusion.access import CHOICES, VIEWS
 from cinn.lowering.fusion.costs import Costs, follows_reduction
 from cinn.lowering.fusion.loops import Loops, nested
-from cinn.lowering.fusion.nests import SMALL, Call, Joiner, Loose, Nest, Step
+from cinn.lowering.fusion.nests import SMALL, Joiner, Loose, Nest, Planned, Unfused
 from cinn.lowering.fusion.prepare import COMBINE, is_across, is_short, is_unrolled
 from cinn.lowering.fusion.terms import Chosen, Computed, Gathered, Loaded, Looped, Same, Sink, Strided, Unrolled, Use
-from cinn.lowering.ir.kernel import points
+from cinn.lowering.ir.nodes import points
 from cinn.lowering.ir.program import Buffer
 from cinn.lowering.ir.target import Budget
 from cinn.prim.control.bodies import Control
@@ -34,8 +34,8 @@ from cinn.prim.ops.reductions import MATMUL, kept_axes
 from cinn.prim.symbolic.algebra import Index, bounds, dense_strides, flatten, symbols
 
 _FUSIBLE = {*VIEWS, *CHOICES, FULL, IOTA, GATHER, SCATTER, COMBINE}
-_MAX_CASES = 8  # Of a concatenation that is chosen from inside its readers.
-_MAX_UPDATES = 3  # Of a chain of updates that is chosen from inside its readers.
+_MAX_CASES = 8  # of a concatenation that its readers select from in place
+_MAX_UPDATES = 3  # of a chain of updates that its readers select from in place
 _MAX_SERIAL = 32  # Points of a reduction that runs as a plain loop inside another.
 _JOIN_ATTEMPTS = 3  # Earlier kernels that one kernel is tried against; it keeps planning linear.
 
@@ -50,16 +50,16 @@ class Plan:
     def __init__(self, graph: Graph, budget: Budget) -> None:
         self.budget, self.loops = budget, Loops()
         self.joiner = Joiner(self.loops, budget)
-        self.steps: list[Step] = []
+        self.steps: list[Planned] = []
         self.refusals: list[str] = []
         self.buffers = {x: Buffer("input", x.shape, x.dtype) for x in graph.inputs}
         self.inputs = tuple(self.buffers.values())
         self.outputs = tuple(Buffer("output", y.shape, y.dtype) for y in graph.outputs)
         self._uses: dict[Value, list[Use]] = defaultdict(list)
-        self._readers: dict[Value, list[Step]] = defaultdict(list)  # Those that need the value in memory.
+        self._readers: dict[Value, list[Planned]] = defaultdict(list)  # Those that need the value in memory.
         self._updaters: dict[Value, list[tuple[Nest, Sink]]] = defaultdict(list)  # Those that would write over it.
         self._position = len(graph.nodes)
-        self._next_ordered: Step | None = None
+        self._next_ordered: Planned | None = None
         self._update_depths: dict[Value, int] = {}
         self._stored = set(graph.inputs)  # What is known to be in memory, whoever else reads it.
         self.costs = Costs(graph, self._stored, self.loops, budget)
@@ -118,7 +118,7 @@ class Plan:
             self.buffers[value] = Buffer("internal", value.shape, value.dtype)
         return self.buffers[value]
 
-    def _in_memory(self, view: Strided, reader: Step) -> Strided:
+    def _in_memory(self, view: Strided, reader: Planned) -> Strided:
         self._buffer(view.root)
         self._readers[view.root].append(reader)
         return view
@@ -220,9 +220,9 @@ class Plan:
         else:
             use.term = Computed([need(x, index) for x in node.inputs])
 
-    def _load(self, uses: Iterable[Use], values: Iterable[Value], writers: Sequence[Step]) -> None:
+    def _load(self, uses: Iterable[Use], values: Iterable[Value], writers: Sequence[Planned]) -> None:
         """Lets the `uses`, and all other readers of the `values`, wait for the `writers`."""
-        readers: list[Step] = [reader for value in values for reader in self._readers.pop(value, ())]
+        readers: list[Planned] = [reader for value in values for reader in self._readers.pop(value, ())]
         for use in uses:
             use.term = Loaded()
             self._buffer(use.value)
@@ -262,7 +262,7 @@ class Plan:
     # Storing values.
 
     def _call(self, node: Node, uses: Sequence[Use]) -> None:
-        call = Call(position=self._position, node=node, inputs=[])
+        call = Unfused(position=self._position, node=node, inputs=[])
         self.steps.append(call)
         for x in node.inputs:
             view: Strided | None = access.strided(x, self._stored)
@@ -430,7 +430,7 @@ class Plan:
         else:
             nest.producers.append(self._copy(base, sink.buffer))
 
-    def _can_overwrite(self, base: Value, nest: Nest, sink: Sink, readers: Sequence[Step]) -> bool:
+    def _can_overwrite(self, base: Value, nest: Nest, sink: Sink, readers: Sequence[Planned]) -> bool:
         if base in self.buffers or any(self._clashes(use, sink) for use in self._uses[base] if use.nest is nest):
             return False
         return not any(reader.may_follow([nest]) for reader in readers)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from cinn.lowering.ir.kernel import Range
+from cinn.lowering.ir.nodes import Range
 from cinn.lowering.ir.program import Buffer
 from cinn.prim.core.ir import Value
 from cinn.prim.symbolic.algebra import Index

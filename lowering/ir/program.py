@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -61,6 +62,7 @@ class Launch:
     locations: tuple[Location, ...] = ()
     overwrites: bool = False
     rows: range | None = None
+    ordered = False
 
     @property
     def reads(self) -> list[Buffer]:
@@ -86,6 +88,7 @@ class LibraryCall:
     outputs: tuple[View, ...]
     locations: tuple[Location, ...] = ()
     ordered: bool = False  # It has effects, and keeps its order among the calls that have.
+    overwrites = False
 
     @property
     def reads(self) -> list[Buffer]:
@@ -159,7 +162,13 @@ class Program:
     outputs: tuple[Buffer, ...]
     instructions: tuple[Instruction, ...]
     refusals: list[str] = field(default_factory=list)
-    donated: frozenset[Buffer] = frozenset()  # The inputs that it updates in place.
+    # For each result of the graph that is computed in place, and so is not among the outputs, the input's number.
+    donations: Mapping[int, int] = field(default_factory=dict)
+
+    @cached_property
+    def donated(self) -> frozenset[Buffer]:
+        """The inputs that it updates in place."""
+        return frozenset(self.inputs[number] for number in self.donations.values())
 
     @property
     def programs(self) -> list[Program]:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cinn.lowering.ir.kernel import (
+from cinn.lowering.ir.nodes import (
     Apply,
     Combiner,
     Const,
@@ -55,7 +55,7 @@ class Builder:
 
     def const(self, value: Any, dtype: DType) -> Const:
         if type(value) is Size:
-            return self.cast(self.position(value), dtype)  # type: ignore[arg-type, return-value]
+            return self.cast(self.position(value), dtype)  # type: ignore[return-value]
         number: Any = np.asarray(value, dtype)[()]
         return self._share((dtype, np.asarray(number).tobytes()), lambda: Const(dtype, (), frozenset(), number))
 
@@ -89,7 +89,7 @@ class Builder:
         if op == "select":
             condition, x, y = operands
             if isinstance(condition, Const) or x is y:
-                return x if x is y or getattr(condition, "value", None) else y
+                return x if x is y or (isinstance(condition, Const) and condition.value) else y
             return self._apply(op, operands, x.dtype)
         if dtype is not None:
             return self.cast(operands[0], dtype) if op == "cast" else self._apply(op, operands, dtype)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from math import prod
 
-from cinn.lowering.ir.kernel import Accumulate, Kernel, Load, Param, Scatter, points
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.nodes import Accumulate, Load, Param, Scatter, points
 from cinn.lowering.ir.program import Buffer, Instruction, Launch, LibraryCall, Loop, Nested, Program
 from cinn.prim.symbolic.algebra import Index, bounds, symbols
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from cinn.lowering.library import registry
 from cinn.lowering.library.routines import HOSTS, on_gpu
+from cinn.lowering.library.threads import thread_count
 from cinn.prim.base import dtypes
 from cinn.prim.ops.layout import Axes
 from cinn.prim.routines.fourier import FOURIER
@@ -16,8 +17,6 @@ _POINTS_PER_THREAD = 1 << 16
 
 @registry.register(FOURIER.name, HOSTS, dtypes.INEXACT - dtypes.HALF)
 def _on_host(inputs: Sequence[Any], outputs: Sequence[Any], **params: Any) -> None:
-    from cinn.lowering.cpu.llvm.host import thread_count  # It loads LLVM, which a program for CUDA does not need.
-
     workers = inputs[0].size // _POINTS_PER_THREAD
     outputs[0][...] = FOURIER.evaluate(inputs[0], **params, workers=min(workers, thread_count()) if workers > 1 else 1)
 

@@ -1,4 +1,4 @@
-"""Transfers between ranks: through MPI on the host, and through NCCL on a GPU."""
+"""Transfers between ranks on the host, through MPI."""
 
 from __future__ import annotations
 
@@ -14,10 +14,3 @@ from cinn.prim.distributed.transfers import TRANSFER, Route, through_mpi
 @registry.register(TRANSFER.name, HOSTS, dtypes.ALL)
 def _on_host(inputs: Sequence[Any], outputs: Sequence[Any], route: Route) -> None:
     through_mpi(inputs[0], outputs[0], route)
-
-
-@registry.register(TRANSFER.name, ["cuda"], dtypes.ALL)
-def _on_gpu(inputs: Sequence[Any], outputs: Sequence[Any], route: Route, stream: int) -> None:
-    from cinn.lowering.cuda.runtime.nccl import through_nccl
-
-    through_nccl(inputs[0], outputs[0], route, stream)

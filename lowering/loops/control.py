@@ -14,7 +14,7 @@ from cinn.lowering.memory import in_place
 from cinn.prim.base.dtypes import int64
 from cinn.prim.control.checkpoint import CHECKPOINT
 from cinn.prim.control.cond import COND
-from cinn.prim.control.loops import Loop as LoopPrimitive
+from cinn.prim.control.loops import LoopPrimitive
 from cinn.prim.control.scan import SCAN
 from cinn.prim.control.while_loop import WHILE
 from cinn.prim.core.graph import Graph
@@ -47,9 +47,10 @@ class _Lowering:
         for step in program.instructions:
             if isinstance(step, LibraryCall) and step.op in (SCAN.name, WHILE.name, COND.name):
                 *before, nested = self._branch(step, repeated) if step.op == COND.name else self._loop(step)
+                assert isinstance(nested, Loop | Branch)
                 copies.update(before)
                 steps += [*before, nested]
-                program.refusals += [refusal for body in getattr(nested, "bodies", ()) for refusal in body.refusals]
+                program.refusals += [refusal for body in nested.bodies for refusal in body.refusals]
             elif isinstance(step, LibraryCall) and step.op == CHECKPOINT.name:
                 steps += self._inlined(step, repeated)
             else:

@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cinn.lowering.fusion.costs import operation_cost
-from cinn.lowering.ir.kernel import (
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.kernel_text import kernel_text
+from cinn.lowering.ir.nodes import (
     Accumulate,
     Apply,
     Const,
-    Kernel,
     Load,
     Param,
     Position,
@@ -30,7 +31,6 @@ from cinn.lowering.ir.kernel import (
     points,
     walk,
 )
-from cinn.lowering.ir.printing import kernel_text
 from cinn.lowering.ir.program import Binding, Buffer, Instruction, Launch, Loop, Nested, Pointer, Program
 from cinn.lowering.ir.scalars import Builder
 from cinn.prim.symbolic.algebra import Index, Symbol, substitute
@@ -270,7 +270,8 @@ class _Writer:
             states.append([self.b.const(x.value, x.dtype) for x in reduction.combiner.identity])
             while len(states) > 1:  # In pairs, which is accurate and keeps the chain of dependent steps short.
                 pairs = zip(states[::2], states[1::2])
-                states = [*(self.b.combine(reduction.combiner, *pair) for pair in pairs), *states[len(states) & -2 :]]
+                unpaired = states[-1:] if len(states) % 2 else []
+                states = [*(self.b.combine(reduction.combiner, *pair) for pair in pairs), *unpaired]
             self.reductions[key] = states[0]
         return self.reductions[key]
 

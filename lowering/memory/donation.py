@@ -16,8 +16,8 @@ from cinn.prim.base.dlpack import is_writable
 _WORTH_REUSING = 1 << 14  # Bytes below which a fresh array costs less than the checks that reuse needs.
 
 
-def donate(program: Program, aliases: Mapping[int, int]) -> tuple[Program, dict[int, int]]:
-    """The program with some outputs replaced by writes to inputs, and those of the `aliases` that this honours."""
+def donate(program: Program, aliases: Mapping[int, int]) -> Program:
+    """The program with some outputs replaced by writes to inputs, for those of the `aliases` where that is safe."""
     steps = program.instructions
     # Only these cannot fail, and a call that fails must leave its arguments alone.
     safe = [isinstance(step, Launch) or (isinstance(step, LibraryCall) and step.op == "matmul") for step in steps]
@@ -32,15 +32,19 @@ def donate(program: Program, aliases: Mapping[int, int]) -> tuple[Program, dict[
             honoured[output] = input_
             dropped.update(uses.first_copy(old, new))
     if not honoured:
-        return program, {}
+        return program
     moves = {program.outputs[output]: Pointer(program.inputs[input_]) for output, input_ in honoured.items()}
-    donated = frozenset(start.buffer for start in moves.values())
     kept = redirected([step for number, step in enumerate(steps) if number not in dropped], moves)
     outputs = tuple(y for y in program.outputs if y not in moves)
-    return replace(program, outputs=outputs, instructions=kept, donated=donated), honoured
+    return replace(program, outputs=outputs, instructions=kept, donations=honoured)
 
 
-class Donating:
+def with_donations(executable: Executable, program: Program) -> Any:
+    """The executable of `program`, made to give every result of the graph."""
+    return _Donating(executable, program.donations) if program.donations else executable
+
+
+class _Donating:
     """Runs a program that `donate` has changed as if it had not been. A donor that is not fit for it is copied."""
 
     def __init__(self, inner: Executable, honoured: Mapping[int, int]) -> None:

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from cinn.lowering.ir.kernel import Kernel, Load, Param, Reduced, Stage, Store, walk
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.nodes import Load, Param, Reduced, Stage, Store, walk
 from cinn.lowering.ir.program import Buffer, Instruction, Launch, LibraryCall, Pointer, Program, View
 from cinn.lowering.ir.scalars import Builder
 from cinn.lowering.ir.traffic import instruction_bytes

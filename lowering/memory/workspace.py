@@ -23,6 +23,14 @@ class Step(Protocol):
     @property
     def writes(self) -> Sequence[Buffer]: ...
 
+    @property
+    def overwrites(self) -> bool:
+        """Whether it changes what earlier steps wrote, and does not just fill another part of the buffer."""
+
+    @property
+    def ordered(self) -> bool:
+        """Whether it has effects, and keeps its order among the steps that have."""
+
 
 def dependencies(steps: Sequence[Step]) -> list[set[int]]:
     """For each step, the numbers of the earlier steps that it must wait for."""
@@ -34,9 +42,9 @@ def dependencies(steps: Sequence[Step]) -> list[set[int]]:
         reads, writes = step.reads, step.writes
         earlier = {writer for buffer in reads for writer in writers[buffer]}
         for buffer in writes:
-            if readers[buffer] or getattr(step, "overwrites", False):
+            if readers[buffer] or step.overwrites:
                 earlier.update(readers.pop(buffer), writers.pop(buffer, ()))
-        if getattr(step, "ordered", False):
+        if step.ordered:
             earlier.update(last_ordered)
             last_ordered = [number]
         for buffer in reads:
@@ -123,7 +131,7 @@ def _take(plan: Workspace, holes: list[_Hole], nbytes: int) -> tuple[int, set[in
     if hole.start >= hole.stop:
         holes.remove(hole)
     waits = set(hole.last_users)
-    # What is left forgets the users of what was taken, or a long loop would make each step wait for all before it.
+    # The rest of the block drops the users of the part taken. Otherwise each step would wait for all earlier ones.
     hole.last_users = {step: stop for step, stop in hole.last_users.items() if stop > hole.start}
     return start, waits
 

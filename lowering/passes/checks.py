@@ -29,7 +29,7 @@ class Status(NamedTuple):
     site: Value
 
 
-class Report(Primitive):
+class RaiseFault(Primitive):
     """Raises if its Status has a fault. The CPU's executor calls its routine only then."""
 
     name = "report"
@@ -42,10 +42,10 @@ class Report(Primitive):
         return True
 
 
-REPORT = Report()
+RAISE_FAULT = RaiseFault()
 
 
-@registry.register(REPORT.name, ["cpu", "cuda", "cuda-sim"], [dtypes.uint64])
+@registry.register(RAISE_FAULT.name, ["cpu", "cuda", "cuda-sim"], [dtypes.uint64])
 def _report(inputs: Sequence[Any], outputs: Sequence[Any], complaints: tuple[Complaint, ...]) -> None:
     if fault := inputs[0].item():  # On a GPU this is the one wait.
         raise complaints[inputs[1].item()].about(fault)
@@ -63,7 +63,7 @@ def gather_checks(graph: Graph) -> Graph:
 
     def reporting(*inputs: Value) -> list[Value]:
         outputs, status = _with_status(graph, inputs, sites, [])
-        REPORT.bind(*status, complaints=tuple(sites))
+        RAISE_FAULT.bind(*status, complaints=tuple(sites))
         return outputs
 
     return replace(build(reporting, graph.input_types), aliases=graph.aliases)
@@ -87,7 +87,7 @@ def _with_status(
         # Python must not see what follows a fault.
         if contains(node, lambda inner: inner.primitive in (CALLBACK, PURE_CALLBACK)):
             if statuses:
-                REPORT.bind(*_first(statuses), complaints=tuple(sites))
+                RAISE_FAULT.bind(*_first(statuses), complaints=tuple(sites))
                 statuses.clear()
             return node.primitive.listed(node.primitive.bind(*values, **map_subgraphs(node.params, gather_checks)))
         may_hang = statuses and contains(node, lambda inner: inner.primitive is WHILE)

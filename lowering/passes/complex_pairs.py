@@ -159,7 +159,8 @@ def _elementwise(node: Node, inputs: Sequence[Any]) -> Pair | Value:
     if primitive is e.complex_:
         return Pair(*operands)
     if primitive in (e.real, e.imag):
-        return operands[0][primitive is e.imag]
+        real, imaginary = operands[0]
+        return imaginary if primitive is e.imag else real
     if primitive is e.CAST:
         return Pair(*(e.cast(part, dtypes.real_part(node.params["dtype"])) for part in operands[0]))
     if primitive is e.select:

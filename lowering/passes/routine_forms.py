@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from cinn.lowering.library.factoring import GETRF
 from cinn.prim.base import dtypes
 from cinn.prim.core.graph import Graph, build, map_subgraphs, rewrite, subgraphs
-from cinn.prim.core.ir import Dim, Node, Value
+from cinn.prim.core.ir import Node, Value
 from cinn.prim.ops.constants import full, iota
 from cinn.prim.ops.elementwise import ELEMENTWISE, eq, select
 from cinn.prim.ops.layout import broadcast, broadcast_to, move_axis, pad, reshape, slice_axis
@@ -18,7 +18,7 @@ from cinn.prim.routines.cumulative import CUMULATIVE
 from cinn.prim.routines.factorizations import LU, solve_by_lu
 from cinn.prim.routines.linalg import SOLVE, diagonal
 from cinn.prim.routines.ordering import TOP_K, along_last, sort, top_k
-from cinn.prim.symbolic.sizes import is_symbolic, typical
+from cinn.prim.symbolic.sizes import Dim, is_symbolic, typical
 
 LONGEST_LIBRARY_SCAN = 2**30  # CuPy's kernel counts in 32 bits, after padding each row to at most twice its length.
 FEWEST_FILTERED = 2**18  # Sorting fewer elements takes less time than starting three sorts.

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from cinn.lowering.ir.program import Buffer
 from cinn.lowering.report.drawing import Box, escaped, svg
+from cinn.lowering.report.findings import Findings, Line
 from cinn.lowering.report.rows import Row
 from cinn.prim.base.errors import Location
 from cinn.prim.core.ir import ArrayType
-
-if TYPE_CHECKING:
-    from cinn.lowering.report.report import Line, Report
 
 MOST_DRAWN = 120
 _MOST_QUOTED = 8
 _WORDS = ("#", "step", "gives")
 
 
-def as_html(report: Report) -> str:
+def as_html(report: Findings) -> str:
     style = Path(__file__).with_name("report.css").read_text(encoding="utf-8")
     summary = "".join(f"<tr><th>{name}</th><td>{escaped(text)}</td></tr>" for name, text in report.summary)
     parts = [f"<style>{style}</style>", f"<h3>{escaped(report.heading)}</h3>", f"<table>{summary}</table>"]
@@ -44,7 +41,7 @@ def _class(column: str) -> str:
     return "" if column in _WORDS else ' class="figure"'
 
 
-def _table_rows(report: Report) -> Iterator[str]:
+def _table_rows(report: Findings) -> Iterator[str]:
     columns = report.columns
     for line in report.lines:
         cells = {column: escaped(text) for column, text in report.cells(line).items()}
@@ -69,13 +66,13 @@ def _short(name: str) -> str:
     return name[name.index("`") + 1 : -1] if name.endswith("`") and name.count("`") > 1 else name
 
 
-def _drawing(caption: str, report: Report, rows: Sequence[Row], names: Mapping[Buffer, str]) -> list[str]:
+def _drawing(caption: str, report: Findings, rows: Sequence[Row], names: Mapping[Buffer, str]) -> list[str]:
     if len(rows) > MOST_DRAWN:
         return [f"<h4>{caption}</h4><p>Its {len(rows):,} steps are too many to draw.</p>"]
     return [f'<h4>{caption}</h4><div class="drawing">{svg(_boxes(report, rows, names))}</div>'] if rows else []
 
 
-def _step_box(report: Report, line: Line) -> Box:
+def _step_box(report: Findings, line: Line) -> Box:
     cells, row = report.cells(line), line.rows[0]
     style = "nested" if row.bodies else "joint" if row.members else line.kind
     figures = ", ".join(filter(None, [cells["moved"], cells["time"]]))
@@ -84,7 +81,7 @@ def _step_box(report: Report, line: Line) -> Box:
     return Box(style, f"{line.number} {line.title}", details, "\n".join(map(str, line.locations)))
 
 
-def _boxes(report: Report, rows: Sequence[Row], names: Mapping[Buffer, str]) -> list[Box]:
+def _boxes(report: Findings, rows: Sequence[Row], names: Mapping[Buffer, str]) -> list[Box]:
     """The inputs, the steps and the results. Equal steps each have a box; arrays of the same steps share one."""
     lines = {row: line for line in report.lines for row in line.rows}
     steps: list[Box] = []

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from cinn.lowering.ir.printing import printable
+from cinn.lowering.report.findings import Findings
 from cinn.prim.base.errors import Location
-
-if TYPE_CHECKING:
-    from cinn.lowering.report.report import Report
 
 _WIDTH = 100
 _MOST_QUOTED = 8
 _LEFT_ALIGNED = ("#", "step", "gives")
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Findings) -> str:
     margin = max(len(name) for name, _ in report.summary) + 2
     summary = [f"{name:{margin}}{text}" for name, text in report.summary]
     blocks = [[report.heading], list(_table(report)), summary]
@@ -29,7 +26,7 @@ def as_text(report: Report) -> str:
     return "\n\n".join("\n".join(printable(line.rstrip()) for line in block) for block in blocks if block)
 
 
-def _table(report: Report) -> Iterator[str]:
+def _table(report: Findings) -> Iterator[str]:
     if not report.lines:
         return
     columns = report.columns

@@ -37,7 +37,7 @@ class Row:
     traffic: Traffic
     step: Hashable = None
     members: list[Row] = field(default_factory=list)
-    bodies: list[Body] = field(default_factory=list)
+    bodies: list[BodyRows] = field(default_factory=list)
     steps_per_run: int | None = 1  # of a loop; None if only running it tells
     cached_bytes: int = 0  # what its members pass to each other without going through memory
 
@@ -50,7 +50,7 @@ class Row:
         return [buffer for buffer, written in self.traffic if written]
 
 
-class Body(NamedTuple):
+class BodyRows(NamedTuple):
     program: Program
     rows: list[Row]
 
@@ -93,7 +93,7 @@ def nested_row(placed: Placed, rows_of: Callable[[Sequence[Any]], list[Row]]) ->
     nested = placed.nested
     sizes = {(buffer, False): buffer.nbytes for buffer in nested.reads}
     sizes |= {(buffer, True): buffer.nbytes for buffer in nested.writes}
-    bodies = [Body(body.program, rows_of(body.steps)) for body in placed.bodies]
+    bodies = [BodyRows(body.program, rows_of(body.steps)) for body in placed.bodies]
     if not isinstance(nested, Loop):
         return Row("branch", f"of {len(bodies)} cases", nested.locations, sizes, placed, bodies=bodies)
     name = printing.title(nested).partition("loop")[2].strip()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import Location
-from cinn.prim.composites.composite import Call
+from cinn.prim.composites.composite import CallPrimitive
 from cinn.prim.core.graph import Graph, subgraphs
 from cinn.prim.core.ir import ArrayType, Node, Value
 from cinn.prim.ops.elementwise import CAST
@@ -35,7 +35,7 @@ def _widenings(graph: Graph, input_names: Sequence[str]) -> Iterator[Widening]:
     casts: dict[Node, str | None] = {}
     for node in graph.nodes:
         # What a composite does inside, for the sake of accuracy, is not the user's to change.
-        for inner in () if isinstance(node.primitive, Call) else subgraphs(node):
+        for inner in () if isinstance(node.primitive, CallPrimitive) else subgraphs(node):
             yield from _widenings(inner, ["a value that enters the loop or branch"] * len(inner.inputs))
         wide = [x for x in node.inputs if x.dtype in _WIDE]
         here = [x for x in wide if x in on_the_way and on_the_way[x].location == node.location]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
-from cinn.lowering.ir.kernel import Accumulate, Kernel, Load, Param, Scatter, points
-from cinn.prim.symbolic.algebra import Expr, Index, Quotient, Symbol, substitute, unflatten
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.nodes import Accumulate, Load, Param, Scatter, points
+from cinn.prim.symbolic.algebra import Expr, Index, Symbol, bounds_where, substitute, unflatten
 
 Footprint = tuple[np.ndarray, np.ndarray]
 
@@ -45,25 +45,8 @@ def footprint_of(indices: Iterable[Index], itemsize: int, loops: Sequence[Symbol
         constants.setdefault(index - constant, []).append(constant)
     ranges = []
     for index, shifts in constants.items():
-        low, high = _bounds(substitute(index, rows), row, first, last)
+        low, high = bounds_where(substitute(index, rows), {row: (first, last)})
         ranges.append((low + min(shifts), high + (max(shifts) + 1)))
     items = np.full(first.shape, itemsize)
     low, high = hull(ranges)
     return low * items, high * items
-
-
-def _bounds(index: Index, row: Symbol, first: np.ndarray, last: np.ndarray) -> tuple[Any, Any]:
-    """The least and the greatest that `index` can be while `first <= row <= last`."""
-    if not isinstance(index, Expr):
-        return index, index
-    low: Any = index.constant
-    high: Any = index.constant
-    for atom, scale in index.terms:
-        ends: tuple[Any, Any] = atom.low, atom.high
-        if atom == row:
-            ends = first, last
-        elif isinstance(atom, Quotient) and row in atom.symbols:
-            least, greatest = _bounds(atom.operand, row, first, last)
-            ends = least // atom.divisor, greatest // atom.divisor
-        low, high = low + scale * ends[scale < 0], high + scale * ends[scale > 0]
-    return low, high

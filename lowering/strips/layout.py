@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from cinn.lowering.strips.footprint import Footprint, hull
 from cinn.lowering.strips.members import Divisible, Member
 
 
-class Layout(NamedTuple):
+class StripLayout(NamedTuple):
     """Each array has an element for each strip. `ranges` has where the units of each member start and end."""
 
     strips: int
@@ -26,7 +27,7 @@ class Layout(NamedTuple):
 
 def lay_out(
     members: Sequence[Member[Any]], private: Container[Buffer], share: Fraction, in_order: bool = False
-) -> Layout | None:
+) -> StripLayout | None:
     """Works backwards from the last step to find what each strip, of that `share`, needs of the earlier ones.
 
     Strips that run at once cannot use each other's results, so a step whose results outlast the strip must end just
@@ -59,12 +60,14 @@ def lay_out(
     ranges.reverse()
     runs = (int(np.maximum(last - first, 0).sum()) for first, last in ranges)
     cost = sum(units * member.step.unit_cost for units, member in zip(runs, members))
-    return Layout(count, ranges, {buffer: span for buffer, span in needs.items() if buffer in private}, cost)
+    return StripLayout(count, ranges, {buffer: span for buffer, span in needs.items() if buffer in private}, cost)
 
 
-class _Windows(NamedTuple):
+@dataclass
+class _Windows:
     reads: list[Buffer]
     writes: list[Buffer]
+    overwrites = ordered = False
 
 
 def place_windows(steps: Sequence[Divisible], sizes: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:

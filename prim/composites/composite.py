@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from cinn.prim.base.errors import ShapeError
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, build
-from cinn.prim.core.ir import ArrayType, Dim, Keyed, Primitive, Tangent, Value, current_location
+from cinn.prim.core.ir import ArrayType, Keyed, Primitive, Tangent, Value, current_location
 from cinn.prim.ops.literals import instantiate
+from cinn.prim.symbolic.sizes import Dim, by_formula
 from cinn.prim.transforms import autodiff
 from cinn.prim.transforms.batching import batch, batched_graph
 
@@ -36,7 +37,7 @@ class Derivative(Keyed):
         self.graph = functools.cache(trace)
 
 
-class Call(Primitive):
+class CallPrimitive(Primitive):
     """Runs `body`. Without a `derivative` of its own, a transform simply goes through the body."""
 
     name = "call"
@@ -79,7 +80,7 @@ class Call(Primitive):
         return call(label, batched_graph(body, size, batched), inputs, Derivative(trace))
 
 
-CALL = Call()
+CALL = CallPrimitive()
 
 
 def call(label: Label, body: Graph, inputs: Sequence[Value], derivative: Derivative | None = None) -> list[Value]:
@@ -95,8 +96,9 @@ class Composite:
         self.rule: Callable[..., Tangent] | None = None
         self._instance = functools.lru_cache(256)(self._trace)
         self.__doc__ = decomposition.__doc__
-        self.bodies: weakref.WeakSet[Graph] = weakref.WeakSet()  # They tell its calls from others of the same name.
+        self.bodies: weakref.WeakSet[Graph] = weakref.WeakSet()  # A call with one of these bodies is its own.
 
+    @by_formula
     def __call__(self, *inputs: Value, **params: Any) -> Value:
         # The text of the params tells apart numbers that are equal but not the same, such as 0.0 and -0.0.
         label, body, derivative = self._instance(tuple(x.type for x in inputs), tuple(params.items()), repr(params))

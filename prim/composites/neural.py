@@ -23,7 +23,7 @@ def relu(x: Value) -> Value:
 
 @relu.tangent
 def _(tangents: Sequence[Value], result: Value, x: Value) -> Value:
-    return select(result > 0, tangents[0], 0)  # Testing the result lets `x` be dropped.
+    return select(result > 0, tangents[0], 0)  # The backward pass then needs only the result, and not `x`.
 
 
 @composite

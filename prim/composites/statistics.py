@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
+
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.composites.arithmetic import widen
 from cinn.prim.composites.composite import composite
-from cinn.prim.core.ir import Dim, Value
+from cinn.prim.core.ir import Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full
 from cinn.prim.ops.elementwise import cast, imag, maximum, real
 from cinn.prim.ops.layout import Axes
 from cinn.prim.ops.reductions import kept_axes, reduce
-from cinn.prim.symbolic.algebra import product
+from cinn.prim.symbolic.sizes import Dim
 
 
 @composite
@@ -27,7 +29,7 @@ def size_value(size: Dim, dtype: DType) -> Value:
 
 
 def count_of(x: Value, axes: Axes, dtype: DType) -> Value:
-    return size_value(product(x.shape[axis] for axis in axes), dtype)
+    return size_value(math.prod(x.shape[axis] for axis in axes), dtype)
 
 
 def spread(reduced: Value, like: Value, axes: Axes) -> Value:

@@ -5,6 +5,8 @@ A key is two uint32 words. Each element is a hash of the key and its own positio
 
 from __future__ import annotations
 
+import math
+
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.composites.composite import composite
@@ -12,7 +14,6 @@ from cinn.prim.core.ir import Shape, Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full, iota
 from cinn.prim.ops.elementwise import cast
-from cinn.prim.symbolic.algebra import product
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
@@ -31,7 +32,7 @@ def _hashed(key: Value, x: Value, y: Value) -> tuple[Value, Value]:
 
 
 def _hashed_positions(key: Value, shape: Shape) -> tuple[Value, Value]:
-    size = product(shape)
+    size = math.prod(shape)
     position = layout.reshape(iota((size,)), shape)
     high = full(shape, 0, dtypes.int64) if type(size) is int and size <= 2**32 else position >> 32
     return _hashed(key, cast(high, dtypes.uint32), cast(position, dtypes.uint32))

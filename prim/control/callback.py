@@ -13,8 +13,9 @@ from cinn.prim.control.bodies import Flags, contains
 from cinn.prim.control.scan import one_by_one
 from cinn.prim.core.evaluator import looking_ahead
 from cinn.prim.core.graph import Graph
-from cinn.prim.core.ir import ArrayType, Dim, Primitive, Value, current_location
+from cinn.prim.core.ir import ArrayType, Primitive, Value, current_location
 from cinn.prim.ops.layout import all_batched
+from cinn.prim.symbolic.sizes import Dim
 
 
 class Callback(Primitive):

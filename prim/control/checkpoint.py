@@ -22,7 +22,8 @@ from cinn.prim.control.bodies import (
 )
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, build
-from cinn.prim.core.ir import ArrayType, Dim, Tangent, Value
+from cinn.prim.core.ir import ArrayType, Tangent, Value
+from cinn.prim.symbolic.sizes import Dim
 from cinn.prim.transforms import autodiff
 from cinn.prim.transforms.batching import batch
 
@@ -45,7 +46,7 @@ class Checkpoint(Control):
 
     def jvp(self, tangents: Sequence[Tangent], inputs: Sequence[Value], params: dict[str, Any]) -> tuple[Any, Any]:
         body = forward = params["body"]
-        if any(map(has_rule, body.nodes)):  # Under a derivative, it is the rules that give the results.
+        if any(map(has_rule, body.nodes)):  # A custom rule may give other results than its function does.
             forward = build(lambda *xs: autodiff.vjp(body, xs, given(tangents))[0], body.input_types)
         results = self.bind(*inputs, **params | {"body": forward})
         joint, present = joint_graph(quiet(body), given(tangents))

@@ -34,13 +34,14 @@ from cinn.prim.control.lanes import ACROSS, out_of_step
 from cinn.prim.control.scan import one_by_one, widened
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, build
-from cinn.prim.core.ir import ArrayType, Dim, Tangent, Value
+from cinn.prim.core.ir import ArrayType, Tangent, Value
 from cinn.prim.ops.constants import full, full_like
 from cinn.prim.ops.elementwise import cast, eq, select, stop_gradient
 from cinn.prim.ops.indexing import gather
 from cinn.prim.ops.layout import all_batched, broadcast
 from cinn.prim.ops.literals import instantiate, uniform_value
 from cinn.prim.ops.reductions import arg_reduce, reduce
+from cinn.prim.symbolic.sizes import Dim
 from cinn.prim.transforms import autodiff
 from cinn.prim.transforms.batching import batch, batched_flags
 
@@ -185,7 +186,7 @@ def switch(index: Value, branches: Sequence[Callable[[], Sequence[Value]]]) -> l
     """The results of `branches[index]()`. The functions capture what they need."""
     each = [closed(branch) for branch in branches]
     operands = list(dict.fromkeys(x for _, captured in each for x in captured))
-    # A value from outside that every branch gives does not need the choice.
+    # If every branch gives the same outer value, that value is the result.
     passed = [list(map(dict(zip(graph.inputs, captured)).get, graph.outputs)) for graph, captured in each]
     common = [first if all(x is first for x in rest) else None for first, *rest in zip(*passed, strict=True)]
     chosen = negated(given(common))

@@ -11,9 +11,10 @@ from cinn.prim.composites.composite import Derivative, Label, call
 from cinn.prim.control.bodies import Flags, quiet, spread, untangled
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, build
-from cinn.prim.core.ir import ArrayType, Dim, Primitive, Tangent, Value, current_location
+from cinn.prim.core.ir import ArrayType, Primitive, Tangent, Value, current_location
 from cinn.prim.ops.layout import all_batched
 from cinn.prim.ops.literals import instantiate
+from cinn.prim.symbolic.sizes import Dim
 from cinn.prim.transforms import autodiff
 from cinn.prim.transforms.batching import batched_graph
 

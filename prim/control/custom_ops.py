@@ -9,11 +9,12 @@ from typing import Any, Protocol
 
 from cinn.prim.base.errors import ShapeError, UnsupportedError
 from cinn.prim.control.scan import one_by_one
-from cinn.prim.core.ir import ArrayType, Dim, Keyed, Primitive, Tangent, Value, current_location
+from cinn.prim.core.ir import ArrayType, Keyed, Primitive, Tangent, Value, current_location
+from cinn.prim.symbolic.sizes import Dim
 
 
 @dataclass(frozen=True)
-class Use(Keyed):
+class Signature(Keyed):
     """One way of calling the operation. `key` has the types and bits of `options`, the user's keyword arguments."""
 
     inputs: tuple[ArrayType, ...]
@@ -32,13 +33,15 @@ class Use(Keyed):
 class Rules(Protocol):
     """A rule that the user has not given returns None."""
 
-    def evaluate(self, arrays: Sequence[Any], use: Use) -> list[Any]: ...
+    def evaluate(self, arrays: Sequence[Any], use: Signature) -> list[Any]: ...
 
     def transpose(
-        self, cotangents: Sequence[Tangent], linear: Sequence[bool], inputs: Sequence[Value], use: Use
+        self, cotangents: Sequence[Tangent], linear: Sequence[bool], inputs: Sequence[Value], use: Signature
     ) -> Sequence[Tangent] | None: ...
 
-    def batch(self, size: Dim, batched: Sequence[bool], inputs: Sequence[Value], use: Use) -> list[Value] | None: ...
+    def batch(
+        self, size: Dim, batched: Sequence[bool], inputs: Sequence[Value], use: Signature
+    ) -> list[Value] | None: ...
 
 
 class CustomPrimitive(Primitive):
@@ -51,25 +54,25 @@ class CustomPrimitive(Primitive):
     def __init__(self, name: str, rules: Rules) -> None:
         self.name, self.rules = name, rules
 
-    def infer(self, *inputs: ArrayType, use: Use) -> list[ArrayType]:
+    def infer(self, *inputs: ArrayType, use: Signature) -> list[ArrayType]:
         if inputs != use.inputs:
             raise ShapeError(f"`{self.name}` was traced for {use.inputs}, not for {inputs}.")
         return list(use.outputs)
 
-    def evaluate(self, *arrays: Any, use: Use) -> list[Any]:
+    def evaluate(self, *arrays: Any, use: Signature) -> list[Any]:
         return self.rules.evaluate(arrays, use)
 
-    def tangent(self, *arguments: Any, use: Use) -> Any:
+    def tangent(self, *arguments: Any, use: Signature) -> Any:
         advice = "Give `custom_op` a `jvp`, or wrap the operation in `cinn.custom_vjp`."
         raise UnsupportedError(f"`{self.name}` has no derivative.", current_location.get(), advice)
 
-    def transpose(self, cotangents: Any, linear: Any, *inputs: Value, use: Use) -> Sequence[Tangent]:
+    def transpose(self, cotangents: Any, linear: Any, *inputs: Value, use: Signature) -> Sequence[Tangent]:
         found = self.rules.transpose(cotangents, linear, inputs, use)
         if found is None:
             problem = f"A derivative rule applies `{self.name}` to a tangent, so reverse mode needs its transpose."
             raise UnsupportedError(problem, current_location.get(), "Give `custom_op` a `transpose`.")
         return found
 
-    def batch(self, size: Dim, batched: Sequence[bool], *inputs: Value, use: Use) -> list[Value]:
+    def batch(self, size: Dim, batched: Sequence[bool], *inputs: Value, use: Signature) -> list[Value]:
         found = self.rules.batch(size, batched, inputs, use)
         return one_by_one(size, batched, inputs, partial(self.bind, use=use)) if found is None else found

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from cinn.prim.base.errors import UnsupportedError
-from cinn.prim.core.ir import ArrayType, Dim, Primitive, Tangent, Value, current_location
+from cinn.prim.core.ir import ArrayType, Primitive, Tangent, Value, current_location
 from cinn.prim.ops.indexing import gather
 from cinn.prim.ops.layout import all_batched, move_axis
 from cinn.prim.ops.reductions import reduce
+from cinn.prim.symbolic.sizes import Dim
 
 
 def out_of_step() -> NoReturn:
@@ -32,7 +33,7 @@ class Across(Primitive):
         return ArrayType((count, *x.shape), x.dtype) if stacked else x
 
     def expansion(self, params: dict[str, Any]) -> Any:
-        out_of_step()  # Its `vmap` has left it in a loop over the lanes.
+        out_of_step()  # It is still here only if `vmap` ran the lanes one at a time, where they cannot exchange values.
 
     def evaluate(self, *arrays: Any, **params: Any) -> Any:
         out_of_step()

@@ -20,13 +20,14 @@ from cinn.prim.control.bodies import (
     unpaired,
 )
 from cinn.prim.core.graph import Graph, build, interpret, rebind
-from cinn.prim.core.ir import ArrayType, Dim, Node, Tangent, Value, current_location
+from cinn.prim.core.ir import ArrayType, Node, Tangent, Value, current_location
 from cinn.prim.ops.layout import TRANSPOSE
 from cinn.prim.ops.literals import instantiate
+from cinn.prim.symbolic.sizes import Dim
 from cinn.prim.transforms.batching import batch, batched_flags
 
 
-class Loop(Control):
+class LoopPrimitive(Control):
     """Its param `carries` counts the carries, and `scanned`, if it has that, the scanned arrays."""
 
     def jvp(self, tangents: Sequence[Tangent], inputs: Sequence[Value], params: dict[str, Any]) -> tuple[Any, Any]:

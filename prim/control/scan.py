@@ -10,16 +10,16 @@ import numpy as np
 
 from cinn.prim.base.errors import ShapeError
 from cinn.prim.control.bodies import Flags, closed, given, negated, pick, split, spread, unrecorded
-from cinn.prim.control.loops import Loop, hoisted, settled_batched, settled_linear
+from cinn.prim.control.loops import LoopPrimitive, hoisted, settled_batched, settled_linear
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, ancestors
-from cinn.prim.core.ir import ArrayType, Dim, Tangent, Value
+from cinn.prim.core.ir import ArrayType, Tangent, Value
 from cinn.prim.ops.constants import full, full_like
 from cinn.prim.ops.elementwise import add
 from cinn.prim.ops.layout import BROADCAST, all_batched, broadcast, move_axis, reshape
 from cinn.prim.ops.literals import instantiate, refilled, uniform_value
 from cinn.prim.ops.reductions import MATMUL, matmul, matrix_transpose
-from cinn.prim.symbolic.sizes import is_certainly
+from cinn.prim.symbolic.sizes import Dim, is_certainly
 from cinn.prim.transforms import autodiff
 from cinn.prim.transforms.batching import batch, batched_flags
 from cinn.prim.transforms.cotangents import summed
@@ -28,7 +28,7 @@ Step = Callable[[list[Value], list[Value]], Sequence[Value]]
 _MOST_TERMS = 32  # of a sum that is looked into
 
 
-class Scan(Loop):
+class Scan(LoopPrimitive):
     """Gives the last carries, and then each other output of `body`, stacked. With `reverse`, rows go last to first."""
 
     name = "scan"

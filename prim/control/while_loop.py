@@ -11,19 +11,20 @@ from cinn.prim.base.errors import ShapeError, UnsupportedError
 from cinn.prim.control.bodies import Flags, closed, negated, pick, quiet, split, spread, unrecorded
 from cinn.prim.control.callback import has_callback
 from cinn.prim.control.cond import cond
-from cinn.prim.control.loops import Loop, hoisted, settled_batched, settled_linear
+from cinn.prim.control.loops import LoopPrimitive, hoisted, settled_batched, settled_linear
 from cinn.prim.control.scan import one_by_one, scan, widened
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, build
-from cinn.prim.core.ir import ArrayType, Dim, Tangent, Value, current_location
+from cinn.prim.core.ir import ArrayType, Tangent, Value, current_location
 from cinn.prim.ops.elementwise import select
 from cinn.prim.ops.layout import all_batched
 from cinn.prim.ops.reductions import reduce
+from cinn.prim.symbolic.sizes import Dim
 from cinn.prim.transforms import autodiff
 from cinn.prim.transforms.batching import batch
 
 
-class While(Loop):
+class While(LoopPrimitive):
     """After `max_steps`, unless that is None, it stops even though its first carry is still true."""
 
     name = "while"

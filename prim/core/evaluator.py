@@ -11,7 +11,7 @@ import numpy as np
 from cinn.prim.core.graph import Graph, ancestors, interpret
 from cinn.prim.core.ir import Node, Value
 
-# Whether a value is being computed for the trace's sake. The program will compute it again, and call back then.
+# Whether the tracer is computing a value that it needs. Callbacks then stay silent, as the program runs them later.
 looking_ahead = ContextVar("looking_ahead", default=False)
 
 

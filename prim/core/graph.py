@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from cinn.prim.base import limits
 from cinn.prim.core.ir import ArrayType, Keyed, Node, Value, current_effects, current_location, next_serial
-from cinn.prim.symbolic.sizes import Sizes, sizes_in, structural
+from cinn.prim.symbolic.sizes import Sizes, by_formula, sizes_in, structural
 
 T = TypeVar("T")
 
@@ -180,6 +180,7 @@ def build(function: Callable[..., Sequence[Value]], types: Iterable[ArrayType]) 
     return graph
 
 
+@by_formula
 def interpret(graph: Graph, inputs: Sequence[T], rule: Callable[[Node, list[T]], Sequence[T]]) -> list[T]:
     """Runs `rule` on each node in order. Nodes that it makes take the location of the node that it was given."""
     env: dict[Value, T] = dict(zip(graph.inputs, inputs, strict=True))

@@ -7,17 +7,15 @@ their order of creation is always a valid order to run them in.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import CinnError, Location, UnsupportedError
-from cinn.prim.symbolic.algebra import Index, product
-from cinn.prim.symbolic.sizes import structural, traced_sizes
+from cinn.prim.symbolic.sizes import Dim, structural, traced_sizes
 
-# A size is an int or a `sizes.Size`. It is typed loosely because most code treats it as an int.
-Dim: TypeAlias = Any
 Shape: TypeAlias = tuple[Dim, ...]
 
 next_serial = itertools.count().__next__
@@ -30,7 +28,7 @@ class ArrayType(NamedTuple):
     dtype: DType
 
     def __str__(self) -> str:
-        return f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
+        return f"{self.dtype.name}[{','.join(map(repr, self.shape))}]"
 
 
 class Value:
@@ -55,8 +53,7 @@ class Value:
 
     @property
     def size(self) -> Dim:
-        size: Index = product(self.shape)
-        return size
+        return math.prod(self.shape)
 
     def made_by(self, primitive: Primitive) -> Node | None:
         """This value's node, if it applies `primitive`."""
@@ -218,7 +215,7 @@ class Primitive:
 
     def bind(self, *inputs: Value, **params: Any) -> Any:
         """Applies the primitive."""
-        if (sizes := traced_sizes.get()) is not None and not sizes.structural:
+        if (sizes := traced_sizes.get()) is not None and "structural" not in sizes.modes:
             return structural(Primitive.bind)(self, *inputs, **params)
         try:
             types = self.infer(*[value.type for value in inputs], **params)

@@ -19,13 +19,14 @@ from cinn.prim.base.errors import ShapeError
 from cinn.prim.control.bodies import given, pick, spread, unrecorded
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, build
-from cinn.prim.core.ir import ArrayType, Dim, Primitive, Tangent, Value, current_location
+from cinn.prim.core.ir import ArrayType, Primitive, Tangent, Value, current_location
 from cinn.prim.distributed.transfers import COLLECTING, DEALING, REDUCING, TO_ROOT, TRANSFER, Route
 from cinn.prim.distributed.world import world
 from cinn.prim.ops.constants import full_like, iota
 from cinn.prim.ops.elementwise import bitcast, cast, eq, ne, select
 from cinn.prim.ops.layout import concatenate, move_axis, reshape, slice_axis
 from cinn.prim.ops.reductions import reduce
+from cinn.prim.symbolic.sizes import Dim
 
 BUCKET_BYTES = 16 << 20  # Large enough that latency no longer counts; a larger array travels alone, with no copy.
 

@@ -47,7 +47,8 @@ class Route:
         size = world().size
         if self.kind in DEALING and shape[:1] != (size,):
             raise ShapeError(f"`{self.kind}` needs a row for each of the {size} ranks, not the shape {shape}.")
-        return (size,) * (self.kind in COLLECTING) + shape[self.kind in DEALING :]
+        own = shape[1:] if self.kind in DEALING else shape
+        return (size, *own) if self.kind in COLLECTING else own
 
 
 class Transfer(Primitive):

@@ -18,7 +18,7 @@ from cinn.prim.base.errors import DisagreementError, Location, TargetError
 from cinn.prim.distributed import launcher
 
 _EXITING = "the end of the program"
-_INHERITED = "_CINN_RANK"  # It tells the children of a rank, who inherit the launcher's variables, that they are none.
+_INHERITED = "_CINN_RANK"  # A rank sets this, so that its child processes do not take themselves for ranks.
 _SPIN_SECONDS = 0.002
 _MOST_SHOWN = 6
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import CinnError, DTypeError, IndexingError, Location, ShapeError
-from cinn.prim.core.ir import ArrayType, Dim, Primitive, Tangent, Value, current_location
+from cinn.prim.core.ir import ArrayType, Primitive, Tangent, Value, current_location
 from cinn.prim.ops.elementwise import cast
 from cinn.prim.ops.layout import all_batched
 from cinn.prim.ops.literals import uniform_value
+from cinn.prim.symbolic.sizes import Dim
 
 
 @dataclass(frozen=True)

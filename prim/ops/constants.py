@@ -14,7 +14,7 @@ from cinn.prim.symbolic.sizes import Size, as_difference
 def full(shape: Shape, value: Any, dtype: DType) -> Value:
     if type(value) is not Size:
         return repeated(shape, value, dtype)
-    if value.terms is None:
+    if not value.is_whole:
         return repeated(shape, value.specialise(), dtype)
     # A symbolic size is the last position of a longer `iota`, which kernels know as an index with no load.
     plus, minus = (layout.reshape(layout.slice_(iota((n + 1,)), (n,), (1,)), ()) for n in as_difference(value))

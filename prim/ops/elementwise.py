@@ -12,11 +12,11 @@ import numpy as np
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import ALL, BITS, COMPLEX, FLOAT, INEXACT, INTEGER, NUMBER, REAL, DType
 from cinn.prim.base.errors import DTypeError, ShapeError
-from cinn.prim.core.ir import OPERATORS, ArrayType, Dim, Operand, Primitive, Tangent, Value
+from cinn.prim.core.ir import OPERATORS, ArrayType, Operand, Primitive, Tangent, Value
 from cinn.prim.ops.constants import full, full_like
 from cinn.prim.ops.layout import BROADCAST, all_batched, broadcast_shapes, broadcast_to, same_dtype
 from cinn.prim.ops.literals import FULL, instantiate, refilled, uniform_value
-from cinn.prim.symbolic.sizes import structural
+from cinn.prim.symbolic.sizes import Dim, structural
 
 Rule = Callable[..., Any]
 ELEMENTWISE: dict[str, Elementwise] = {}

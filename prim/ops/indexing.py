@@ -13,13 +13,13 @@ import numpy as np
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, IndexingError, ShapeError, UnsupportedError
-from cinn.prim.core.ir import ArrayType, Dim, Primitive, Shape, Tangent, Value, current_location
+from cinn.prim.core.ir import ArrayType, Primitive, Shape, Tangent, Value, current_location
 from cinn.prim.ops.constants import full, full_like, iota
 from cinn.prim.ops.elementwise import ELEMENTWISE, cast, eq, maximum, minimum, select
 from cinn.prim.ops.layout import Axes, all_batched, broadcast, reshape, same_dtype, shifted
 from cinn.prim.ops.literals import instantiate
 from cinn.prim.ops.reductions import kept_axes
-from cinn.prim.symbolic.sizes import is_certainly
+from cinn.prim.symbolic.sizes import Dim, is_certainly
 
 
 def _picked(x: ArrayType, indices: Sequence[ArrayType], axes: Axes) -> ArrayType:
@@ -67,7 +67,7 @@ class Gather(Primitive):
         return gather(x, each, axes)
 
 
-class Scatter(Primitive):
+class ScatterPrimitive(Primitive):
     """`base` with `updates` written (`op` is None) or combined (add, mul, maximum, minimum, and, or, xor) into it.
 
     An update with an index out of range is dropped. Of several written to one place, any one may win.
@@ -147,7 +147,7 @@ def winners_only(shape: Shape, indices: Sequence[Value], axes: Axes) -> list[Val
     return [select(eq(gather(last, indices, places), order), indices[0], -1), *indices[1:]]
 
 
-GATHER, SCATTER = Gather(), Scatter()
+GATHER, SCATTER = Gather(), ScatterPrimitive()
 
 
 def gather(x: Value, indices: Sequence[Value], axes: Sequence[int]) -> Value:

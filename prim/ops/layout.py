@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from cinn.prim.base.errors import DTypeError, ShapeError
-from cinn.prim.core.ir import ArrayType, Dim, Linear, Primitive, Shape, Tangent, Value, current_location
+from cinn.prim.core.ir import ArrayType, Linear, Primitive, Shape, Tangent, Value, current_location
 from cinn.prim.ops.literals import instantiate, refilled, repeated
-from cinn.prim.symbolic.algebra import product
-from cinn.prim.symbolic.sizes import agree, is_symbolic, structural
+from cinn.prim.symbolic.sizes import Dim, agree, is_symbolic, structural
 
+T = TypeVar("T")
 Axes = tuple[int, ...]
 
 
@@ -47,7 +48,7 @@ class Reshape(Linear):
     name = "reshape"
 
     def infer(self, x: ArrayType, shape: Shape) -> ArrayType:
-        if not agree(product(x.shape), product(shape)) or any(type(size) is int and size < 0 for size in shape):
+        if not agree(math.prod(x.shape), math.prod(shape)) or any(type(size) is int and size < 0 for size in shape):
             raise ShapeError(f"Cannot reshape {x} to shape {shape}.")
         return ArrayType(shape, x.dtype)
 
@@ -219,7 +220,8 @@ def shifted(axes: Sequence[int]) -> Axes:
     return tuple(axis + 1 for axis in axes)
 
 
-def with_size(shape: Shape, axis: int, size: Dim) -> Shape:
+def with_size(shape: Sequence[T], axis: int, size: T) -> tuple[T, ...]:
+    """A shape, or anything else with an item for each axis, with one item replaced."""
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 from functools import reduce as fold_left
@@ -12,7 +13,7 @@ import numpy as np
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import DTypeError, ShapeError
-from cinn.prim.core.ir import ArrayType, Dim, Primitive, Tangent, Value
+from cinn.prim.core.ir import ArrayType, Primitive, Tangent, Value
 from cinn.prim.ops.constants import full
 from cinn.prim.ops.elementwise import ELEMENTWISE, add, cast, eq, select
 from cinn.prim.ops.layout import (
@@ -29,7 +30,7 @@ from cinn.prim.ops.layout import (
     slice_axis,
     transpose,
 )
-from cinn.prim.symbolic.algebra import product
+from cinn.prim.symbolic.sizes import Dim
 
 
 def identity(op: str, dtype: DType) -> np.generic:
@@ -96,7 +97,7 @@ def _product_tangent(t: Value, x: Value, axes: Axes) -> Value:
     """Multiplies halves together, with the product rule at each level, so that zeros need no special case."""
     kept = kept_axes(x.ndim, axes)
     shape = tuple(x.shape[axis] for axis in kept)
-    count: Dim = product(x.shape[axis] for axis in axes)
+    count: Dim = math.prod(x.shape[axis] for axis in axes)
     t, x = (reshape(transpose(v, (*axes, *kept)), (count, *shape)) for v in (t, x))
     while count > 1:
         widths = [(0, count % 2), *[(0, 0)] * len(shape)]
@@ -146,7 +147,7 @@ class Matmul(Primitive):
             return full(shape, 0, a.dtype)
         # Against one shared matrix a batch is just more rows, and the gradient needs no sum over the batch.
         if (shared := _shared_matrix(b)) is not None:
-            return reshape(matmul(reshape(a, (product(a.shape[:-1]), a.shape[-1])), shared), shape)
+            return reshape(matmul(reshape(a, (math.prod(a.shape[:-1]), a.shape[-1])), shared), shape)
         if b.shape[-1] == 1 and _shared_matrix(a) is not None:
             return matrix_transpose(matmul(matrix_transpose(b), _transposed_broadcast(a)))
         return None

@@ -8,7 +8,7 @@ from typing import Any
 
 from cinn.prim.control.bodies import Control, Flags, given, pick, spread
 from cinn.prim.control.cond import COND, switch
-from cinn.prim.control.loops import Loop
+from cinn.prim.control.loops import LoopPrimitive
 from cinn.prim.control.scan import SCAN, scan
 from cinn.prim.control.while_loop import WHILE, while_loop
 from cinn.prim.core.graph import Graph, build, interpret, rebind
@@ -57,7 +57,7 @@ class _Pruner:
         params, used = node.params, list(used)
         if node.primitive is COND:
             return [True, *map(any, zip(*(self._inputs(branch, used) for branch in params["branches"])))], used
-        count = params["carries"] if isinstance(node.primitive, Loop) else 0
+        count = params["carries"] if isinstance(node.primitive, LoopPrimitive) else 0
         if node.primitive is WHILE:
             used[0] = True
         while True:
@@ -87,7 +87,7 @@ class _Pruner:
         if node.primitive is COND:
             return switch(inputs[0], [partial(self.replay, each, used, inputs[1:]) for each in params["branches"]])
         body = partial(self.replay, params["body"], used)
-        if not isinstance(node.primitive, Loop):
+        if not isinstance(node.primitive, LoopPrimitive):
             operands = pick(inputs, there)
             graph = build(lambda *values: body(spread(values, there)), [x.type for x in operands])
             return node.primitive.bind(*operands, **params | {"body": graph})

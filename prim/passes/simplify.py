@@ -8,6 +8,7 @@ from cinn.prim.composites.composite import CALL
 from cinn.prim.core.graph import Graph, interpret, map_subgraphs, rebind, rewrite, subgraphs
 from cinn.prim.core.ir import Node, Value
 from cinn.prim.ops.elementwise import add, and_, eq, mul, ne, or_, xor
+from cinn.prim.symbolic.sizes import by_formula
 
 _COMMUTATIVE = {add, mul, and_, or_, xor, eq, ne}
 
@@ -25,6 +26,7 @@ def decompose(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
+@by_formula
 def simplify(graph: Graph) -> Graph:
     """Folds, merges equal nodes and drops unused ones. Neither bits nor derivatives change."""
     made: dict[Any, list[Value]] = {}

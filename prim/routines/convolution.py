@@ -20,13 +20,14 @@ from cinn.prim.composites.arithmetic import widen
 from cinn.prim.composites.composite import unlocated
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph
-from cinn.prim.core.ir import ArrayType, Dim, Primitive, Shape, Tangent, Value
+from cinn.prim.core.ir import ArrayType, Primitive, Shape, Tangent, Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full
 from cinn.prim.ops.elementwise import add, cast
 from cinn.prim.ops.layout import Axes, all_batched, broadcast, move_axis, reshape, slice_axis, transpose
 from cinn.prim.ops.reductions import matmul, matrix_transpose, reduce
 from cinn.prim.routines.cumulative import flipped
+from cinn.prim.symbolic.sizes import Dim, by_formula
 
 _MOST_UNROLLED = 49  # Terms of a sum that is cheaper written out than as a matrix product.
 
@@ -65,7 +66,7 @@ def spaced(x: Value, edges: Sequence[tuple[Dim, Dim]], steps: Sequence[int], fil
 
 
 @dataclass(frozen=True)
-class Geometry:
+class ConvolutionShape:
     """`planar` says that in memory the channels come before the space, which decides how the patches are laid out."""
 
     image: ArrayType
@@ -92,7 +93,7 @@ class Geometry:
         return f"strides {self.strides}, dilations {self.dilations}"
 
 
-def _patches(x: Value, geometry: Geometry) -> Value:
+def _patches(x: Value, geometry: ConvolutionShape) -> Value:
     """`[batch, *places, group, *window, channel]`."""
     rank = len(geometry.window)
     for number, sizes in enumerate(zip(geometry.window, geometry.strides, geometry.dilations)):
@@ -100,7 +101,7 @@ def _patches(x: Value, geometry: Geometry) -> Value:
     return transpose(x, (0, *range(2, 2 * rank + 1, 2), x.ndim - 2, *range(1, 2 * rank, 2), x.ndim - 1))
 
 
-def _as_matrices(x: Value, geometry: Geometry) -> Value:
+def _as_matrices(x: Value, geometry: ConvolutionShape) -> Value:
     """`[batch, group, channel and window, place]` if planar, and else `[group, place, window and channel]`."""
     patches, rank = _patches(x, geometry), len(geometry.window)
     batch, *_, groups, channels = x.shape
@@ -119,11 +120,11 @@ def _channels_last(x: Value) -> Value:
     return transpose(x, (0, *range(3, x.ndim), 1, 2))
 
 
-def _is_stencil(geometry: Geometry) -> bool:
+def _is_stencil(geometry: ConvolutionShape) -> bool:
     return geometry.outputs == 1 and prod(geometry.window) * geometry.image.shape[-1] <= _MOST_UNROLLED
 
 
-def _taps(x: Value, geometry: Geometry) -> list[Value]:
+def _taps(x: Value, geometry: ConvolutionShape) -> list[Value]:
     """What each weight of a stencil is multiplied by, in the order of the weights and laid out as in memory."""
     shape, steps = geometry.result.shape, (1, *geometry.strides, 1, 1)
     taps = []
@@ -133,7 +134,7 @@ def _taps(x: Value, geometry: Geometry) -> list[Value]:
     return list(map(_channels_first, taps)) if geometry.planar else taps
 
 
-def _forward(x: Value, w: Value, geometry: Geometry) -> Value:
+def _forward(x: Value, w: Value, geometry: ConvolutionShape) -> Value:
     (batch, *places, groups, outputs), depth = geometry.result.shape, prod(w.shape[1:-1])
     if _is_stencil(geometry):
         taps, columns = _taps(x, geometry), widen(reshape(w, (groups, depth)))
@@ -150,7 +151,7 @@ def _forward(x: Value, w: Value, geometry: Geometry) -> Value:
     return move_axis(reshape(y, (groups, batch, *places, outputs)), 0, -2)
 
 
-def _to_weights(x: Value, y: Value, geometry: Geometry) -> Value:
+def _to_weights(x: Value, y: Value, geometry: ConvolutionShape) -> Value:
     (batch, *places, groups, outputs), shape = y.shape, geometry.weights.shape
     if _is_stencil(geometry):
         y, axis = (_channels_first(y), 1) if geometry.planar else (y, y.ndim - 2)
@@ -164,7 +165,7 @@ def _to_weights(x: Value, y: Value, geometry: Geometry) -> Value:
     return reshape(matmul(patches, reshape(move_axis(y, -2, 0), (groups, batch * prod(places), outputs))), shape)
 
 
-def _to_image(y: Value, w: Value, geometry: Geometry) -> Value:
+def _to_image(y: Value, w: Value, geometry: ConvolutionShape) -> Value:
     """The transpose with respect to the image: the mirrored weights, run over the spread-out result."""
     edges = []
     for size, places, window, stride, dilation in zip(
@@ -196,38 +197,42 @@ class Convolution(Primitive):
     def __init__(self, name: str, weights: bool) -> None:
         self.name, self.gives_weights = name, weights
 
-    def _types(self, geometry: Geometry) -> tuple[ArrayType, ArrayType]:
+    def _types(self, geometry: ConvolutionShape) -> tuple[ArrayType, ArrayType]:
         """Of the second input, and of the output."""
         return (geometry.result, geometry.weights) if self.gives_weights else (geometry.weights, geometry.result)
 
-    def infer(self, x: ArrayType, other: ArrayType, geometry: Geometry) -> ArrayType:
+    def infer(self, x: ArrayType, other: ArrayType, geometry: ConvolutionShape) -> ArrayType:
         taken, given = self._types(geometry)
         if (x, other) != (geometry.image, taken) or x.dtype not in dtypes.NUMBER:
             raise ShapeError(f"`{self}` needs numbers of the types {geometry.image} and {taken}, not {x} and {other}.")
         return given
 
-    def fold(self, x: Value, other: Value, geometry: Geometry) -> Value | None:
+    def fold(self, x: Value, other: Value, geometry: ConvolutionShape) -> Value | None:
         shape, dtype = self._types(geometry)[1]
         return full(shape, 0, dtype) if 0 in (*x.shape, *other.shape, *shape) else None
 
     def expansion(self, params: dict[str, Any]) -> Graph:
         return _expanded(self, params["geometry"])
 
-    def evaluate(self, *arrays: Any, geometry: Geometry) -> Any:
+    def evaluate(self, *arrays: Any, geometry: ConvolutionShape) -> Any:
         return evaluate(_expanded(self, geometry), *arrays)[0]
 
-    def tangent(self, tangents: Sequence[Tangent], result: Value, x: Value, other: Value, geometry: Geometry) -> Value:
+    def tangent(
+        self, tangents: Sequence[Tangent], result: Value, x: Value, other: Value, geometry: ConvolutionShape
+    ) -> Value:
         pairs = [pair for pair in ((tangents[0], other), (x, tangents[1])) if None not in pair]
         return functools.reduce(add, (self.bind(*pair, geometry=geometry) for pair in pairs))
 
-    def transpose(self, cotangent: Value, linear: Any, x: Value, other: Value, geometry: Geometry) -> Sequence[Tangent]:
+    def transpose(
+        self, cotangent: Value, linear: Any, x: Value, other: Value, geometry: ConvolutionShape
+    ) -> Sequence[Tangent]:
         if all(linear):
             return super().transpose()
         if linear[0]:
             return [_to_image(*((other, cotangent) if self.gives_weights else (cotangent, other)), geometry), None]
         return [None, (CONV if self.gives_weights else CONV_WEIGHTS).bind(x, cotangent, geometry=geometry)]
 
-    def batch(self, size: Dim, batched: Sequence[bool], *inputs: Value, geometry: Geometry) -> Value:
+    def batch(self, size: Dim, batched: Sequence[bool], *inputs: Value, geometry: ConvolutionShape) -> Value:
         """The batch joins the images' own, or else makes more groups."""
         x, other = inputs
         if not batched[1] and not self.gives_weights:
@@ -249,8 +254,9 @@ def _merged(x: Value, axis: int) -> Value:
     return reshape(move_axis(x, 0, axis), layout.with_size(shape, axis, x.shape[0] * shape[axis]))
 
 
+@by_formula
 @functools.lru_cache(256)
-def _expanded(primitive: Convolution, geometry: Geometry) -> Graph:
+def _expanded(primitive: Convolution, geometry: ConvolutionShape) -> Graph:
     rule = _to_weights if primitive.gives_weights else _forward
     return unlocated(lambda x, other: [rule(x, other, geometry)], [geometry.image, primitive._types(geometry)[0]])
 
@@ -260,4 +266,4 @@ CONV, CONV_WEIGHTS = Convolution("conv", weights=False), Convolution("conv_weigh
 
 def convolve(x: Value, w: Value, strides: Axes, dilations: Axes, planar: bool) -> Value:
     """A correlation, as in neural networks: the weights are not mirrored."""
-    return CONV.bind(x, w, geometry=Geometry(x.type, w.shape[1:-2], w.shape[-1], strides, dilations, planar))
+    return CONV.bind(x, w, geometry=ConvolutionShape(x.type, w.shape[1:-2], w.shape[-1], strides, dilations, planar))

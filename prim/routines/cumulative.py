@@ -11,11 +11,11 @@ import numpy as np
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.prim.core.graph import build
-from cinn.prim.core.ir import ArrayType, Dim, Primitive, Tangent, Value
+from cinn.prim.core.ir import ArrayType, Primitive, Tangent, Value
 from cinn.prim.ops.constants import full
 from cinn.prim.ops.elementwise import ELEMENTWISE
 from cinn.prim.ops.layout import slice_axis, update_slice, with_size
-from cinn.prim.symbolic.sizes import is_certainly
+from cinn.prim.symbolic.sizes import Dim, is_certainly
 from cinn.prim.transforms import autodiff
 
 Combine = Callable[[list[Value], list[Value]], Sequence[Value]]

@@ -10,10 +10,11 @@ import numpy as np
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import DTypeError, ShapeError
-from cinn.prim.core.ir import ArrayType, Dim, Linear, Tangent, Value
+from cinn.prim.core.ir import ArrayType, Linear, Tangent, Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops.constants import full, iota
 from cinn.prim.ops.layout import Axes, shifted, with_size
+from cinn.prim.symbolic.sizes import Dim
 
 
 def conjugate(z: Value) -> Value:

@@ -12,13 +12,14 @@ import numpy as np
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, LinAlgError, ShapeError
-from cinn.prim.core.ir import ArrayType, Dim, Primitive, Tangent, Value
+from cinn.prim.core.ir import ArrayType, Primitive, Tangent, Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops.constants import full_like, iota
 from cinn.prim.ops.indexing import gather
 from cinn.prim.ops.layout import all_batched, broadcast_to, concatenate, move_axis, reshape, same_dtype, slice_axis
 from cinn.prim.ops.reductions import matmul, matrix_transpose, reduce
 from cinn.prim.routines.fourier import conjugate
+from cinn.prim.symbolic.sizes import Dim
 
 # Up to this size NumPy's loop over a stack is quickest. Larger matrices go to SciPy, which computes in single precision
 # too, and whose BLAS has threads of its own that fight with NumPy's if the two take turns.

@@ -9,10 +9,11 @@ import numpy as np
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, ShapeError
-from cinn.prim.core.ir import ArrayType, Dim, Primitive, Value
+from cinn.prim.core.ir import ArrayType, Primitive, Value
 from cinn.prim.ops.constants import full, iota
 from cinn.prim.ops.indexing import gather
 from cinn.prim.ops.layout import all_batched
+from cinn.prim.symbolic.sizes import Dim
 
 SORTABLE = dtypes.ALL - dtypes.HALF
 

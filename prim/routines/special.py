@@ -12,11 +12,12 @@ from cinn.prim.base.errors import ShapeError, UnsupportedError
 from cinn.prim.composites.bessel import first_order_over_x
 from cinn.prim.composites.gamma import digamma, log_beta
 from cinn.prim.composites.normal import polynomial
-from cinn.prim.core.ir import ArrayType, Dim, Operand, Primitive, Tangent, Value, current_location
+from cinn.prim.core.ir import ArrayType, Operand, Primitive, Tangent, Value, current_location
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops.constants import full_like
 from cinn.prim.ops.elementwise import cast, eq, select
 from cinn.prim.ops.layout import all_batched, broadcast_to
+from cinn.prim.symbolic.sizes import Dim
 
 
 def scipy_ufunc(name: str) -> Any:

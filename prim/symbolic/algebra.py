@@ -1,8 +1,10 @@
-"""The integer algebra of kernel indices. A symbolic size (see `sizes`) may stand wherever an int does.
+"""The one integer algebra, for kernel indices and for symbolic sizes.
 
 An `Index` is a plain int or an `Expr`: a constant plus a sum of atoms with integer coefficients. Expressions are
 kept in one canonical form, with bounds, so that `==` is structural and most divisions simplify away.
 Division and remainder round down, as in Python.
+
+A symbolic size (see `sizes`) holds such an expression, and may itself stand wherever an int does in an index.
 """
 
 from __future__ import annotations
@@ -11,9 +13,27 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from cinn.prim.symbolic.sizes import Size, common_factor
+from cinn.prim.symbolic import intervals
+from cinn.prim.symbolic.intervals import Interval
 
 _NO_SYMBOLS: frozenset[Symbol] = frozenset()
+
+
+class SymbolicInt:
+    """A number that goes the way of an int through this module. `sizes.Size` is the one kind."""
+
+    __slots__ = ()
+
+    def common_factor(self, other: int) -> int:
+        """A divisor of both numbers, whatever their values."""
+        raise NotImplementedError
+
+
+def common_factor(a: int, b: int) -> int:
+    """The greatest common divisor of ints. Of symbolic sizes, a divisor that they have whatever their values."""
+    if isinstance(a, SymbolicInt):
+        return a.common_factor(b)
+    return b.common_factor(a) if isinstance(b, SymbolicInt) else math.gcd(a, b)
 
 
 class Expr:
@@ -26,6 +46,10 @@ class Expr:
     high: int
     key: str
     symbols: frozenset[Symbol]
+
+    @property
+    def bounds(self) -> Interval:
+        return self.low, self.high
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -62,8 +86,9 @@ class Expr:
         return _divide(self, divisor)[1]
 
     def __repr__(self) -> str:
-        parts = [repr(atom) if n == 1 else f"{n}*{atom!r}" for atom, n in self.terms]
-        return " + ".join(parts + [str(self.constant)] * bool(self.constant)).replace("+ -", "- ")
+        parts = [repr(atom) if n == 1 else f"{n!r}*{atom!r}" for atom, n in self.terms]
+        parts += [repr(self.constant)] * bool(self.constant)
+        return " + ".join(parts).replace("+ -", "- ").replace("- 1*", "- ")
 
 
 Index: TypeAlias = int | Expr
@@ -74,20 +99,20 @@ class Atom(Expr):
 
     __slots__ = ()
 
-    def _define(self, key: str, low: int, high: int, symbols: Iterable[Symbol]) -> None:
-        self.key, self.low, self.high = key, low, high
+    def _define(self, key: str, bounds: Interval, symbols: Iterable[Symbol]) -> None:
+        self.key, (self.low, self.high) = key, bounds
         self.terms, self.constant, self.symbols = ((self, 1),), 0, frozenset(symbols)
 
 
 class Symbol(Atom):
-    """A loop variable: a named integer in `range(extent)`."""
+    """A named integer in `range(extent)`: a loop variable or, with an infinite extent, a size."""
 
     __slots__ = ("extent", "name")
 
     def __init__(self, name: str, extent: int) -> None:
         self.name, self.extent = name, extent
-        self.key = f"{name}<{extent}"
-        self._define(self.key, 0, extent - 1, (self,))
+        self.key = f"{name}<{extent!r}"
+        self._define(self.key, (0, extent - 1), (self,))
 
     def __repr__(self) -> str:
         return self.name
@@ -98,10 +123,10 @@ class Quotient(Atom):
 
     def __init__(self, operand: Expr, divisor: int) -> None:
         self.operand, self.divisor = operand, divisor
-        self._define(f"({operand.key})/{divisor}", operand.low // divisor, operand.high // divisor, operand.symbols)
+        self._define(f"({operand.key})/{divisor!r}", intervals.floor_divided(operand.bounds, divisor), operand.symbols)
 
     def __repr__(self) -> str:
-        return f"(({self.operand!r}) // {self.divisor})"
+        return f"({_grouped(self.operand)} // {self.divisor!r})"
 
 
 class Remainder(Atom):
@@ -109,15 +134,19 @@ class Remainder(Atom):
 
     def __init__(self, operand: Expr, divisor: int) -> None:
         self.operand, self.divisor = operand, divisor
-        self._define(f"({operand.key})%{divisor}", 0, divisor - 1, operand.symbols)
+        self._define(f"({operand.key})%{divisor!r}", (0, divisor - 1), operand.symbols)
 
     def __repr__(self) -> str:
-        return f"(({self.operand!r}) % {self.divisor})"
+        return f"({_grouped(self.operand)} % {self.divisor!r})"
+
+
+def _grouped(x: Expr) -> str:
+    return repr(x) if isinstance(x, Symbol | Quotient | Remainder) else f"({x!r})"
 
 
 def _whole(number: Any) -> Any:
     """One of NumPy's integers as an int."""
-    return number if type(number) is int or type(number) is Size else int(number)
+    return number if type(number) is int or isinstance(number, SymbolicInt) else int(number)
 
 
 def linear(pairs: Iterable[tuple[Index, int]]) -> Index:
@@ -148,23 +177,21 @@ def _sum(terms: tuple[tuple[Atom, int], ...], constant: int) -> Expr:
     """The expression with these terms, which are already in canonical order."""
     if len(terms) == 1 and terms[0][1] == 1 and not constant:
         return terms[0][0]
-    low = high = constant
     key, found = "", _NO_SYMBOLS
     for atom, n in terms:
-        low += n * (atom.low if n > 0 else atom.high)
-        high += n * (atom.high if n > 0 else atom.low)
-        key += f"{n}*{atom.key}+"
+        key += f"{n!r}*{atom.key}+"
         found |= atom.symbols
     expr = Expr()
-    expr.terms, expr.constant, expr.key = terms, constant, f"{key}{constant}"
-    expr.low, expr.high, expr.symbols = low, high, found
+    expr.terms, expr.constant, expr.key = terms, constant, f"{key}{constant!r}"
+    expr.low, expr.high = intervals.weighted_sum([((atom.low, atom.high), n) for atom, n in terms], constant)
+    expr.symbols = found
     return expr
 
 
 def _divide(x: Index, divisor: int) -> tuple[Index, Index]:
     """The quotient and the remainder of `x`, simplified."""
     if divisor <= 0:
-        raise ValueError(f"an index can be divided only by a positive integer, not {divisor}")
+        raise ValueError(f"an index can be divided only by a positive integer, not {divisor!r}")
     if not isinstance(x, Expr):
         return divmod(x, divisor)
     if divisor == 1:
@@ -206,6 +233,19 @@ def bounds(index: Index) -> tuple[int, int]:
     return (index.low, index.high) if isinstance(index, Expr) else (index, index)
 
 
+def bounds_where(index: Index, known: Mapping[Symbol, Interval]) -> Interval:
+    """The bounds of `index` while some of its symbols keep to narrower intervals."""
+    if not isinstance(index, Expr) or index.symbols.isdisjoint(known):
+        return bounds(index)
+    if isinstance(index, Symbol):
+        return known[index]
+    if isinstance(index, Quotient):
+        return intervals.floor_divided(bounds_where(index.operand, known), index.divisor)
+    if isinstance(index, Atom):
+        return index.bounds
+    return intervals.weighted_sum([(bounds_where(atom, known), n) for atom, n in index.terms], index.constant)
+
+
 def symbols(*indices: Index) -> frozenset[Symbol]:
     return frozenset().union(*[index.symbols for index in indices if isinstance(index, Expr)])
 
@@ -232,13 +272,6 @@ def stride(index: Index, symbol: Symbol) -> int | None:
         elif symbol in atom.symbols:
             return None
     return step
-
-
-def product(factors: Iterable[Index]) -> Index:
-    result: Index = 1
-    for factor in factors:
-        result = result * factor
-    return result
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -13,107 +13,107 @@ import keyword
 import math
 import operator
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
-from types import CodeType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from cinn.prim.base.errors import UnsupportedError
-from cinn.prim.symbolic.polynomials import Terms, added, exact_quotient, multiplied, term_order, written
+from cinn.prim.symbolic import intervals
+from cinn.prim.symbolic.algebra import Expr, Symbol, SymbolicInt, bounds, linear
+from cinn.prim.symbolic.formulas import (
+    FUNCTIONS,
+    OPERATORS,
+    Applied,
+    Condition,
+    Formula,
+    content,
+    evaluate,
+    exact_quotient,
+    multiply,
+    names,
+)
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-FUNCTIONS = {"max": max, "abs": abs, "float": float, "int": int, "round": round, "ceil": math.ceil, "floor": math.floor}
 MARKED = re.compile("«([^»]*)»")  # A size as lowering prints it, which is how it is found again in generated code.
-_GLOBALS = {"__builtins__": {}, **FUNCTIONS, "inf": math.inf, "nan": math.nan}
 _LONGEST_FORMULA = 2000
+_MOST_ANSWERS = 4096
 _PERIOD = math.lcm(2**16, *range(1, 14))  # A step that keeps the usual conditions on remainders true.
-_COMPARISONS = {"<": operator.lt, "<=": operator.le, "==": operator.eq}
-_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "**": operator.pow}
-_ARITHMETIC |= {"//": operator.floordiv, "%": operator.mod}
+_COMPARISONS = ("<", "<=", "==")
 
 traced_sizes: ContextVar[Sizes | None] = ContextVar("sizes", default=None)
 
 
-@functools.lru_cache(8192)
-def _compiled(formula: str) -> CodeType:
-    return compile(formula, "<cinn size>", "eval")
-
-
-def evaluate(formula: str, values: Mapping[str, Any]) -> Any:
-    """The values may be Sizes themselves."""
-    return eval(_compiled(formula), _GLOBALS, values)
-
-
 def is_usable_name(name: Any) -> bool:
-
-    plain = type(name) is str and name.isascii() and name.isidentifier()
-    return plain and not keyword.iskeyword(name) and name not in _GLOBALS and not name.startswith("__")
+    """Whether a formula with this name in it reads as it should."""
+    plain = type(name) is str and name.isascii() and name.isidentifier() and not name.startswith("__")
+    return plain and not keyword.iskeyword(name) and name not in (*FUNCTIONS, "inf", "nan")
 
 
 class Sizes:
-    """Named sizes with their present `values`, and the `conditions` that have been relied on.
+    """Named sizes with their present `values`, and the `conditions` that have been relied on, by their text.
 
-    In a trace, `is_foreign` tells the files of the user's code from ours. In lowering, `typical` has the values that
-    heuristics go by.
+    In lowering, `typical` has the values that heuristics go by. In a trace there are none.
     """
 
-    def __init__(
-        self, typical: Mapping[str, int] | None = None, is_foreign: Callable[[str], bool] | None = None
-    ) -> None:
-        self.typical, self.is_foreign = typical, is_foreign
+    def __init__(self, typical: Mapping[str, int] | None = None) -> None:
+        self.typical = typical
         self.values: dict[str, int] = {}
-        self.conditions: dict[str, None] = {}
+        self.conditions: dict[str, Condition] = {}
         self.equated: set[str] = set()  # The names in an equation that was found to hold.
         self.pinned: set[str] = set()  # Those of them that it leaves with a single value.
-        self.on_pin: Callable[[str], None] = lambda name: None  # Hears of each that code needed as a real number.
+        self.on_pin: Callable[[str], None] = lambda name: None  # Is called with each name that is specialised.
         self.clamps = True  # Whether `at_least_zero` gives a formula, and not a condition.
-        self.has_clamped = self.structural = self.closed = False
+        self.has_clamped = self.closed = False
+        self.modes: frozenset[str] = frozenset()  # Which of `structural` and `by_formula` are in force.
         self.made: dict[Any, Any] = {}
-        self.unsigned: set[str] = set()  # The formulas that cannot be negative.
+        self.unsigned: set[Formula] = set()  # The formulas that cannot be negative, though their bounds allow it.
+        self.printed: dict[str, Size] = {}  # What the text of each `MARKED` size stands for.
+        self._answers: dict[tuple[Any, ...], bool] = {}
+
+    @property
+    def are_numbers(self) -> bool:
+        """Whether a size must hash and print as its value does, because the traced function may be asking."""
+        return self.typical is None and not self.modes and not self.closed
 
     def add(self, name: str, value: int) -> Size:
         self.values[name] = value
-        self.unsigned.add(name)
-        return Size(self, name, value, {(name,): 1})
+        return Size(self, Symbol(name, math.inf), value)  # type: ignore[arg-type]
 
-    def require(self, condition: str) -> None:
-        if condition not in self.conditions:
+    def require(self, condition: Condition) -> None:
+        if (text := str(condition)) not in self.conditions:
             if self.closed:
                 raise UnsupportedError(
-                    f"A symbolic size has escaped from the function that was traced with it: `{condition}` is unknown.",
+                    f"A symbolic size has escaped from the function that was traced with it: `{text}` is unknown.",
                     advice="Return it from the traced function instead of storing it elsewhere.",
                 )
-            self.conditions[condition] = None
+            self.conditions[text] = condition
 
-    def require_equation(self, condition: str, may_pin: bool) -> None:
-        if condition in self.conditions:
+    def require_equation(self, equation: Condition, may_pin: bool) -> None:
+        if str(equation) in self.conditions:
             return
-        self.require(condition)
-        for name in self.values.keys() & _compiled(condition).co_names:
+        self.require(equation)
+        for name in names(equation.left, equation.right):
             self.equated.add(name)
             others = (self.values[name] + step for step in (-1, 1, _PERIOD))
-            if may_pin and not any(_is_true(condition, self.values | {name: n}) for n in others if n >= 0):
+            if may_pin and not any(equation.holds(self.values | {name: n}) for n in others if n >= 0):
                 self.pinned.add(name)
 
     def close(self) -> None:
         self.closed = True
         self.made.clear()
-        self._all = " and ".join(self.conditions) or "True"
 
     def allow(self, values: Mapping[str, int]) -> bool:
         """Whether other values meet the conditions, once there can be no more of those."""
-        return _is_true(self._all, values)
-
-
-def _is_true(condition: str, values: Mapping[str, int]) -> bool:
-    try:
-        return bool(evaluate(condition, values))
-    except ArithmeticError:
-        return False
+        key = tuple(values.items())
+        if (answer := self._answers.get(key)) is None:
+            if len(self._answers) > _MOST_ANSWERS:
+                self._answers.clear()
+            answer = self._answers[key] = all(condition.holds(values) for condition in self.conditions.values())
+        return answer
 
 
 def _binary(symbol: str, reflected: bool = False) -> Callable[[Size, Any], Any]:
@@ -129,24 +129,32 @@ def _binary(symbol: str, reflected: bool = False) -> Callable[[Size, Any], Any]:
     return method
 
 
-class Size:
-    """A formula, whose `value` is an int or, with no `terms`, a float.
+if TYPE_CHECKING:
+    _Integer = int  # To a type checker, code that was written for ints takes a size as it is.
+else:
+    _Integer = object
+
+
+class Size(SymbolicInt, _Integer):
+    """A `formula`, whose present `value` is an int or a float.
 
     `isinstance` takes it for its value, so that it goes the way that numbers go; `type(x) is Size` tells it apart. It
     is no subclass of int, since C code would then read its value without asking.
     """
 
-    __slots__ = ("sizes", "terms", "text", "value")
+    __slots__ = ("formula", "is_whole", "sizes", "text", "value")
 
-    def __init__(self, sizes: Sizes, text: str, value: Any, terms: Terms | None) -> None:
-        self.sizes, self.text, self.value, self.terms = sizes, text, value, terms
+    def __init__(self, sizes: Sizes, formula: Expr, value: Any) -> None:
+        self.sizes, self.formula, self.value = sizes, formula, value
+        self.text, self.is_whole = repr(formula), type(value) is int
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return type(self.value)
 
     __add__, __radd__, __sub__, __rsub__ = _binary("+"), _binary("+", True), _binary("-"), _binary("-", True)
-    __mul__, __rmul__, __pow__, __rpow__ = _binary("*"), _binary("*", True), _binary("**"), _binary("**", True)
+    __mul__, __rmul__ = _binary("*"), _binary("*", True)
+    __pow__, __rpow__ = _binary("**"), _binary("**", True)  # type: ignore[assignment]
     __floordiv__, __rfloordiv__ = _binary("//"), _binary("//", True)
     __mod__, __rmod__ = _binary("%"), _binary("%", True)
     __truediv__, __rtruediv__ = _binary("/"), _binary("/", True)
@@ -158,21 +166,21 @@ class Size:
         if type(other) is Size and (other.sizes is not self.sizes or other.text == self.text):
             return other.sizes is self.sizes
         if self.sizes.closed:
-            return _condition("==", self, other) in self.sizes.conditions
-        return not self.sizes.structural and _compare("==", self, other)
+            return str(_condition("==", self, other)) in self.sizes.conditions
+        return "structural" not in self.sizes.modes and _compare("==", self, other)
 
     def __bool__(self) -> bool:
         return bool(self != 0)
 
     def __hash__(self) -> int:
-        # A key that a table of ours lacks only costs an optimisation, but the user's code would act on it.
-        return hash(self.specialise()) if self._is_asked_by_user() else hash((self.text, id(self.sizes)))
+        # The traced function may look the size up in a dict of ints, so there it must hash as its value.
+        return hash(self.specialise()) if self.sizes.are_numbers else hash((self.text, id(self.sizes)))
 
     def __neg__(self) -> Any:
         return self * -1
 
     def __invert__(self) -> Any:
-        return -1 - self if self.terms else ~self.value
+        return -1 - self if self.is_whole else ~self.value
 
     def __pos__(self) -> Size:
         return self
@@ -187,17 +195,21 @@ class Size:
         return other // self, other % self
 
     def __ceil__(self) -> Any:
-        return self if self.terms else applied("ceil", self)
+        return self if self.is_whole else applied("ceil", self)
 
     def __floor__(self) -> Any:
-        return self if self.terms else applied("floor", self)
+        return self if self.is_whole else applied("floor", self)
 
     def __trunc__(self) -> Any:
-        return self if self.terms else applied("int", self)
+        return self if self.is_whole else applied("int", self)
 
-    def __round__(self, digits: int | None = None) -> Any:
+    def __round__(self, digits: Any = None) -> Any:
         return (
-            round(self.specialise(), digits) if digits is not None else self if self.terms else applied("round", self)
+            round(self.specialise(), digits)
+            if digits is not None
+            else self
+            if self.is_whole
+            else applied("round", self)
         )
 
     def __index__(self) -> int:
@@ -214,8 +226,16 @@ class Size:
 
     def bit_length(self) -> int:
         length: int = self.value.bit_length()
-        self.sizes.require(f"{(1 << length) >> 1} <= abs({self.text}) < {1 << length}")
+        magnitude = Applied("abs", [self.formula])
+        self.sizes.require(Condition("<=", (1 << length) >> 1, magnitude))
+        self.sizes.require(Condition("<", magnitude, 1 << length))
         return length
+
+    def common_factor(self, other: int) -> int:
+        for divisor, multiple in ((self, other), (other, self)):
+            if exact_quotient(_formula(multiple), _formula(divisor)) is not None:
+                return abs(divisor)
+        return content(self.formula, _formula(other))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in Size.__slots__ or not hasattr(self.value, name):
@@ -229,24 +249,26 @@ class Size:
         return self
 
     def __repr__(self) -> str:
-        return self.text if self.sizes.typical is None else f"«{self.text}»"
+        if self.sizes.typical is None:
+            return self.text
+        self.sizes.printed[self.text] = self
+        return f"«{self.text}»"
 
     def __str__(self) -> str:
-        return str(self.specialise()) if self._is_asked_by_user() else repr(self)
+        return str(self.specialise()) if self.sizes.are_numbers else repr(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self.specialise(), spec) if self._is_asked_by_user() else repr(self)
+        return format(self.specialise(), spec) if self.sizes.are_numbers else repr(self)
 
     def specialise(self) -> Any:
         """The value, which becomes a condition."""
         self.sizes.require_equation(_condition("==", self, self.value), may_pin=True)
-        for name in self.sizes.pinned.intersection(_compiled(self.text).co_names):
+        for name in self.sizes.pinned & names(self.formula):
             self.sizes.on_pin(name)
         return self.value
 
-    def _is_asked_by_user(self) -> bool:
-        sizes = self.sizes
-        return bool(sizes.is_foreign and not sizes.closed and sizes.is_foreign(sys._getframe(2).f_code.co_filename))
+
+Dim: TypeAlias = int | Size  # The length of an axis.
 
 
 def _on_value(name: str) -> Callable[..., Any]:
@@ -255,7 +277,7 @@ def _on_value(name: str) -> Callable[..., Any]:
     def method(self: Size, other: Any) -> Any:
         if _number(other) is None:
             return NotImplemented
-        if self.terms and type(other) is int and other >= 0:
+        if self.is_whole and type(other) is int and other >= 0:
             if name in ("lshift", "rshift"):
                 return self * 2**other if name == "lshift" else self // 2**other
             if name.endswith("and") and not other & (other + 1):
@@ -280,16 +302,16 @@ def _text(x: Any) -> str:
     return x.text if type(x) is Size else repr(x)
 
 
-def _operand(x: Any) -> str:
-    return text if (text := _text(x)).replace(".", "_").isalnum() or text.isidentifier() else f"({text})"
+def _formula(x: Any) -> Any:
+    return x.formula if type(x) is Size else x
 
 
 def _value(x: Any) -> Any:
     return x.value if type(x) is Size else x
 
 
-def _terms(x: Any) -> Terms | None:
-    return x.terms if type(x) is Size else None if type(x) is float else {(): x} if x else {}
+def _is_whole(x: Any) -> bool:
+    return type(_value(x)) is int
 
 
 def _owner(a: Any, b: Any) -> Sizes:
@@ -299,115 +321,105 @@ def _owner(a: Any, b: Any) -> Sizes:
     return sizes
 
 
-def _condition(symbol: str, a: Any, b: Any) -> str:
-    return f"{_text(a)} {symbol} {_text(b)}"
+def _condition(symbol: str, a: Any, b: Any, outcome: bool = True) -> Condition:
+    return Condition(symbol, _formula(a), _formula(b), outcome)
 
 
 def _compare(symbol: str, a: Any, b: Any) -> bool:
-    sizes, answer = _owner(a, b), _COMPARISONS[symbol](_value(a), _value(b))
-    condition = _condition(symbol, a, b)
-    if symbol != "==" and condition not in sizes.conditions and _is_evident(a, b, strict=symbol == "<"):
-        return bool(answer)
+    sizes, answer = _owner(a, b), bool(OPERATORS[symbol](_value(a), _value(b)))
+    condition = _condition(symbol, a, b, answer)
     if answer and symbol == "==":
-        sizes.require_equation(condition, may_pin=len(sizes.values.keys() & _compiled(condition).co_names) == 1)
-    else:
-        sizes.require(condition if answer else f"not {condition}")
-    return bool(answer)
+        sizes.require_equation(condition, may_pin=len(names(condition.left, condition.right)) == 1)
+    elif symbol == "==" or not _is_evident(a, b, strict=symbol == "<"):
+        sizes.require(condition)
+    return answer
 
 
 def _is_evident(a: Any, b: Any, strict: bool) -> bool:
-    """Whether the order of two numbers follows from no size being negative."""
-    left, right = _terms(a), _terms(b)
-    if left is None or right is None:
+    """Whether the order of two numbers follows from their bounds."""
+    if not (_is_whole(a) and _is_whole(b)) or _is_huge(a, b):
         return False
-    gap, unsigned = added(added(right, left, -1), {(): strict}, -1), _owner(a, b).unsigned
-    if not all(map(unsigned.issuperset, gap)):
-        return False
-    return all(n > 0 for n in gap.values()) or (() in gap and all(n < 0 for n in gap.values()))
+    low, high = bounds(_formula(b) - _formula(a) - strict)
+    return low >= 0 or high < 0
 
 
-def _polynomial(sizes: Sizes, terms: Terms, value: int | None = None) -> Any:
-    """An int if it is constant. Equal polynomials have the same text."""
-    if not any(terms):
-        return terms.get((), 0)
-    text = written(terms)
-    result = Size(sizes, text, evaluate(text, sizes.values) if value is None else value, terms)
-    return result if len(text) < _LONGEST_FORMULA else result.specialise()
+def _is_huge(*numbers: Any) -> bool:
+    """Whether arithmetic on them could give an int too large to be added to an infinite bound."""
+    return any(n.bit_length() > 256 for x in numbers if _is_whole(x) for n in _coefficients(x))
 
 
-def _opaque(sizes: Sizes, text: str, value: Any, unsigned: bool = False) -> Any:
-    if type(value) not in (int, float) or len(text) > _LONGEST_FORMULA or value != value:
-        for name in sizes.values.keys() & _compiled(text).co_names:
-            sizes.add(name, sizes.values[name]).specialise()
-        return value
-    if unsigned:
-        sizes.unsigned.add(text)
-    return Size(sizes, text, value, {(text,): 1} if type(value) is int else None)
+def _coefficients(x: Any) -> list[int]:
+    return [x.value, x.formula.constant, *(n for _, n in x.formula.terms)] if type(x) is Size else [x]
+
+
+def _size(sizes: Sizes, formula: Formula, value: Any = None, unsigned: bool = False) -> Any:
+    """A Size, or a plain number if the formula is constant or cannot be kept. Equal polynomials have the same text."""
+    if not isinstance(formula, Expr):
+        return formula
+    value = evaluate(formula, sizes.values) if value is None else value
+    if formula.low < 0 and (unsigned or formula in sizes.unsigned):
+        sizes.unsigned.add(formula)
+        formula.low = 0
+    result = Size(sizes, formula, value)
+    if type(value) in (int, float) and value == value and len(result.text) < _LONGEST_FORMULA:
+        return result
+    for name in sorted(names(formula)):
+        sizes.add(name, sizes.values[name]).specialise()
+    return value
 
 
 def _apply(symbol: str, a: Any, b: Any) -> Any:
-    sizes, left, right = _owner(a, b), _terms(a), _terms(b)
-    whole = left is not None and right is not None
-    if whole and symbol in ("//", "%") and right and (exact := exact_quotient(left, right)) is not None:  # type: ignore[arg-type]
-        return _polynomial(sizes, exact) if symbol == "//" else 0
-    value = _ARITHMETIC[symbol](_value(a), _value(b))
-    if left is not None and right is not None:
-        if symbol in ("+", "-"):
-            return _polynomial(sizes, added(left, right, 1 if symbol == "+" else -1), value)
+    sizes, left, right = _owner(a, b), _formula(a), _formula(b)
+    whole = _is_whole(a) and _is_whole(b) and not _is_huge(a, b)
+    if whole and symbol in ("//", "%") and (exact := exact_quotient(left, right)) is not None:
+        return _size(sizes, exact) if symbol == "//" else 0
+    value, unsigned = OPERATORS[symbol](_value(a), _value(b)), symbol != "-" and _is_unsigned(a) and _is_unsigned(b)
+    if whole:
+        if symbol in ("+", "-") or (symbol == "//" and type(b) is int and b > 0):
+            return _size(sizes, OPERATORS[symbol](left, right), value, unsigned)
         if symbol == "*":
-            return _polynomial(sizes, multiplied(left, right), value)
+            return _size(sizes, multiply(left, right), value, unsigned)
         if symbol == "%":
             return a - a // b * b
-        if symbol == "//" and type(b) is int and b > 0:
-            carried = {atoms: n // b for atoms, n in left.items() if not n % b or not atoms}
-            rest = added(left, carried, -b)
-            common = math.gcd(b, *rest.values())
-            if (carried and any(carried.values())) or common > 1:
-                reduced = _polynomial(sizes, {atoms: n // common for atoms, n in rest.items()})
-                return _polynomial(sizes, added({}, carried)) + reduced // (b // common)
         if symbol == "**" and type(b) is int and 0 <= b <= 8:
             return math.prod([a] * b)
     if symbol in ("//", "/", "%") and type(b) is Size:
-        sizes.require(f"{b.text} != 0")
+        sizes.require(_condition("==", b, 0, False))
     if symbol == "**":  # The signs decide whether a power is an int, a float or complex, or fails.
         _ = a > 0 or a < 0, b < 0
-    return _opaque(sizes, f"({_operand(a)} {symbol} {_operand(b)})", value, _is_unsigned(a) and _is_unsigned(b))
+    return _size(sizes, Applied(symbol, (left, right), intervals.UNSIGNED if unsigned else intervals.EVERYTHING), value)
 
 
 def _is_unsigned(x: Any) -> bool:
-    if type(x) is not Size:
-        return bool(x >= 0)
-    known = x.sizes.unsigned
-    return x.text in known or bool(x.terms and all(n > 0 and known.issuperset(atoms) for atoms, n in x.terms.items()))
+    return bool((x.formula.low if type(x) is Size else x) >= 0)
 
 
 def applied(function: str, x: Size) -> Any:
     """One of `FUNCTIONS`, applied with no condition."""
-    return _opaque(x.sizes, f"{function}({x.text})", FUNCTIONS[function](x.value))  # type: ignore[operator]
+    return _size(x.sizes, Applied(function, [x.formula]), FUNCTIONS[function](x.value))
 
 
 def at_least_zero(x: Any) -> Any:
     """`max(x, 0)`, as one formula for either case."""
     if type(x) is not Size or not x.sizes.clamps:
         return x if x >= 0 else 0
-    assert x.terms is not None
     if _is_unsigned(x) or _is_unsigned(-x):
         return x if _is_unsigned(x) else 0
-    leading = min(x.terms, key=term_order)
-    if x.terms[leading] < 0:  # With one form for both signs, the parts of an axis add up to it.
+    _, leading = min(x.formula.terms, key=lambda term: term[0].key)
+    if leading < 0:  # Writing max(-y, 0) as max(y, 0) - y lets the lengths of two slices cancel.
         return at_least_zero(-x) + x
-    shift, sizes = x.terms.get((), 0), x.sizes
-    if shift < 0 and (inner := sizes.made.get(("clamped", (x - shift).text))) is not None:
+    shift, sizes = x.formula.constant, x.sizes
+    if shift < 0 and (inner := sizes.made.get(("clamped", _text(x - shift)))) is not None:
         return at_least_zero(inner + shift)
-    result = _opaque(sizes, f"max({x.text}, 0)", max(x.value, 0), unsigned=True)
+    clamped = Applied("max", (x.formula, 0), intervals.maximum(x.formula.bounds, (0, 0)))
+    result = _size(sizes, clamped, max(x.value, 0))
     sizes.made["clamped", _text(result)], sizes.has_clamped = x, True
     return result
 
 
 def as_difference(x: Size) -> tuple[Any, Any]:
     """Two numbers that are never negative, and whose difference is `x`."""
-    assert x.terms is not None
-    plus = _polynomial(x.sizes, {atoms: n for atoms, n in x.terms.items() if n > 0})
+    plus = _size(x.sizes, linear(term for term in x.formula.terms if term[1] > 0) + max(x.formula.constant, 0))
     return (plus, plus - x) if _is_unsigned(plus) and _is_unsigned(plus - x) else (at_least_zero(x), at_least_zero(-x))
 
 
@@ -415,26 +427,14 @@ def least(a: Any, b: Any) -> Any:
     """`min(a, b)`, as one formula for either case."""
     result = a - at_least_zero(a - b)
     if type(result) is Size and _is_unsigned(a) and _is_unsigned(b):
-        result.sizes.unsigned.add(result.text)
+        result.sizes.unsigned.add(result.formula)
+        result.formula.low = max(result.formula.low, 0)
     return result
-
-
-def common_factor(a: Any, b: Any) -> Any:
-    """The greatest common divisor of ints. Of Sizes, a divisor that they have whatever their values."""
-    if type(a) is not Size and type(b) is not Size:
-        return math.gcd(a, b)
-    left, right = _terms(a), _terms(b)
-    assert left is not None and right is not None
-    for divisor, terms, other in ((a, left, right), (b, right, left)):
-        if terms and exact_quotient(other, terms) is not None:
-            return abs(divisor)
-    return math.gcd(*left.values(), *right.values())
 
 
 def divides(divisor: Any, x: Any) -> bool:
     """Whether `x // divisor` is exact. A symbol that both have cancels, even where it is 0."""
-    left, right = _terms(x), _terms(divisor)
-    if left is not None and right and exact_quotient(left, right) is not None:
+    if is_symbolic(x, divisor) and exact_quotient(_formula(x), _formula(divisor)) is not None:
         return True
     return not agree(divisor, 0) and agree(x % divisor, 0)
 
@@ -469,7 +469,7 @@ def typical(x: Any) -> Any:
     if type(x) is not Size or x.sizes.typical is None:
         return x
     try:
-        return max(evaluate(x.text, x.sizes.typical), 1)
+        return max(evaluate(x.formula, x.sizes.typical), 1)
     except ArithmeticError:
         return 1
 
@@ -484,18 +484,36 @@ def structural(function: F) -> F:
     That is right where equality allows a shortcut, or its absence is an error: so a symbol never broadcasts.
     """
 
+    return _in_mode("structural", function)
+
+
+def by_formula(function: F) -> F:
+    """While `function` runs in a trace, a size hashes and prints as its formula, and so is not specialised by either.
+
+    That is right for tables in which a missing key costs only time. A frame turns it off for the code that it traces.
+    """
+    return _in_mode("by_formula", function)
+
+
+def _in_mode(mode: str, function: F) -> F:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         sizes = traced_sizes.get()
-        if sizes is None or sizes.structural:
+        if sizes is None or mode in sizes.modes:
             return function(*args, **kwargs)
-        sizes.structural = True
+        sizes.modes |= {mode}
         try:
             return function(*args, **kwargs)
         finally:
-            sizes.structural = False
+            sizes.modes -= {mode}
 
     return call  # type: ignore[return-value]
+
+
+@by_formula
+def distinct(items: Iterable[T]) -> list[T]:
+    """The sizes, shapes or types among `items` that have different formulas."""
+    return list(dict.fromkeys(items))
 
 
 def agree(a: Any, b: Any) -> bool:

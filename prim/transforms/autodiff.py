@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from cinn.prim.base.dtypes import INEXACT
 from cinn.prim.core.graph import Graph, ancestors, interpret, rebind
 from cinn.prim.core.ir import Node, Tangent, Value, current_effects, current_location
+from cinn.prim.symbolic.sizes import by_formula
 from cinn.prim.transforms.cotangents import Cotangent
 
 Pullback = Callable[[Sequence[Tangent]], list[Tangent]]
@@ -38,6 +39,7 @@ def pullback(seeds: Sequence[Tangent], outputs: Sequence[Tangent]) -> Pullback:
             linear.update(node.outputs)
             steps.append((node, flags))
 
+    @by_formula
     def pull(cotangents: Sequence[Tangent]) -> list[Tangent]:
         sums: dict[Value, Cotangent] = defaultdict(Cotangent)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cinn.prim.core.graph import Graph, build, interpret, rebind
-from cinn.prim.core.ir import ArrayType, Dim, Node, Value
+from cinn.prim.core.ir import ArrayType, Node, Value
 from cinn.prim.ops.layout import all_batched
+from cinn.prim.symbolic.sizes import Dim
 
 
 def batch(graph: Graph, size: Dim, inputs: Sequence[Value]) -> list[Value]:

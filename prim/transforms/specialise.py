@@ -10,7 +10,8 @@ from typing import Any
 from cinn.prim.core.graph import Graph, build, interpret
 from cinn.prim.core.ir import Node, Value
 from cinn.prim.ops.constants import full
-from cinn.prim.symbolic.sizes import Size, evaluate, is_empty
+from cinn.prim.symbolic.formulas import evaluate
+from cinn.prim.symbolic.sizes import Size, is_empty
 
 _PLAIN = {int, str, bool, float, type(None)}
 
@@ -53,9 +54,9 @@ class Substitution:
         return None if all(map(operator.is_, copies, items)) else copies
 
     def _size(self, size: Size) -> Any:
-        result = evaluate(size.text, self.values)
+        result = evaluate(size.formula, self.values)
         # Axes of 0 and 1 are special to most of lowering, which should not have to ask.
-        return int(result) if type(result) is Size and result.terms and 0 <= result <= 1 else result
+        return int(result) if type(result) is Size and result.is_whole and 0 <= result <= 1 else result
 
     def _nested(self, graph: Graph) -> Graph:
         """A composite with an empty result has nothing to do. Softmax would ask for the peak of nothing."""

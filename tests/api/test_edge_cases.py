@@ -187,3 +187,13 @@ SLOPES = {
 def test_slopes_at_kinks_ties_and_zeros(name, target):
     function, slopes = SLOPES[name]
     np.testing.assert_array_equal(cinn.jit(cinn.grad(lambda x: function(x).sum()))(POINTS), slopes)
+
+
+def test_unique_of_an_empty_array_is_all_padding(target):
+    def padded(x, **options):
+        return cinn.numpy.unique(x, return_counts=True, size=3, **options)
+
+    values, counts = cinn.jit(lambda x: padded(x, fill_value=-1))(np.zeros(0))
+    assert (values.tolist(), counts.tolist()) == ([-1, -1, -1], [0, 0, 0])
+    with pytest.raises(ValueError, match="fill_value"):
+        cinn.jit(padded)(np.zeros(0))

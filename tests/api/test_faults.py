@@ -18,9 +18,7 @@ X = np.arange(6.0)
 def in_a_process(case, target):
     """Runs a function of fault_cases.py, where a crash or a hang cannot take the other tests with it."""
     script = os.path.join(os.path.dirname(__file__), "fault_cases.py")
-    # Without the checkout on the path, the folder tests/cinn beside the script would stand in for an editable install.
-    path = os.pathsep.join(filter(None, [os.path.dirname(cinn.__path__[0]), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"CINN_TARGET": target, "CINN_NUM_THREADS": "2", "PYTHONPATH": path}
+    environment = os.environ | {"CINN_TARGET": target, "CINN_NUM_THREADS": "2"}
     run = subprocess.run([sys.executable, script, case], capture_output=True, text=True, timeout=300, env=environment)
     assert (run.returncode, run.stdout) == (0, "done\n"), run.stderr
 

@@ -10,6 +10,7 @@ import pytest
 
 import cinn
 from cinn.errors import CinnError, TargetError
+from tests.child_runs import child
 from tests.tracer.agreement import agrees, assert_same, grid
 
 Point = collections.namedtuple("Point", "x y")
@@ -238,3 +239,12 @@ def test_a_compiled_call_may_leave_out_its_static_arguments():
     with pytest.raises(TypeError, match="`power`"):
         compiled(x, power=2, y=x)
     assert f.eval_shape(2, cinn.ShapeDtypeStruct((3,), "f4"), power=3, y=1.0) == cinn.ShapeDtypeStruct((3,), "f4")
+
+
+def test_pickles_from_the_first_release_open_in_a_new_process():
+    script = """
+import pickle, numpy as np
+jitted, struct, custom, relu = pickle.load(open("tests/api/first_release.pickle", "rb"))
+print(jitted(np.ones(1)), struct, custom(2.0), relu(-2.0), pickle.loads(pickle.dumps(relu)) is relu)
+"""
+    assert child("-c", script) == "[-1.] ShapeDtypeStruct(shape=(1,), dtype=float32) -2.0 0.0 True\n"

@@ -161,8 +161,7 @@ def test_loops_and_branches_show_their_bodies(name):
     report = cinn.explain(looping, x, 4, target=name)
     (sort,) = [line for line in report.lines if line.name == "sort"]
     assert (sort.depth > 1, sort.runs, sort.bytes_moved) == (True, 10, 20 * x.nbytes)
-    stored_limit = 0 if name == "cpu" else 16  # On CUDA, a kernel writes a number to where the loop can read it.
-    assert report.bytes_moved == cinn.jit(looping).lower(x, 4, target=name).bytes_moved + stored_limit
+    assert report.bytes_moved == cinn.jit(looping).lower(x, 4, target=name).bytes_moved
     assert "A while loop is counted for one step" in str(report)
     assert len(page(report).findall(f".//{SVG}svg")) == 5
 

@@ -71,7 +71,7 @@ def assert_close(found, wanted, label):
 
 
 def evaluated(function, *arguments, **options):
-    traced = cinn.jit(function, **options)._trace(arguments, {})
+    traced = cinn.jit(function, **options)._trace_types(arguments, {})
     return traced.runner(lambda *arrays: [np.array(x) for x in evaluate(traced.graph, *arrays)])(arguments, {})
 
 

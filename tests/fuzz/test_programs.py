@@ -1,5 +1,6 @@
 """Random programs agree with NumPy and JAX, and stop agreeing when a bug is planted. `make fuzz` runs many more."""
 
+import inspect
 import random
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from cinn.lowering.ir import scalars
 from cinn.prim.ops import elementwise
-from cinn.prim.symbolic.sizes import Sizes
+from cinn.prim.symbolic.sizes import Sizes, by_formula
 from cinn.tracer.dispatch import subscripts
 from tests.fuzz import checks, sizes
 from tests.fuzz.generator import generate, programs
@@ -90,14 +91,15 @@ def test_a_bug_in_indexing_is_found(monkeypatch):
         return start - (step < -1 and start + (length - 1) * step > 0), length, step
 
     monkeypatch.setattr(subscripts, "slice_window", late)
-    monkeypatch.setattr(subscripts, "_index_map", subscripts._index_map.__wrapped__)  # No cache may keep the bug.
+    uncached = by_formula(inspect.unwrap(subscripts._index_map))  # No cache may keep the bug.
+    monkeypatch.setattr(subscripts, "_index_map", uncached)
     assert_found(":-2,", checks.check_values, "evaluator")
 
 
 def test_a_bug_in_the_guards_of_sizes_is_found(monkeypatch):
     """A comparison that came out false is forgotten."""
     require = Sizes.require
-    monkeypatch.setattr(Sizes, "require", lambda sizes, text: text.startswith("not ") or require(sizes, text))
+    monkeypatch.setattr(Sizes, "require", lambda sizes, condition: condition.outcome and require(sizes, condition))
     assert_found(" else ", sizes.check_sizes, "cpu", sized=True)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cinn
-from bench import more_workloads, workloads
+from bench.programs import more_workloads, workloads
 from bench.timing import assert_agree
 
 

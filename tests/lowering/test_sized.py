@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from cinn.lowering.compiler import Lowered
+from cinn.lowering.compiler import LoweredGraph
 from cinn.lowering.cpu.llvm.host import HOST, pretend
-from cinn.lowering.ir.target import find_target
+from cinn.lowering.targets import find_target
 from cinn.prim.base.errors import CinnError
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.transforms.specialise import specialise
@@ -18,7 +18,7 @@ MOST_ELEMENTS = 200_000
 def check(seed, target, sizes):
     """Gives the number of sizes that were compared."""
     graph, arrays_for = sized_program(seed)
-    executable, compared = Lowered(graph, find_target(target)).compile(), 0
+    executable, compared = LoweredGraph(graph, find_target(target)).compile(), 0
     for n in sizes:
         values = dict(zip(graph.sizes.values, (n, (7 * n + seed) % 23)))
         try:

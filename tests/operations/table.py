@@ -46,7 +46,8 @@ class Op:
     numpy: Callable | None = None  # `numpy(*arrays)`
     jax: Callable | None = None  # `jax(*arrays)`; import jax inside it
     order: int = 2  # of the derivatives to compare
-    ulps: float = 8  # allowed error, in units of the last place of the largest result
+    ulps: float = 8  # allowed error, in units of the last place of each element (see `comparing.reference`)
+    normwise: bool = False  # whether terms cancel inside its formula, so that only the largest element bounds the error
     special: bool = False  # whether values are also compared with NaN, infinities and zeros among the inputs
     prepare: Callable | None = None  # `prepare(*arrays)` gives better inputs, such as sorted ones
     vmap: bool = True

@@ -9,7 +9,6 @@ import math
 import os
 import string
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
@@ -19,6 +18,7 @@ import cinn
 from cinn.lowering.library.special import cupy_routine
 from cinn.prim.passes.simplify import decompose
 from cinn.prim.routines.special import SPECIAL as SPECIAL_FUNCTION
+from tests.operations.comparing import precision, problem, reference
 from tests.operations.table import rows_of, section_names
 
 EXAMPLES = int(os.environ.get("CINN_TEST_EXAMPLES", "1"))
@@ -43,28 +43,6 @@ def examples():
     return drawn[1:]
 
 
-def precision(dtype):
-    return 0.0 if dtype.kind in "biu" else float(ml_dtypes.finfo(dtype).eps)
-
-
-def problem(got, want, ulps, same_dtype=True):
-    got, want = ([np.asarray(x) for x in cinn.tree.leaves(tree)] for tree in (got, want))
-    if len(got) != len(want):
-        return f"{len(got)} arrays, not {len(want)}"
-    for g, w in zip(got, want):
-        if g.shape != w.shape or (same_dtype and g.dtype != w.dtype):
-            return f"{g.dtype}{g.shape}, not {w.dtype}{w.shape}"
-        unit = max(precision(g.dtype), precision(w.dtype))
-        if unit:
-            g, w = g.astype(complex), w.astype(complex)
-            wrong = ~np.isclose(g, w, 0, ulps * unit * abs(w[np.isfinite(w)]).max(initial=0), equal_nan=True)
-        else:
-            wrong = g != w
-        if wrong.any():
-            return f"{g[wrong][:3]}, not {w[wrong][:3]}"
-    return None
-
-
 def assert_no_problems(problems):
     listed = [f"{label}: {text}" for label, text in problems if text]
     assert not listed, "\n".join(listed)
@@ -72,17 +50,6 @@ def assert_no_problems(problems):
 
 def ours(op):
     return functools.partial(op.call, cinn.numpy)
-
-
-def in_numpy(op, arrays):
-    """NumPy has no rules for bfloat16, so it works in float32 and the result is rounded."""
-    brain = any(x.dtype == ml_dtypes.bfloat16 for x in arrays)
-    copies = [x.astype(np.float32 if x.dtype == ml_dtypes.bfloat16 else x.dtype) for x in arrays]
-    with np.errstate(all="ignore"):
-        result = op.numpy(*copies) if op.numpy else op.call(np, *copies)
-    if not brain:
-        return result
-    return cinn.tree.map(lambda y: y.astype(ml_dtypes.bfloat16) if y.dtype == np.float32 else y, result)
 
 
 def with_special_values(arrays, rng):
@@ -107,7 +74,7 @@ def test_values_match_numpy(section, target):
         for given_inputs in (inputs, spoiled):
             results = program(cinn.tree.map(np.copy, given_inputs))
             assert_no_problems(
-                (f"{op.name} of {dtype}", problem(got, in_numpy(op, arrays), op.ulps))
+                (f"{op.name} of {dtype}", problem(got, *reference(op, arrays), op.ulps))
                 for (op, dtype), arrays, got in zip(cases, given_inputs, results)
             )
 
@@ -197,9 +164,9 @@ def test_vmap_matches_a_loop(section, target):
             ]
             inputs.append([xs[0] if axis is None else np.stack(xs, axis) for xs, axis in zip(zip(*samples), axes)])
             functions.append(cinn.vmap(ours(op), tuple(axes), axis_size=BATCH))
-            expected.append(cinn.tree.map(lambda *ys: np.stack(ys), *(in_numpy(op, sample) for sample in samples)))
+            expected.append(cinn.tree.map(lambda *ys: np.stack(ys), *(reference(op, sample) for sample in samples)))
         results = cinn.jit(all_at_once(functions))(inputs)
-        assert_no_problems((op.name, problem(got, want, op.ulps)) for op, got, want in zip(rows, results, expected))
+        assert_no_problems((op.name, problem(got, *want, op.ulps)) for op, got, want in zip(rows, results, expected))
 
 
 def test_cupy_has_the_special_functions_of_every_row_for_a_gpu(section):

@@ -135,7 +135,7 @@ class _Originals:
             return tuple(map(self.of, thing))
         if kind is UserModule:
             return types.SimpleNamespace(**thing._cinn_globals.real)
-        return thing.__wrapped__ if kind is libraries.Library else thing
+        return thing.__wrapped__ if kind is libraries.LibraryModule else thing
 
     def _function(self, function: Any) -> Any:
         """One that was defined in the trace."""

@@ -89,9 +89,9 @@ def facts(code: CodeType) -> _Facts:
     loads: list[int] = []
     for number, step in enumerate(steps):
         if step.opname in _CALLS and _start(step) in tests and loads:
-            tested.update(
-                loads[-1 - (steps[number - 1].opname == "BUILD_TUPLE") * ((steps[number - 1].arg or 1) - 1) :]
-            )
+            before = steps[number - 1]
+            classes = (before.arg or 1) if before.opname == "BUILD_TUPLE" else 1
+            tested.update(loads[-classes:])
         elif step.opname == "MATCH_CLASS":
             matched.add(steps[number - 2].offset)
         if step.opname != "BUILD_TUPLE":

@@ -51,7 +51,7 @@ def _as_numpy(path: str) -> str:
     return rest if package in ("numpy", "cupy", "cupyx") else path
 
 
-class Library(ModuleType):
+class LibraryModule(ModuleType):
     """One of those modules, or a submodule, as a traced function sees it."""
 
     def __init__(self, module: ModuleType) -> None:
@@ -77,7 +77,7 @@ class Library(ModuleType):
         return hash(self.__wrapped__)
 
 
-_library = functools.cache(Library)
+_library = functools.cache(LibraryModule)
 
 
 def _package(thing: Any) -> str:

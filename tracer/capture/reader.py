@@ -93,7 +93,7 @@ class Reader:
     def read(self, thing: Any, source: str, about: str, role: Role = Role.CONSTANT) -> Any:
         """What the trace sees of `thing`, which the script calls `source`."""
         kind = type(thing)
-        if kind in DEFAULT_DTYPES and role and kind is not bool:  # `flag is True` must hold, and there are only two.
+        if kind in DEFAULT_DTYPES and role and kind is not bool:  # A bool stays real, so `flag is True` works.
             return Tracer.of_weak(PythonScalar(self.trace, source, thing, about))
         if _is_atom(thing) or isinstance(thing, np.dtype) or (isinstance(thing, np.generic) and not role):
             self.script.require(equality(source, thing, self.script.pin), about)
@@ -145,7 +145,7 @@ class Reader:
             Size,
             Selection,
             UserClass,
-            libraries.Library,
+            libraries.LibraryModule,
             UserModule,
             draws.Generator,
             Log,
@@ -198,7 +198,7 @@ class Reader:
             return self._tracked(thing, source, about, copy.copy(thing))
         if isinstance(thing, types.MethodType | types.BuiltinMethodType) and not _is_module(thing.__self__):
             return self._library_method(thing, source, about)
-        if is_sparse(thing):  # Another with the same content will do.
+        if is_sparse(thing):  # It is guarded by its content, and not by its identity.
             self.watcher.content(source, thing, about)
             return thing
         script.require(f"{source} is {script.pin(thing)}", about)

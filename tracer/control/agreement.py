@@ -16,6 +16,7 @@ from cinn.tracer.core.operands import wrap
 from cinn.tracer.core.promotion import common_dtype, convert, kind_of
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, PythonScalar, Weak
 from cinn.tracer.core.subtrace import Traced, is_data, is_weak
+from cinn.tracer.core.tracer import Tracer
 
 
 class Side(NamedTuple):
@@ -62,7 +63,7 @@ def _where_widened(value: Value, narrow: DType) -> Location | None:
 
 def converted(leaf: Any, value: Value, dtype: DType) -> Value:
     """The `value` of `leaf` in `dtype`. A Python int that does not fit raises, as in NumPy."""
-    number = leaf if type(leaf) in DEFAULT_DTYPES else getattr(leaf, "weak", None)
+    number = leaf.weak if type(leaf) is Tracer else leaf
     if value.dtype == dtype or not (type(number) in DEFAULT_DTYPES or isinstance(number, PythonScalar)):
         return cast(value, dtype)
     return convert(number, dtype)

@@ -115,7 +115,7 @@ class _Call:
         if depth > 0:
             try:
                 early = self._trace(rule, self.parameters if depth > 1 else self._opaque())
-            except Exception as error:  # It counts only if a derivative does reach this call.
+            except Exception as error:  # This is an error only if a derivative reaches the call.
                 early = error
         count = len(self.primals)
         captured = list(dict.fromkeys([*self.body.captured, *(early.captured if isinstance(early, Traced) else ())]))

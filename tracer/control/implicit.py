@@ -69,7 +69,7 @@ def custom_root(function: Function, guess: Any, solve: Function, tangent_solve: 
         _, _, slope, residuals = jacobians.linearize(function, (x,), False)
         return tangent_solve(lambda t: slope.apply(residuals, (t,)), b)
 
-    # What the three capture becomes arguments, so that no derivative goes round the rule and through the solver.
+    # Captured values become arguments, so that their derivatives also come from the rule and not from the solver.
     residual, parameters = closure_convert(function, (guess,), "custom_root")
     search, searching = closure_convert(lambda x: solve(function, x), (guess,), "custom_root")
     invert, inverting = closure_convert(inverse_slope, (guess, guess), "custom_root")

@@ -12,7 +12,7 @@ from cinn.prim.control import while_loop as whiles
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.ops.checks import require
 from cinn.prim.ops.layout import concatenate, reshape, slice_axis
-from cinn.prim.symbolic.sizes import at_least_zero, is_symbolic
+from cinn.prim.symbolic.sizes import at_least_zero, distinct, is_symbolic
 from cinn.tracer.control.agreement import Side, agreed, as_leaves, converted, leaf_names, same_structure
 from cinn.tracer.control.custom import derivatives_ahead
 from cinn.tracer.core import pytrees
@@ -46,7 +46,8 @@ class _Body:
         tree = pytrees.tuple_of(self.tree, row_tree)
         # The carry of `fori_loop` is its counter and then the user's own.
         own = (lambda whole: whole.child(1)) if kind == "fori_loop" else (lambda whole: whole)
-        names = leaf_names([path[kind == "fori_loop" :] for path in self.tree.paths()], f"the carry of `{kind}`")
+        paths = [path[1:] if kind == "fori_loop" else path for path in self.tree.paths()]
+        names = leaf_names(paths, f"the carry of `{kind}`")
         while True:
             self.parameters = [Parameter(side.value.type, side.weak) for side in before]
             traced = self.traced = trace_function(function, tree, [*self.parameters, *rows], kind)
@@ -82,9 +83,9 @@ def _scanned(kind: str, xs: Any, length: Any) -> tuple[list[Value], pytrees.Tree
     if any(not x.ndim for x in values):
         raise ShapeError(f"`{kind}` runs along the first axis of its arrays, but one of them has no axes.")
     given = [] if length is None else [_count(length, f"The length of `{kind}`")]
-    sizes = list(dict.fromkeys([*given, *(x.shape[0] for x in values)]))
+    sizes = distinct([*given, *(x.shape[0] for x in values)])
     if len(sizes) != 1:
-        found = f"the lengths {' and '.join(map(str, sizes))}" if sizes else "no array and no `length`"
+        found = f"the lengths {' and '.join(map(repr, sizes))}" if sizes else "no array and no `length`"
         raise ShapeError(f"`{kind}` needs one length, but got {found}.")
     return values, tree, sizes[0]
 

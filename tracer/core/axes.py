@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from cinn.prim.base.errors import DTypeError, IndexingError, ShapeError
-from cinn.prim.core.ir import Dim, Shape
-from cinn.prim.symbolic.sizes import Size
+from cinn.prim.core.ir import Shape
+from cinn.prim.symbolic.sizes import Dim, Size
 
 
 class AxisError(ShapeError, IndexingError, np.exceptions.AxisError):
@@ -18,7 +18,7 @@ class AxisError(ShapeError, IndexingError, np.exceptions.AxisError):
 
 def as_integer(number: Any, what: str) -> Dim:
     try:
-        return number if type(number) is Size and number.terms else operator.index(number)
+        return number if type(number) is Size and number.is_whole else operator.index(number)
     except TypeError:
         raise DTypeError(f"{what} must be an integer, not {type(number).__name__}.") from None
 

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 
 from cinn.prim.base.errors import CinnError, FixedSizeWarning, Location, ShapeError
 from cinn.prim.core.ir import Shape
-from cinn.prim.symbolic.sizes import Size, Sizes, evaluate
-from cinn.tracer.core.locations import is_ours, user_location
+from cinn.prim.symbolic.formulas import evaluate
+from cinn.prim.symbolic.sizes import Size, Sizes
+from cinn.tracer.core.locations import user_location
 from cinn.tracer.core.script import Script
 
 Axes: TypeAlias = Mapping[int, str]  # The name of each dynamic axis.
@@ -21,7 +22,7 @@ class DynamicSizes:
 
     def __init__(self, script: Script, fixed: frozenset[str] = frozenset(), clamps: bool = True) -> None:
         self.script, self.fixed = script, fixed
-        self.sizes = Sizes(is_foreign=lambda file: not is_ours(file))
+        self.sizes = Sizes()
         self.sizes.clamps, self.sizes.on_pin = clamps, self._note_pin
         self.axes: Axes = {}  # of the argument that is being read
         self.pins: dict[str, Location | None] = {}
@@ -47,7 +48,7 @@ class DynamicSizes:
 
     def variable(self, size: Size) -> str:
         """The script's name for the value of a formula."""
-        return self.script.let(f"{self.script.pin(functools.partial(evaluate, size.text))}({self._values()})")
+        return self.script.let(f"{self.script.pin(functools.partial(evaluate, size.formula))}({self._values()})")
 
     def _values(self) -> str:
         return self.script.let(f"{{{', '.join(f'{name!r}: {self._first[name][2]}' for name in self.sizes.values)}}}")

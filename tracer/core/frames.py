@@ -104,11 +104,15 @@ class Frame:
         if self.depth > limits.MOST_NESTING:
             raise limits.too_deep(self.kind, user_location())
         self.scope.__enter__()
+        if self.trace.dynamic:  # The function that is traced is the user's, whichever rule of ours called for it.
+            self._modes, self.trace.dynamic.sizes.modes = self.trace.dynamic.sizes.modes, frozenset()
         self._token, self.open = current_frame.set(self), True
         return self
 
     def __exit__(self, *_: object) -> None:
         self.open = False
+        if self.trace.dynamic:
+            self.trace.dynamic.sizes.modes = self._modes
         current_frame.reset(self._token)
         self.scope.__exit__()
 

@@ -14,7 +14,7 @@ from cinn.prim.base.errors import ConcretizationError, DTypeError, ShapeError, U
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import constant
-from cinn.prim.symbolic.sizes import Size
+from cinn.prim.symbolic.sizes import Size, distinct
 from cinn.tracer.core.frames import Trace, active_frame, carries_derivative, concrete, escaped, refuse
 from cinn.tracer.core.interfaces import Deferred, StandIn
 from cinn.tracer.core.locations import noted, user_location
@@ -66,6 +66,10 @@ def has_tracer(x: Any) -> bool:
     return type(x) is Tracer or type(x) is Size or issubclass(type(x), Deferred)
 
 
+def is_traced_scalar(x: Any) -> bool:
+    return type(x) is Tracer and x.scalar
+
+
 def as_operand(x: Any) -> Operand:
     """`x` as a Value, unless it is a Python number, traced or not."""
     if type(x) is Tracer:
@@ -105,7 +109,7 @@ def as_value(x: Any, dtype: DType | None = None) -> Value:
         if all(type(item) is Tracer and isinstance(item.weak, PythonScalar) for item in x):
             return gathered(list(map(as_operand, x)), dtype)
         items = [as_value(item, dtype) for item in x]
-        if len({item.shape for item in items}) > 1:
+        if len(distinct(item.shape for item in items)) > 1:
             raise ShapeError("The items of a sequence must have one shape to make an array.")
         dtype = common_dtype(*{item.dtype for item in items})
         return layout.concatenate([layout.reshape(convert(item, dtype), (1, *item.shape)) for item in items], 0)

@@ -47,7 +47,7 @@ class PythonScalar(Weak):
     """A number that the script computes on each call, as the variable `name`; this time it is `number`."""
 
     is_clock = False
-    # A time between two readings of a clock is never the same twice, and is no input of a computation: it is shown.
+    # The time between two readings of a clock differs in every call, so no use of it sets a guard.
     is_duration = False
 
     def __init__(self, trace: Trace, name: str, number: Any, about: str) -> None:

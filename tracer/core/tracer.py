@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from cinn.prim.base import limits
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import DTypeError, ShapeError, UnsupportedError
-from cinn.prim.core.ir import Dim, Shape, Value
+from cinn.prim.core.ir import Shape, Value
 from cinn.prim.symbolic.algebra import dense_strides
+from cinn.prim.symbolic.sizes import Dim
 from cinn.tracer.core.frames import Frame, active_frame, check_can_change, escaped, refuse
 from cinn.tracer.core.scalars import PythonScalar, Weak
 from cinn.tracer.core.views import IndexMap, Strides, model

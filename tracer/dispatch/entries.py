@@ -28,6 +28,7 @@ from cinn.prim.core.ir import Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full
 from cinn.prim.ops.elementwise import select
+from cinn.prim.symbolic.sizes import distinct
 from cinn.tracer.core.frames import current_frame, escaped
 from cinn.tracer.core.interfaces import Interceptor, StandIn
 from cinn.tracer.core.locations import located
@@ -198,7 +199,7 @@ class Function:
         return wrap(result, not self.new, permuted)
 
 
-# Where these give rank 0, NumPy gives a scalar, which shares no memory: always, or if the argument is one.
+# At rank 0 NumPy gives a scalar, and not a view: the first set always, and the second if its argument is one.
 _BY_INDEXING = {"flip", "unstack"}
 _SCALAR_METHODS = {"reshape", "transpose", "permute_dims", "squeeze", "real", "imag"}
 _NOT_GIVEN = np._NoValue
@@ -282,7 +283,7 @@ class Ufunc(Function):
         if self.prepare:
             operands = self.prepare(*operands)
         loop = loop_dtypes(self.ufunc, dtype, casting, *map(kind_of, operands))
-        shapes = {x.shape: None for x in operands if type(x) is Value}
+        shapes = distinct([x.shape for x in operands if type(x) is Value])
         (shape,) = shapes if len(shapes) == 1 else [layout.broadcast_shapes(*shapes)]
         values = [
             full(shape, x, to) if type(x) in DEFAULT_DTYPES else layout.broadcast_to(convert(x, to), shape)

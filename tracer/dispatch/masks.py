@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import IndexingError
-from cinn.prim.core.ir import Dim, Shape, Value
+from cinn.prim.core.ir import Shape, Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.checks import require
 from cinn.prim.ops.constants import constant, full, iota
@@ -17,8 +18,7 @@ from cinn.prim.ops.elementwise import maximum, minimum, select
 from cinn.prim.ops.indexing import gather
 from cinn.prim.ops.literals import IOTA
 from cinn.prim.ops.reductions import reduce
-from cinn.prim.symbolic.algebra import product
-from cinn.prim.symbolic.sizes import is_certainly
+from cinn.prim.symbolic.sizes import Dim, is_certainly
 from cinn.tracer.core.frames import active_frame, concrete, is_known
 from cinn.tracer.core.interfaces import Deferred, Interceptor
 from cinn.tracer.core.locations import located, user_location
@@ -74,7 +74,7 @@ class Selection(Deferred, Interceptor):
         self.full, self.mask, self.axis = full, mask, axis
         self.frame, self.location = active_frame(), user_location()
         self.viewed = False  # whether it shares memory with another, so that it cannot be updated in place
-        self._tracer: Tracer | None = None  # From when it has had to be made real, the tracer is the truth.
+        self._tracer: Tracer | None = None  # Once `as_tracer` has made this, it takes the place of `full` and `mask`.
 
     @property
     def dtype(self) -> dtypes.DType:
@@ -110,7 +110,7 @@ class Selection(Deferred, Interceptor):
     @property
     def width(self) -> Dim:
         """How many elements each true one selects."""
-        return product(self.full.shape[: self.axis] + self.full.shape[self.axis + self.mask.ndim :])
+        return math.prod(self.full.shape[: self.axis] + self.full.shape[self.axis + self.mask.ndim :])
 
     def spread_mask(self) -> Value:
         return layout.broadcast(self.mask, self.full.shape, range(self.axis, self.axis + self.mask.ndim))

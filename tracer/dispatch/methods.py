@@ -21,7 +21,7 @@ from cinn.tracer.core.following import follower
 from cinn.tracer.core.frames import active_frame, concrete, current_frame, decided, is_known, refuse
 from cinn.tracer.core.handlers import is_handled
 from cinn.tracer.core.interfaces import StandIn
-from cinn.tracer.core.locations import is_ours, located, user_location
+from cinn.tracer.core.locations import located, user_location
 from cinn.tracer.core.operands import as_operand, as_value, is_array, known_array, static
 from cinn.tracer.core.promotion import can_cast, convert, kind_of
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, PythonScalar, Weak, computed
@@ -216,8 +216,8 @@ def _array_ufunc(_: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any
 
 
 def _size_ufunc(size: Size, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-    """A size that meets NumPy's numbers is traced in the user's code. Ours expects NumPy's own results."""
-    if size.sizes.is_foreign and not size.sizes.closed and not is_ours(sys._getframe(1).f_code.co_filename):
+    """A size that meets NumPy's numbers in the traced function is traced. Shape rules and lowering get its value."""
+    if size.sizes.are_numbers:
         return _array_ufunc(size, ufunc, method, *args, **kwargs)
     return getattr(ufunc, method)(*[x.specialise() if type(x) is Size else x for x in args], **kwargs)
 
@@ -253,7 +253,7 @@ def _getattr(x: Any, name: str) -> Any:
     if name in _LIKE_FUNCTIONS:
         return functools.partial(TABLE.get(name) or untraceable(name, getattr(np, name)), x)
     if type(x) is Selection:
-        return x.count() * x.width if name == "size" else getattr(x.as_tracer(), name)
+        return operator.mul(x.count(), x.width) if name == "size" else getattr(x.as_tracer(), name)
     if name == "at" or hasattr(np.ndarray, name):
         raise MissingError(f"`ndarray.{name}` is not supported on traced values.", user_location())
     raise AttributeError(f"A traced array has no attribute {name!r}.")

@@ -11,10 +11,10 @@ import numpy as np
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, IndexingError, ShapeError, UnsupportedError
 from cinn.prim.core.graph import ancestors
-from cinn.prim.core.ir import ArrayType, Dim, Shape, Value
+from cinn.prim.core.ir import ArrayType, Shape, Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import constant
-from cinn.prim.symbolic.sizes import Size, at_least_zero, is_symbolic, least
+from cinn.prim.symbolic.sizes import Dim, Size, at_least_zero, by_formula, is_certainly, is_symbolic, least
 from cinn.tracer.core.axes import as_integer
 from cinn.tracer.core.frames import concrete, is_known
 from cinn.tracer.core.locations import located
@@ -33,7 +33,7 @@ def parse_key(key: Any) -> list[Any]:
 
 
 def _item(item: Any) -> Any:
-    if type(item) is int or item is None or item is Ellipsis or (type(item) is Size and item.terms):
+    if type(item) is int or item is None or item is Ellipsis or (type(item) is Size and item.is_whole):
         return item
     if type(item) is slice:
         parts = static((item.start, item.stop, item.step), "A slice")
@@ -141,7 +141,7 @@ def basic_set(x: Value, items: Sequence[Any], update: Value) -> Value:
 def fitted(update: Value, shape: Shape) -> Value:
     """Broadcasts as assignment does, which also drops leading axes of size 1."""
     extra = update.ndim - len(shape)
-    if extra > 0 and set(update.shape[:extra]) == {1}:
+    if extra > 0 and all(is_certainly(size, 1) for size in update.shape[:extra]):
         update = layout.reshape(update, update.shape[extra:])
     return layout.broadcast_to(update, shape)
 
@@ -225,6 +225,7 @@ def getitem(x: Tracer, key: Any) -> Any:
     return x.viewed(_index_map(value.type, *[(n.start, n.stop, n.step) if type(n) is slice else n for n in items]))
 
 
+@by_formula
 @functools.lru_cache(1024)
 def _index_map(type_: ArrayType, *items: Any) -> IndexMap:
     """A slice comes as a tuple, which can be hashed."""

@@ -6,6 +6,7 @@ import enum
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +24,6 @@ from cinn.prim.ops.elementwise import cast, select
 from cinn.prim.routines.convolution import spaced
 from cinn.prim.routines.cumulative import flipped
 from cinn.prim.routines.special import special
-from cinn.prim.symbolic.algebra import product
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.axes import as_axes, as_axis, as_integer, as_shape
 from cinn.tracer.core.operands import as_value, wrap
@@ -251,7 +251,9 @@ def _reshape(operand: Value, new_sizes: Any, dimensions: Any = None) -> Value:
 @function("lax.collapse", new=True)
 def collapse(operand: Value, start_dimension: int, stop_dimension: int | None = None) -> Value:
     start, stop, _ = slice(start_dimension, stop_dimension).indices(operand.ndim)
-    return layout.reshape(operand, (*operand.shape[:start], product(operand.shape[start:stop]), *operand.shape[stop:]))
+    return layout.reshape(
+        operand, (*operand.shape[:start], math.prod(operand.shape[start:stop]), *operand.shape[stop:])
+    )
 
 
 @function("lax.transpose", new=True)

@@ -9,13 +9,14 @@ from typing import Any
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import ShapeError, UnsupportedError
-from cinn.prim.core.ir import Dim, Value
+from cinn.prim.core.ir import Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops import layout
 from cinn.prim.ops.elementwise import cast, select
 from cinn.prim.ops.indexing import gather
 from cinn.prim.routines.cumulative import flipped
 from cinn.prim.routines.fourier import conjugate
+from cinn.prim.symbolic.sizes import Dim
 from cinn.tracer.core.promotion import Operand, convert, inexact, promote
 from cinn.tracer.dispatch.entries import function
 from cinn.tracer.lax.basics import round_

@@ -284,7 +284,8 @@ def qr(
     if mode not in ("full", "economic", "r"):
         raise UnsupportedError(f"The mode {mode!r} of `qr` is not supported.")
     _finite(strict and check_finite, a)
-    return tuple(linalg.qr(a, "reduced" if mode == "economic" else "complete"))[mode == "r" :]
+    q, r = linalg.qr(a, "reduced" if mode == "economic" else "complete")
+    return (r,) if mode == "r" else (q, r)
 
 
 @function("scipy.linalg.block_diag", new=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,13 +14,13 @@ import numpy as np
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import CinnError, ShapeError
 from cinn.prim.control.lanes import ACROSS
-from cinn.prim.core.ir import Dim, Value
+from cinn.prim.core.ir import Value
 from cinn.prim.ops.constants import constant
 from cinn.prim.ops.elementwise import cast, select
 from cinn.prim.ops.indexing import gather
 from cinn.prim.ops.layout import broadcast, move_axis, reshape
 from cinn.prim.ops.reductions import reduce
-from cinn.prim.symbolic.algebra import product
+from cinn.prim.symbolic.sizes import Dim
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.axes import as_axis
 from cinn.tracer.core.locations import located
@@ -70,7 +71,7 @@ def _reduced(x: Any, axis_name: Any, step: Callable[[Value, _Axis], Value]) -> A
 @located
 def axis_size(axis_name: Any) -> Any:
     """The number of lanes."""
-    return product(axis.size for axis in _each_axis(axis_name))
+    return math.prod(axis.size for axis in _each_axis(axis_name))
 
 
 @located
@@ -120,7 +121,7 @@ def all_gather(x: Any, axis_name: Hashable, *, axis: int = 0, tiled: bool = Fals
         stack = move_axis(stack, 0, place)
         if tiled:
             stack = reshape(
-                stack, (*stack.shape[:place], product(stack.shape[place : place + 2]), *stack.shape[place + 2 :])
+                stack, (*stack.shape[:place], math.prod(stack.shape[place : place + 2]), *stack.shape[place + 2 :])
             )
         return wrap(stack)
 

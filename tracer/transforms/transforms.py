@@ -16,6 +16,7 @@ from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full_like, iota
 from cinn.prim.ops.literals import instantiate
 from cinn.prim.passes.simplify import simplify
+from cinn.prim.symbolic.sizes import distinct
 from cinn.prim.transforms import autodiff, batching
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.following import followed, follower
@@ -218,9 +219,9 @@ def vmap(
             value = as_value(leaf)
             mapped.append(layout.move_axis(value, _axis(axis, value.ndim, "in_axes"), 0))
             leaves[number] = Parameter(ArrayType(mapped[-1].shape[1:], value.dtype))
-    sizes = list(dict.fromkeys([*([] if size is None else [static(size)]), *(x.shape[0] for x in mapped)]))
+    sizes = distinct([*([] if size is None else [static(size)]), *(x.shape[0] for x in mapped)])
     if len(sizes) != 1:
-        found = f"the sizes {' and '.join(map(str, sizes))}" if sizes else "none"
+        found = f"the sizes {' and '.join(map(repr, sizes))}" if sizes else "none"
         raise ShapeError(f"`vmap` needs mapped axes of one size, but got {found}.")
     inner = followed(function)
     lane = Value(ArrayType((), dtypes.int64))

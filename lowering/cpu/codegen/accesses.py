@@ -8,15 +8,16 @@ from functools import reduce
 from typing import TYPE_CHECKING
 
 from cinn.lowering.cpu.codegen.arithmetic import memory_type
-from cinn.lowering.cpu.llvm.emit import Function, Reg, mangled, split_type, vector
+from cinn.lowering.cpu.llvm.emit import LlvmFunction, Reg, mangled, split_type, vector
 from cinn.lowering.cpu.llvm.host import HOST
-from cinn.lowering.ir.kernel import Accumulate, Kernel, Load, Param, Scatter, Store, walk
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.nodes import Accumulate, Load, Param, Scatter, Store, walk
 from cinn.prim.base.dtypes import DType, bool_
 from cinn.prim.symbolic.algebra import Expr, Index, Symbol, stride, symbols
 from cinn.prim.symbolic.sizes import is_symbolic
 
 if TYPE_CHECKING:
-    from cinn.lowering.cpu.codegen.frame import Frame
+    from cinn.lowering.cpu.codegen.frame import LoopContext
 
 LOOKAHEAD = 2048  # Bytes by which prefetches run ahead; the processor's own stop at the end of each page.
 MAX_INTERLEAVING = 4  # The widest stride at which picking from whole vectors always beats one access per lane.
@@ -56,24 +57,26 @@ def first_lanes(count: int, lanes: int) -> Reg:
     return Reg(vector("i1", lanes), f"<{flags}>")
 
 
-def read(f: Function, dtype: DType, address: Reg, lanes: int, mask: Reg | None = None) -> Reg:
+def read(f: LlvmFunction, dtype: DType, address: Reg, lanes: int, mask: Reg | None = None) -> Reg:
     """Consecutive elements, or with a vector of addresses one from each. Lanes outside `mask` are zero."""
     return _from_memory(f, dtype, _read(f, dtype, address, lanes, mask))
 
 
-def write(f: Function, dtype: DType, address: Reg, value: Reg, mask: Reg | None = None) -> None:
+def write(f: LlvmFunction, dtype: DType, address: Reg, value: Reg, mask: Reg | None = None) -> None:
     _write(f, dtype, address, _to_memory(f, dtype, value), mask)
 
 
-def _from_memory(f: Function, dtype: DType, raw: Reg) -> Reg:
+def _from_memory(f: LlvmFunction, dtype: DType, raw: Reg) -> Reg:
     return f.compare("icmp ne", raw, 0) if dtype == bool_ else raw
 
 
-def _to_memory(f: Function, dtype: DType, value: Reg) -> Reg:
+def _to_memory(f: LlvmFunction, dtype: DType, value: Reg) -> Reg:
     return f.convert("zext", value, vector("i8", split_type(value.type)[1])) if dtype == bool_ else value
 
 
-def _masked(f: Function, verb: str, type_: str, dtype: DType, address: Reg, mask: Reg | None) -> tuple[str, Reg, Reg]:
+def _masked(
+    f: LlvmFunction, verb: str, type_: str, dtype: DType, address: Reg, mask: Reg | None
+) -> tuple[str, Reg, Reg]:
     """The intrinsic for an access, with the address and the mask that it takes."""
     lanes = split_type(type_)[1]
     if address.type != "ptr":
@@ -83,14 +86,14 @@ def _masked(f: Function, verb: str, type_: str, dtype: DType, address: Reg, mask
     return name, aligned, mask or f.splat(Reg("i1", "true"), lanes)
 
 
-def _read(f: Function, dtype: DType, address: Reg, lanes: int, mask: Reg | None) -> Reg:
+def _read(f: LlvmFunction, dtype: DType, address: Reg, lanes: int, mask: Reg | None) -> Reg:
     type_ = vector(memory_type(dtype), lanes)
     if address.type == "ptr" and not mask:
         return f.let(type_, f"load {type_}, {address}, align {dtype.itemsize}")
     return f.call(type_, *_masked(f, "load", type_, dtype, address, mask), Reg(type_, "zeroinitializer"))
 
 
-def _opaque(f: Function, mask: Reg) -> Reg:
+def _opaque(f: LlvmFunction, mask: Reg) -> Reg:
     """The same mask, hidden from the optimiser.
 
     With AVX-512, LLVM folds a truncation into a masked store. If it then sees that one lane alone is on, it stores that
@@ -103,7 +106,7 @@ def _opaque(f: Function, mask: Reg) -> Reg:
     return f.convert("bitcast", word if bits == "i64" else f.convert("trunc", word, bits), mask.type)
 
 
-def _write(f: Function, dtype: DType, address: Reg, raw: Reg, mask: Reg | None) -> None:
+def _write(f: LlvmFunction, dtype: DType, address: Reg, raw: Reg, mask: Reg | None) -> None:
     may_truncate = dtype.itemsize < 8 and memory_type(dtype).startswith("i") and "avx512f" in HOST.features
     if mask and may_truncate and address.type == "ptr" and split_type(mask.type)[1] > 1:
         mask = _opaque(f, mask)
@@ -114,7 +117,7 @@ def _write(f: Function, dtype: DType, address: Reg, raw: Reg, mask: Reg | None) 
         f.call("void", name, raw, address, mask)
 
 
-def address_of(frame: Frame, param: Param, index: Index) -> Reg:
+def address_of(frame: LoopContext, param: Param, index: Index) -> Reg:
     """The address of the first lane's element."""
     variable, constant = _variable_part(index)
     element = memory_type(param.dtype)
@@ -123,7 +126,7 @@ def address_of(frame: Frame, param: Param, index: Index) -> Reg:
     return frame.f.address(element, frame.memo[param, variable], constant)
 
 
-def _addresses(frame: Frame, param: Param, index: Index) -> Reg:
+def _addresses(frame: LoopContext, param: Param, index: Index) -> Reg:
     """The address of every lane's element."""
     assert frame.along is not None
     element, step = memory_type(param.dtype), stride(index, frame.along)
@@ -133,16 +136,16 @@ def _addresses(frame: Frame, param: Param, index: Index) -> Reg:
     return frame.f.address(element, address_of(frame, param, index), offsets)
 
 
-def _reversed(f: Function, value: Reg) -> Reg:
+def _reversed(f: LlvmFunction, value: Reg) -> Reg:
     return f.shuffle(value, value, range(split_type(value.type)[1] - 1, -1, -1))
 
 
-def _all(f: Function, conditions: Sequence[Reg | None], lanes: int) -> Reg | None:
+def _all(f: LlvmFunction, conditions: Sequence[Reg | None], lanes: int) -> Reg | None:
     given = [f.splat(condition, lanes) for condition in conditions if condition]
     return reduce(lambda a, b: f.binary("and", a, b), given) if given else None
 
 
-def load(frame: Frame, scalar: Load) -> Reg:
+def load(frame: LoopContext, scalar: Load) -> Reg:
     f, param, index, dtype = frame.f, scalar.param, scalar.index, scalar.dtype
     element = memory_type(dtype)
     offset = frame.value(scalar.operands[0]) if scalar.operands else None
@@ -167,7 +170,7 @@ def load(frame: Frame, scalar: Load) -> Reg:
     return _reversed(f, read(f, dtype, f.address(element, address, 1 - lanes), lanes, mask and _reversed(f, mask)))
 
 
-def _deinterleaved(frame: Frame, scalar: Load, step: int) -> Reg:
+def _deinterleaved(frame: LoopContext, scalar: Load, step: int) -> Reg:
     """Every `step`th element, picked from whole vectors that the loads of its neighbours share."""
     f, lanes, param = frame.f, frame.lanes, scalar.param
     variable, constant = _variable_part(scalar.index)
@@ -188,7 +191,7 @@ def _deinterleaved(frame: Frame, scalar: Load, step: int) -> Reg:
     return f.shuffle(joined, joined, [constant - first + lane * step for lane in range(lanes)])
 
 
-def _joined(f: Function, pieces: Sequence[Reg]) -> Reg:
+def _joined(f: LlvmFunction, pieces: Sequence[Reg]) -> Reg:
     """The pieces end to end, followed by padding up to a power of two."""
     while len(pieces) > 1:
         lanes = split_type(pieces[0].type)[1]
@@ -202,7 +205,7 @@ def is_interleaved(index: Index, along: Symbol) -> bool:
     return not is_symbolic(step) and 1 < step <= _MAX_RECORD
 
 
-def stores(frame: Frame, statements: Sequence[Store]) -> None:
+def stores(frame: LoopContext, statements: Sequence[Store]) -> None:
     """Runs the stores of a stage at one point, or at one vector of points."""
     groups: dict[object, list[Store]] = defaultdict(list)
     for store in statements:
@@ -224,7 +227,7 @@ def stores(frame: Frame, statements: Sequence[Store]) -> None:
                 _store(frame, store)
 
 
-def _interleave(frame: Frame, group: Sequence[Store]) -> None:
+def _interleave(frame: LoopContext, group: Sequence[Store]) -> None:
     f, lanes, (param, index) = frame.f, frame.lanes, (group[0].param, group[0].index)
     joined = _joined(f, [_to_memory(f, param.dtype, frame.wide(store.value)) for store in group])
     picks = [phase * lanes + lane for lane in range(lanes) for phase in range(len(group))]
@@ -233,7 +236,7 @@ def _interleave(frame: Frame, group: Sequence[Store]) -> None:
         _write_whole(f, group[0], address_of(frame, param, index + start), piece)
 
 
-def _store(frame: Frame, store: Store) -> None:
+def _store(frame: LoopContext, store: Store) -> None:
     f, param, lanes, mask = frame.f, store.param, frame.lanes, frame.active
     value = frame.wide(store.value)
     step = stride(store.index, frame.along) if lanes > 1 and frame.along else 1
@@ -257,7 +260,7 @@ def streams(store: Store) -> bool:
     return not any(isinstance(scalar, Load) and scalar.operands for scalar in walk([store.value]))
 
 
-def _write_whole(f: Function, store: Store, address: Reg, raw: Reg) -> None:
+def _write_whole(f: LlvmFunction, store: Store, address: Reg, raw: Reg) -> None:
     dtype = store.param.dtype
     if not streams(store) or split_type(raw.type)[1] * dtype.itemsize < HOST.vector_bytes:
         _write(f, dtype, address, raw, None)
@@ -274,7 +277,7 @@ def _write_whole(f: Function, store: Store, address: Reg, raw: Reg) -> None:
     f.start(f"{label}.end")
 
 
-def _scatter(frame: Frame, store: Scatter) -> None:
+def _scatter(frame: LoopContext, store: Scatter) -> None:
     f, dtype, lanes = frame.f, store.param.dtype, frame.lanes
     element = memory_type(dtype)
 
@@ -310,7 +313,7 @@ def _scatter(frame: Frame, store: Scatter) -> None:
 _ONE = ("i64", "i1")
 
 
-def prefetch(f: Function, address: Reg, level: int, to_write: bool = False) -> None:
+def prefetch(f: LlvmFunction, address: Reg, level: int, to_write: bool = False) -> None:
     """Asks for the line at `address`, which need not exist, to be brought to cache `level`."""
     flags = (int(to_write), 4 - level, 1)
     f.call("void", "llvm.prefetch.p0", address, *(Reg("i32", str(flag)) for flag in flags))

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from cinn.lowering.cpu.llvm.emit import Function, Reg, vector
+from cinn.lowering.cpu.llvm.emit import LlvmFunction, Reg, vector
 from cinn.lowering.cpu.math import casts, exponential, floats, integers, logarithm, power, special, trigonometry
 from cinn.lowering.cpu.math.lanes import Lanes, Routine, literal, select
 from cinn.prim.base.dtypes import BITS, FLOAT, HALF, SIGNED, DType, bool_, float32, float64
@@ -43,7 +43,7 @@ def constant(value: np.generic, lanes: int) -> Reg:
     return Reg(vector(element, lanes), text if lanes == 1 else f"splat ({element} {text})")
 
 
-def apply(f: Function, op: str, operands: Sequence[Reg], dtypes: Sequence[DType], result: DType) -> Reg:
+def apply(f: LlvmFunction, op: str, operands: Sequence[Reg], dtypes: Sequence[DType], result: DType) -> Reg:
     """Writes the primitive `op` into `f`, and may start new blocks. All operands have the same number of lanes."""
     values = [Lanes(f, operand) for operand in operands]
     dtype = dtypes[0]

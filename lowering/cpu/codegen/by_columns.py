@@ -8,11 +8,12 @@ from functools import partial
 
 from cinn.lowering.cpu.codegen import accesses
 from cinn.lowering.cpu.codegen.arithmetic import memory_type
-from cinn.lowering.cpu.codegen.frame import Frame, State
+from cinn.lowering.cpu.codegen.frame import LoopContext, State
 from cinn.lowering.cpu.codegen.sweep import Scratch, lanes_for, needs_whole_vectors, streamed_loads, sweep, work
 from cinn.lowering.cpu.llvm.emit import Reg
 from cinn.lowering.cpu.llvm.host import HOST
-from cinn.lowering.ir.kernel import Accumulate, Apply, Kernel, Load, Reduction, Scalar, Stage, points, walk
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.nodes import Accumulate, Apply, Load, Reduction, Scalar, Stage, points, walk
 from cinn.prim.base import dtypes
 from cinn.prim.symbolic.algebra import Symbol, flatten, stride
 from cinn.prim.symbolic.sizes import always_divides, exactly_divided
@@ -30,8 +31,8 @@ class ByColumns:
         self.units = kernel.parts if self.accumulators else kernel.row_count
         self.rows_per_unit = exactly_divided(kernel.row_count, self.units)
         self.lanes = [lanes_for(kernel, stage.columns[-1].extent) if stage.columns else 1 for stage in kernel.stages]
-        self.saved: list[dict[Scalar, Callable[[Frame], Reg]]] = [{} for _ in kernel.stages]
-        self.kept: list[dict[Scalar, Callable[[Frame], Reg]]] = [{} for _ in kernel.stages]
+        self.saved: list[dict[Scalar, Callable[[LoopContext], Reg]]] = [{} for _ in kernel.stages]
+        self.kept: list[dict[Scalar, Callable[[LoopContext], Reg]]] = [{} for _ in kernel.stages]
         self._choose_kept()
 
     def _choose_kept(self) -> None:
@@ -60,13 +61,13 @@ class ByColumns:
     def _outside(self, along: Symbol) -> set[Scalar]:
         return {scalar for scalar in self.kernel.scalars if along not in scalar.depends}
 
-    def _place(self, scalar: Scalar, stage: Stage, lanes: int) -> Callable[[Frame], Reg]:
+    def _place(self, scalar: Scalar, stage: Stage, lanes: int) -> Callable[[LoopContext], Reg]:
         shape = [symbol.extent for symbol in stage.columns]
         shape[-1] += -shape[-1] % lanes
         address, position = self.scratch.array(scalar.dtype, math.prod(shape)), flatten(stage.columns, shape)
         return lambda frame: address(frame, frame.index(position))
 
-    def write(self, frame: Frame, first: Reg, last: Reg) -> None:
+    def write(self, frame: LoopContext, first: Reg, last: Reg) -> None:
         f, kernel = frame.f, self.kernel
         if not self.accumulators:
             self._rows(frame, first, last)
@@ -86,23 +87,23 @@ class ByColumns:
             )
             self._rows(inner, start, stop)
 
-    def _clear(self, frame: Frame, store: Accumulate) -> None:
+    def _clear(self, frame: LoopContext, store: Accumulate) -> None:
         element, lanes = Symbol("element", store.size), lanes_for(self.kernel, store.size)
 
-        def body(inner: Frame, _: State) -> State:
+        def body(inner: LoopContext, _: State) -> State:
             address = accesses.address_of(inner, store.param, element)
             accesses.write(frame.f, store.param.dtype, address, inner.identity(store.combiner, lanes)[0], inner.active)
             return []
 
         sweep(frame, element, (0, store.size), lanes, body, ragged=not always_divides(lanes, store.size))
 
-    def _rows(self, frame: Frame, first: Reg, last: Reg) -> None:
+    def _rows(self, frame: LoopContext, first: Reg, last: Reg) -> None:
         with frame.f.loop(first, last) as loop:
             row = frame.inside(frame.unflatten(loop.index, self.kernel.rows))
             for number in range(len(self.kernel.stages)):
                 self._stage(row, number)
 
-    def _stage(self, row: Frame, number: int) -> None:
+    def _stage(self, row: LoopContext, number: int) -> None:
         stage, lanes = self.kernel.stages[number], self.lanes[number]
         if not stage.columns:
             accesses.stores(row, stage.stores)
@@ -150,7 +151,7 @@ class _Columns:
         self.saved, self.prefetches = schedule.saved[number], schedule.prefetches(number)
         self.rounds = any(x.combiner.name == "add" and x.dtype in dtypes.FLOAT for x in self.stage.reductions)
 
-    def run(self, frame: Frame, depth: int, stop: Reg | int, state: State) -> State:
+    def run(self, frame: LoopContext, depth: int, stop: Reg | int, state: State) -> State:
         columns = self.stage.columns
         step = self.lanes if depth == len(columns) - 1 else 1
         steps, runs = -(-columns[depth].extent // step), list[int]()
@@ -159,7 +160,7 @@ class _Columns:
         return self._runs(frame, depth, (0, stop), runs, state)
 
     def _runs(
-        self, frame: Frame, depth: int, span: tuple[Reg | int, Reg | int], runs: list[int], state: State
+        self, frame: LoopContext, depth: int, span: tuple[Reg | int, Reg | int], runs: list[int], state: State
     ) -> State:
         f, stage, column = frame.f, self.stage, self.stage.columns[depth]
         innermost = depth == len(stage.columns) - 1
@@ -181,12 +182,12 @@ class _Columns:
                 loop.next = self._combined(frame, loop.values, loop.next)
         return loop.values
 
-    def _combined(self, frame: Frame, left: Sequence[Reg], right: Sequence[Reg]) -> State:
+    def _combined(self, frame: LoopContext, left: Sequence[Reg], right: Sequence[Reg]) -> State:
         reductions = self.stage.reductions
         each = zip(reductions, _shares(reductions, left), _shares(reductions, right))
         return [x for reduction, a, b in each for x in frame.combine(reduction.combiner, a, b)]
 
-    def _point(self, frame: Frame, state: State) -> State:
+    def _point(self, frame: LoopContext, state: State) -> State:
         f = frame.f
         for load, distance, level in self.prefetches:
             accesses.prefetch(f, accesses.address_of(frame, load.param, load.index + distance), level)
@@ -203,7 +204,7 @@ def _is_costly(scalar: Scalar, along: Symbol, outside: set[Scalar]) -> bool:
     return scattered or work([scalar], outside) > _WORTH_KEEPING
 
 
-def _read_back(scalar: Scalar, place: Callable[[Frame], Reg], frame: Frame) -> Reg:
+def _read_back(scalar: Scalar, place: Callable[[LoopContext], Reg], frame: LoopContext) -> Reg:
     return accesses.read(frame.f, scalar.dtype, place(frame), frame.lanes)
 
 

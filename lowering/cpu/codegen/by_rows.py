@@ -8,17 +8,18 @@ from functools import partial
 
 from cinn.lowering.cpu.codegen import accesses
 from cinn.lowering.cpu.codegen.arithmetic import memory_type
-from cinn.lowering.cpu.codegen.frame import Frame, State
+from cinn.lowering.cpu.codegen.frame import LoopContext, State
 from cinn.lowering.cpu.codegen.sweep import Scratch, lanes_for, needs_whole_vectors, streamed_loads, sweep
 from cinn.lowering.cpu.llvm.emit import Reg, i64, vector
 from cinn.lowering.cpu.llvm.host import HOST
-from cinn.lowering.ir.kernel import Kernel, Load, Reduced, Reduction, Scalar, Stage, points, walk
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.nodes import Load, Reduced, Reduction, Scalar, Stage, points, walk
 from cinn.prim.base import dtypes
 from cinn.prim.symbolic.algebra import Symbol, stride
 from cinn.prim.symbolic.sizes import always_divides, is_certainly, is_symbolic, typical
 
 Span = tuple[Reg | int, Reg | int]
-Array = Callable[[Frame, Reg], Reg]
+Array = Callable[[LoopContext, Reg], Reg]
 
 _ENOUGH_UNITS = 16
 _RUN = 256  # The most points that one running sum takes in before it is added to a sum of such sums.
@@ -77,7 +78,7 @@ class ByRows:
         tiles = math.ceil(extent / max(most, least))
         return -(-extent // (tiles * lanes)) * lanes
 
-    def write(self, frame: Frame, first: Reg, last: Reg) -> None:
+    def write(self, frame: LoopContext, first: Reg, last: Reg) -> None:
         f, extent = frame.f, self.along.extent
         if not self.reduces and not self.outer:
             stop = frame.least(f.binary("mul", last, self.tile), extent)
@@ -101,23 +102,25 @@ class ByRows:
             else:
                 self._tile(frame.inside(loops), span)
 
-    def _sweep(self, frame: Frame, span: Span, body: Callable[[Frame], object], stage: Stage | None = None) -> None:
-        def run(inner: Frame, _: State) -> State:
+    def _sweep(
+        self, frame: LoopContext, span: Span, body: Callable[[LoopContext], object], stage: Stage | None = None
+    ) -> None:
+        def run(inner: LoopContext, _: State) -> State:
             body(inner)
             return []
 
         split = stage is not None and needs_whole_vectors(stage, self.along)
         sweep(frame, self.along, span, self.lanes, run, ragged=self.ragged, split=split)
 
-    def _slot(self, array: Array, frame: Frame) -> Reg:
+    def _slot(self, array: Array, frame: LoopContext) -> Reg:
         """Where the current vector's rows are in an array that holds one tile."""
         first = frame.loops[self.along]
         return array(frame, first if self.origin == 0 else frame.f.binary("sub", first, i64(self.origin)))
 
-    def _reader(self, scalar: Scalar, array: Array) -> Callable[[Frame], Reg]:
+    def _reader(self, scalar: Scalar, array: Array) -> Callable[[LoopContext], Reg]:
         return lambda frame: accesses.read(frame.f, scalar.dtype, self._slot(array, frame), self.lanes)
 
-    def _tile(self, frame: Frame, span: Span) -> None:
+    def _tile(self, frame: LoopContext, span: Span) -> None:
         self.origin = span[0]
         kept = frame.kept = dict(frame.kept)
         arrays: dict[Scalar, list[Array]] = {}
@@ -139,7 +142,7 @@ class ByRows:
                         frame.values[x] = accesses.read(frame.f, x.dtype, array(frame, i64(0)), 1)
 
     def _keep_row_values(
-        self, frame: Frame, span: Span, stage: Stage, kept: dict[Scalar, Callable[[Frame], Reg]]
+        self, frame: LoopContext, span: Span, stage: Stage, kept: dict[Scalar, Callable[[LoopContext], Reg]]
     ) -> None:
         """Computes once what each row would otherwise compute again at every column."""
         rows = set(self.kernel.rows)
@@ -153,7 +156,7 @@ class ByRows:
         ]
         arrays = [self.scratch.array(x.dtype, self.tile) for x in chosen]
 
-        def save(inner: Frame) -> None:
+        def save(inner: LoopContext) -> None:
             for x, array in zip(chosen, arrays):
                 accesses.write(inner.f, x.dtype, self._slot(array, inner), inner.wide(x))
 
@@ -161,13 +164,13 @@ class ByRows:
             self._sweep(frame, span, save)
         kept.update((x, self._reader(x, array)) for x, array in zip(chosen, arrays))
 
-    def _first_column(self, frame: Frame, stage: Stage) -> Span:
+    def _first_column(self, frame: LoopContext, stage: Stage) -> Span:
         if not stage.columns:
             return 0, 1
         extent = stage.columns[0].extent
         return 0, extent if stage.limit is None else frame.least(frame.index(stage.limit), extent)
 
-    def _reduce(self, frame: Frame, span: Span, stage: Stage, totals: Sequence[Sequence[Array]]) -> None:
+    def _reduce(self, frame: LoopContext, span: Span, stage: Stage, totals: Sequence[Sequence[Array]]) -> None:
         f, first, length = frame.f, stage.columns[0], points(stage.columns)
         whole = self._first_column(frame, stage)
         self._sweep(frame, span, partial(self._clear, stage.reductions, totals))
@@ -179,7 +182,7 @@ class ByRows:
         run = max(1, max(_RUN // 4, math.isqrt(length)) * typical(first.extent) // length)
         sums = [[self.scratch.array(x.dtype, self.tile) for x in reduction.operands] for reduction in stage.reductions]
 
-        def flush(inner: Frame) -> None:
+        def flush(inner: LoopContext) -> None:
             for reduction, total, partial_sum in zip(stage.reductions, totals, sums):
                 values = [self._reader(x, array)(inner) for x, array in zip(reduction.operands, partial_sum)]
                 self._add(inner, reduction, total, values)
@@ -192,19 +195,25 @@ class ByRows:
             )
             self._sweep(inner, span, flush)
 
-    def _clear(self, reductions: Sequence[Reduction], totals: Sequence[Sequence[Array]], frame: Frame) -> None:
+    def _clear(self, reductions: Sequence[Reduction], totals: Sequence[Sequence[Array]], frame: LoopContext) -> None:
         for reduction, arrays in zip(reductions, totals):
             for x, array, start in zip(reduction.operands, arrays, frame.identity(reduction.combiner, self.lanes)):
                 accesses.write(frame.f, x.dtype, self._slot(array, frame), start)
 
-    def _add(self, frame: Frame, reduction: Reduction, arrays: Sequence[Array], values: Sequence[Reg]) -> None:
+    def _add(self, frame: LoopContext, reduction: Reduction, arrays: Sequence[Array], values: Sequence[Reg]) -> None:
         places = [(x.dtype, self._slot(array, frame)) for x, array in zip(reduction.operands, arrays)]
         state = [accesses.read(frame.f, *place, self.lanes) for place in places]
         for place, value in zip(places, frame.combine(reduction.combiner, state, values)):
             accesses.write(frame.f, *place, value)
 
     def _columns(
-        self, frame: Frame, span: Span, stage: Stage, first: Span, totals: Sequence[Sequence[Array]], depth: int = 0
+        self,
+        frame: LoopContext,
+        span: Span,
+        stage: Stage,
+        first: Span,
+        totals: Sequence[Sequence[Array]],
+        depth: int = 0,
     ) -> None:
         frame.hoist(stage.roots)
         if depth < len(stage.columns):
@@ -214,7 +223,7 @@ class ByRows:
             return
         loads = streamed_loads(stage.roots, self.along)
 
-        def point(inner: Frame) -> None:
+        def point(inner: LoopContext) -> None:
             for load in loads:
                 ahead = load.index + self._lookahead(load, stage)
                 accesses.prefetch(frame.f, accesses.address_of(inner, load.param, ahead), 2 if self.crosswise else 1)
@@ -232,7 +241,7 @@ class ByRows:
         step = stride(load.index, stage.columns[-1]) if stage.columns and self.tiles > 1 else None
         return step * -(-ahead // self.tile) if step else ahead
 
-    def _transposing(self, frame: Frame, crosswise: Symbol, block: Reg, span: Span) -> None:
+    def _transposing(self, frame: LoopContext, crosswise: Symbol, block: Reg, span: Span) -> None:
         """Turns squares of each transposed load around, in scratch, and then runs the rows of the block."""
         f, lanes = frame.f, self.lanes
         self.origin, stop = span[0], frame.least(f.binary("add", block, lanes), crosswise.extent)
@@ -242,7 +251,7 @@ class ByRows:
             if not always_divides(lanes, crosswise.extent)
             else None
         )
-        kept: dict[Scalar, Callable[[Frame], Reg]] = {}
+        kept: dict[Scalar, Callable[[LoopContext], Reg]] = {}
         for load in self.transposed:
             squares = self.scratch.array(load.dtype, lanes * self.tile)
             with f.loop(*span) as loop:
@@ -259,7 +268,7 @@ class ByRows:
             row.kept = kept
             self._tile(row, span)
 
-    def _from_squares(self, load: Load, squares: Array, crosswise: Symbol, block: Reg, frame: Frame) -> Reg:
+    def _from_squares(self, load: Load, squares: Array, crosswise: Symbol, block: Reg, frame: LoopContext) -> Reg:
         f = frame.f
         square, line = (
             f.binary("sub", frame.loops[self.along], i64(self.origin)),
@@ -270,7 +279,7 @@ class ByRows:
         )
 
 
-def _transpose_square(frame: Frame, load: Load, square: Reg, lanes: int) -> None:
+def _transpose_square(frame: LoopContext, load: Load, square: Reg, lanes: int) -> None:
     """Zipping the first half of the lines with the second, log2(lanes) times over, transposes a square."""
     f, element, half = frame.f, memory_type(load.dtype), lanes // 2
     type_ = vector(element, lanes)

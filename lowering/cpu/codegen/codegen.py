@@ -13,15 +13,16 @@ from dataclasses import dataclass, replace
 from cinn.lowering.cpu.codegen import accesses
 from cinn.lowering.cpu.codegen.by_columns import ByColumns
 from cinn.lowering.cpu.codegen.by_rows import ByRows
-from cinn.lowering.cpu.codegen.frame import Frame
+from cinn.lowering.cpu.codegen.frame import LoopContext
 from cinn.lowering.cpu.codegen.repeated import write_repeated
 from cinn.lowering.cpu.codegen.sweep import lanes_for, work
-from cinn.lowering.cpu.llvm.emit import Function, Reg, i64
-from cinn.lowering.ir.kernel import Generated, Kernel, Prebuilt, Scalar, Scatter, generated_name, points
+from cinn.lowering.cpu.llvm.emit import LlvmFunction, Reg, i64
+from cinn.lowering.ir.kernel import Generated, Kernel, Prebuilt, generated_name
+from cinn.lowering.ir.nodes import Scalar, Scatter, points
 from cinn.lowering.ir.target import Budget
 from cinn.lowering.loops.tiny_loops import Repeated
 from cinn.prim.base.errors import UnsupportedError
-from cinn.prim.symbolic.sizes import MARKED
+from cinn.prim.symbolic.sizes import MARKED, Sizes
 
 # These depend on the machine and not on CINN_NUM_THREADS, so that the number of threads never changes a result.
 _CORES = os.cpu_count() or 1
@@ -55,18 +56,18 @@ def generate(kernel: Kernel) -> KernelCode:
     if isinstance(kernel, Prebuilt):
         code: KernelCode = kernel.code
         return code
-    f = Function(f"void @{kernel.name}(ptr %arguments, i64 %first, i64 %last, ptr noalias %scratch) nounwind")
+    f = LlvmFunction(f"void @{kernel.name}(ptr %arguments, i64 %first, i64 %last, ptr noalias %scratch) nounwind")
     arguments, first, last = Reg("ptr", "%arguments"), Reg("i64", "%first"), Reg("i64", "%last")
     pointers = [f.let("ptr", f"load ptr, {f.address('ptr', arguments, param.number)}") for param in kernel.params]
     if isinstance(kernel, Repeated):
-        write_repeated(kernel, Frame(f, pointers, accesses.Patterns(kernel)))
+        write_repeated(kernel, LoopContext(f, pointers, accesses.Patterns(kernel)))
         f.do("ret void")
         return KernelCode(kernel.name, f.text(), f.preamble, 1, None, kernel.steps * (2 + kernel.work / 2), 0)
     schedule = ByRows(kernel) if kernel.along_rows and kernel.rows else ByColumns(kernel)
     units, rows_per_unit = schedule.units, schedule.rows_per_unit
     if any(isinstance(store, Scatter) for store in kernel.stores):  # Its points may collide, so one thread runs all.
         first, last, units, rows_per_unit = i64(0), i64(units), 1, None
-    schedule.write(Frame(f, pointers, accesses.Patterns(kernel)), first, last)
+    schedule.write(LoopContext(f, pointers, accesses.Patterns(kernel)), first, last)
     if any(map(accesses.streams, kernel.stores)):
         f.call("void", "llvm.x86.sse.sfence")
     f.do("ret void")
@@ -74,21 +75,22 @@ def generate(kernel: Kernel) -> KernelCode:
     return KernelCode(kernel.name, f.text(), f.preamble, units, rows_per_unit, cost, schedule.scratch.nbytes)
 
 
-def generalised(kernel: Kernel) -> Generated:
+def generalised(kernel: Kernel, sizes: Sizes) -> Generated:
     """The code of a kernel with symbolic sizes, which it loads on entry."""
     code = generate(kernel)
     formulas = tuple(dict.fromkeys(MARKED.findall(code.definition)))
     if line := re.search("^.*[^%]«.*$", code.definition, re.MULTILINE):
         raise UnsupportedError(f"A size must be a constant in `{line[0].strip()}`.")
     head, entry, body = MARKED.sub(lambda mark: f"size{formulas.index(mark[1])}", code.definition).partition("entry:\n")
-    f = Function("", count=10**6)  # Its registers must be new to the body.
+    f = LlvmFunction("", count=10**6)  # Its registers must be new to the body.
     if formulas:
-        sizes = f.let("ptr", f"load ptr, {f.address('ptr', Reg('ptr', '%arguments'), len(kernel.params))}")
+        values = f.let("ptr", f"load ptr, {f.address('ptr', Reg('ptr', '%arguments'), len(kernel.params))}")
         for number in range(len(formulas)):
-            f.do(f"%size{number} = load i64, {f.address('i64', sizes, number)}")
+            f.do(f"%size{number} = load i64, {f.address('i64', values, number)}")
     definition = "\n".join([head + entry.rstrip(), *f.lines[2:], body])
     name = generated_name(kernel, definition)
-    return Generated(name, formulas, replace(code, name=name, definition=definition.replace(kernel.name, name)))
+    code = replace(code, name=name, definition=definition.replace(kernel.name, name))
+    return Generated(name, tuple(map(sizes.printed.__getitem__, formulas)), code)
 
 
 def _cycles(kernel: Kernel) -> float:

@@ -7,8 +7,8 @@ from copy import copy
 from functools import reduce
 
 from cinn.lowering.cpu.codegen import accesses, arithmetic
-from cinn.lowering.cpu.llvm.emit import Function, Reg, i64, split_type, vector
-from cinn.lowering.ir.kernel import (
+from cinn.lowering.cpu.llvm.emit import LlvmFunction, Reg, i64, split_type, vector
+from cinn.lowering.ir.nodes import (
     Apply,
     Combiner,
     Const,
@@ -26,13 +26,13 @@ from cinn.prim.symbolic.algebra import Expr, Index, Quotient, Remainder, Symbol,
 State = list[Reg]
 
 
-class Frame:
+class LoopContext:
     """What is known inside some loops. A value that does not depend on the loop `along` is a single number.
 
     The lanes of a vector stand for `along`, `along + 1` and so on; those outside `active` are past the loop's end.
     """
 
-    def __init__(self, f: Function, pointers: Sequence[Reg], shared: accesses.Patterns) -> None:
+    def __init__(self, f: LlvmFunction, pointers: Sequence[Reg], shared: accesses.Patterns) -> None:
         self.f, self.pointers, self.patterns = f, pointers, shared
         self.loops: dict[Symbol, Reg] = {}
         self.along: Symbol | None = None
@@ -40,16 +40,16 @@ class Frame:
         self.active: Reg | None = None
         self.values: dict[Scalar, Reg] = {}
         self.results: dict[Scalar, State] = {}
-        self.kept: Mapping[Scalar, Callable[[Frame], Reg]] = {}  # Values to read back and not compute again.
+        self.kept: Mapping[Scalar, Callable[[LoopContext], Reg]] = {}  # Values to read back and not compute again.
         self.memo: dict[object, Reg] = {}
 
-    def inside(self, loops: Mapping[Symbol, Reg]) -> Frame:
+    def inside(self, loops: Mapping[Symbol, Reg]) -> LoopContext:
         inner = copy(self)
         inner.loops, inner.values = {**self.loops, **loops}, dict(self.values)
         inner.results, inner.memo = dict(self.results), dict(self.memo)
         return inner
 
-    def vectorised(self, along: Symbol, first: Reg, lanes: int, active: Reg | None) -> Frame:
+    def vectorised(self, along: Symbol, first: Reg, lanes: int, active: Reg | None) -> LoopContext:
         inner = self.inside({along: first})
         inner.along, inner.lanes, inner.active = along, lanes, active
         return inner
@@ -185,7 +185,7 @@ class Frame:
     def _serial(self, reduction: Reduction) -> State:
         lanes = self.lanes if self.varies(reduction.depends) else 1
 
-        def run(frame: Frame, over: Sequence[Symbol], state: State) -> State:
+        def run(frame: LoopContext, over: Sequence[Symbol], state: State) -> State:
             if not over:
                 values = [self.f.splat(frame.value(operand), lanes) for operand in reduction.operands]
                 return self.combine(reduction.combiner, state, values)
@@ -211,7 +211,7 @@ class Frame:
 
 
 class _Either:
-    def __init__(self, frame: Frame, kept: Mapping[Scalar, object]) -> None:
+    def __init__(self, frame: LoopContext, kept: Mapping[Scalar, object]) -> None:
         self.frame, self.kept = frame, kept
 
     def __contains__(self, scalar: object) -> bool:

@@ -17,7 +17,7 @@ _MODULE_CHARACTERS = 4000  # Less IR than this compiles in the time that it take
 
 
 @dataclass(eq=False)
-class Compiled:
+class CompiledKernel:
     """A kernel's code, and the library that holds its function."""
 
     code: KernelCode
@@ -26,7 +26,7 @@ class Compiled:
 
 
 # The kernels of living programs. A name holds only 32 bits of hash, so the key has the text too.
-_loaded: WeakValueDictionary[Any, Compiled] = WeakValueDictionary()
+_loaded: WeakValueDictionary[Any, CompiledKernel] = WeakValueDictionary()
 
 
 def source(codes: Iterable[KernelCode]) -> str:
@@ -35,7 +35,7 @@ def source(codes: Iterable[KernelCode]) -> str:
     return native.module_text(_preamble(unique), [code.definition for code in unique])
 
 
-def compile_kernels(kernels: Sequence[Kernel], threads: int) -> tuple[dict[Kernel, Compiled], int]:
+def compile_kernels(kernels: Sequence[Kernel], threads: int) -> tuple[dict[Kernel, CompiledKernel], int]:
     """Each kernel's function, the user's edited one if there is one, and how many were in no cache."""
     keys = {kernel: (kernel.name, _meaning(kernel), HOST.key) for kernel in kernels}
     fresh = 0
@@ -48,7 +48,7 @@ def compile_kernels(kernels: Sequence[Kernel], threads: int) -> tuple[dict[Kerne
         if missing:
             assert len({code.name for code in missing.values()}) == len(missing), "two kernels have the same name"
             libraries, fresh = _libraries(list(missing.values()), threads)
-            found |= {key: Compiled(code, libraries[code.name]) for key, code in missing.items()}
+            found |= {key: CompiledKernel(code, libraries[code.name]) for key, code in missing.items()}
             _loaded.update(found)
 
     result = {kernel: found[key] for kernel, key in keys.items()}
@@ -57,7 +57,9 @@ def compile_kernels(kernels: Sequence[Kernel], threads: int) -> tuple[dict[Kerne
             binary = native.object_code(file.text)
             if file.names:
                 library = native.Library(binary, file.names)
-                result |= {k: Compiled(c.code, library, True) for k, c in result.items() if c.code.name in file.names}
+                result |= {
+                    k: CompiledKernel(c.code, library, True) for k, c in result.items() if c.code.name in file.names
+                }
     return result, fresh
 
 

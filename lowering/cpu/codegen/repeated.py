@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from cinn.lowering.cpu.codegen import accesses
-from cinn.lowering.cpu.codegen.frame import Frame
+from cinn.lowering.cpu.codegen.frame import LoopContext
 from cinn.lowering.cpu.llvm.emit import Reg
-from cinn.lowering.ir.kernel import Load
+from cinn.lowering.ir.nodes import Load
 from cinn.lowering.loops.tiny_loops import Repeated
 
 
-def write_repeated(kernel: Repeated, frame: Frame) -> None:
+def write_repeated(kernel: Repeated, frame: LoopContext) -> None:
     f, first = frame.f, [frame.value(load) for load, _ in kernel.carries]
 
     def run() -> list[Reg]:

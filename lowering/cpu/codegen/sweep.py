@@ -6,17 +6,18 @@ from collections.abc import Callable, Container, Iterable, Sequence
 
 from cinn.lowering.cpu.codegen import accesses
 from cinn.lowering.cpu.codegen.arithmetic import memory_type
-from cinn.lowering.cpu.codegen.frame import Frame, State
+from cinn.lowering.cpu.codegen.frame import LoopContext, State
 from cinn.lowering.cpu.llvm.emit import Reg, i64
 from cinn.lowering.cpu.llvm.host import HOST
 from cinn.lowering.fusion.costs import operation_cost
-from cinn.lowering.ir.kernel import Apply, Kernel, Load, Reduction, Scalar, Stage, walk
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.nodes import Apply, Load, Reduction, Scalar, Stage, walk
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.symbolic.algebra import Symbol, stride
 from cinn.prim.symbolic.sizes import is_symbolic
 
-Body = Callable[[Frame, State], State]
+Body = Callable[[LoopContext, State], State]
 
 
 def lanes_for(kernel: Kernel, extent: int) -> int:
@@ -52,7 +53,7 @@ def needs_whole_vectors(stage: Stage, along: Symbol) -> bool:
 
 
 def sweep(
-    frame: Frame,
+    frame: LoopContext,
     along: Symbol,
     span: tuple[Reg | int, Reg | int],
     lanes: int,
@@ -113,12 +114,12 @@ class Scratch:
     def __init__(self) -> None:
         self.nbytes = 0
 
-    def array(self, dtype: DType, count: int) -> Callable[[Frame, Reg], Reg]:
+    def array(self, dtype: DType, count: int) -> Callable[[LoopContext, Reg], Reg]:
         """Gives the function from an element's number to its address."""
         start = self.nbytes
         self.nbytes += -(-count * dtype.itemsize // 64) * 64
 
-        def address(frame: Frame, number: Reg) -> Reg:
+        def address(frame: LoopContext, number: Reg) -> Reg:
             return frame.f.address(memory_type(dtype), frame.f.address("i8", Reg("ptr", "%scratch"), start), number)
 
         return address

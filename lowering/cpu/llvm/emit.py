@@ -49,7 +49,7 @@ def mangled(type_: str) -> str:
 
 
 @dataclass
-class Loop:
+class LlvmLoop:
     """Inside the loop `values` are the carried values, and the body sets `next`. After it they are the last ones."""
 
     index: Reg
@@ -59,7 +59,7 @@ class Loop:
 
 
 @dataclass
-class Function:
+class LlvmFunction:
     """The body of one function. `preamble` collects the declarations, constants and helpers that it needs, by name."""
 
     header: str
@@ -138,13 +138,13 @@ class Function:
         self.block = block
 
     @contextmanager
-    def loop(self, start: Reg | int, stop: Reg | int, step: int = 1, carried: Sequence[Reg] = ()) -> Iterator[Loop]:
+    def loop(self, start: Reg | int, stop: Reg | int, step: int = 1, carried: Sequence[Reg] = ()) -> Iterator[LlvmLoop]:
         """`for index in range(start, stop, step)`, which must run at least once."""
         before, head = self.block, self.fresh("loop")
         self.do(f"br label %{head}")
         self.start(head)
         at = len(self.lines)
-        loop = Loop(Reg("i64", f"%{self.fresh('i')}"), [Reg(value.type, f"%{self.fresh()}") for value in carried])
+        loop = LlvmLoop(Reg("i64", f"%{self.fresh('i')}"), [Reg(value.type, f"%{self.fresh()}") for value in carried])
         yield loop
         following = self.binary("add nsw", loop.index, step)
         edges = zip((loop.index, *loop.values), (i64(start), *carried), (following, *loop.next), strict=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import TypeAlias
 
-from cinn.lowering.cpu.llvm.emit import Function, Reg, mangled, split_type, vector
+from cinn.lowering.cpu.llvm.emit import LlvmFunction, Reg, mangled, split_type, vector
 from cinn.lowering.cpu.llvm.host import HOST
 
 
@@ -57,7 +57,7 @@ def literal(element: str, value: float) -> str:
 class Lanes:
     """A scalar or a vector in the function being written. Integers are signed, and comparisons with NaN are false."""
 
-    def __init__(self, f: Function, reg: Reg) -> None:
+    def __init__(self, f: LlvmFunction, reg: Reg) -> None:
         self.f, self.reg = f, reg
         self.element, self.count = split_type(reg.type)
         self.is_float = self.element in FORMATS
@@ -271,7 +271,7 @@ def call_outlined(name: str, routine: Routine, *operands: Lanes, cold: bool = Fa
     if symbol not in f.preamble:
         parameters = [Reg(type_, f"%x{number}") for number in range(len(operands))]
         attributes = "nounwind cold" if cold else "nounwind"
-        body = Function(f"internal {type_} @{symbol}({', '.join(map(str, parameters))}) {attributes}", f.preamble)
+        body = LlvmFunction(f"internal {type_} @{symbol}({', '.join(map(str, parameters))}) {attributes}", f.preamble)
         body.do(f"ret {routine(*(Lanes(body, parameter) for parameter in parameters)).reg}")
         f.preamble[symbol] = body.text()
     return Lanes(f, f.call(type_, symbol, *(operand.reg for operand in operands)))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cinn.lowering.cpu.llvm import native
-from cinn.lowering.cpu.llvm.emit import Function, Reg, i64, mangled, vector
+from cinn.lowering.cpu.llvm.emit import LlvmFunction, Reg, i64, mangled, vector
 from cinn.lowering.cpu.llvm.host import HOST
 
 _A, _B, _C = (Reg("ptr", f"%{name}") for name in "abc")
@@ -36,7 +36,7 @@ class Strides(NamedTuple):
     c_column: Reg
 
 
-class _Writer(Function):
+class _Writer(LlvmFunction):
     """A function on vectors of floats of `item` bytes."""
 
     def __init__(self, arguments: Sequence[Reg], item: int) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from cinn.lowering.cpu.llvm.host import HOST
 from cinn.lowering.cpu.matmul.microkernels import Routine, addresses, driver, inner, outer, pack, pack_transposed
-from cinn.lowering.cpu.schedule.work import Step
+from cinn.lowering.cpu.schedule.work import NativeStep
 from cinn.lowering.ir.program import Buffer, LibraryCall, Pointer
 from cinn.lowering.strips.footprint import Footprint
 from cinn.prim.base import dtypes
@@ -37,7 +37,7 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Product:
+class MatrixProduct:
     """`c = a @ b`. Strides count elements. The last matrices along `batch[0]` are `last_k` deep, if that is given."""
 
     dtype: DType
@@ -62,15 +62,15 @@ class Product:
     def lanes(self) -> int:
         return HOST.vector_bytes // self.dtype.itemsize
 
-    def transposed(self) -> Product:
+    def transposed(self) -> MatrixProduct:
         """`c.T = b.T @ a.T`."""
         a, b, c = self.pointers
         batch = tuple(Axis(axis.size, axis.b, axis.a, axis.c) for axis in self.batch)
         strides = self.b_column, self.b_depth, self.a_depth, self.a_row, self.c_column, self.c_row
-        return Product(self.dtype, (b, a, c), batch, self.n, self.m, self.k, *strides, self.last_k)
+        return MatrixProduct(self.dtype, (b, a, c), batch, self.n, self.m, self.k, *strides, self.last_k)
 
 
-class Tiling(NamedTuple):
+class Blocking(NamedTuple):
     """Microkernels, and the sizes that they are run on."""
 
     whole: Routine
@@ -85,7 +85,7 @@ class Tiling(NamedTuple):
     transpose_a: Routine | None = None
 
 
-def steps(call: LibraryCall, threads: int) -> list[Step]:
+def steps(call: LibraryCall, threads: int) -> list[NativeStep]:
     """The native steps of a float32 or float64 `matmul`."""
     product = _oriented(_folded(_product(call)))
     made = [_step(piece, threads) for piece in _split(product)]
@@ -94,35 +94,37 @@ def steps(call: LibraryCall, threads: int) -> list[Step]:
     return made
 
 
-def _product(call: LibraryCall) -> Product:
+def _product(call: LibraryCall) -> MatrixProduct:
     (a, b), (c,) = call.inputs, call.outputs
     *sizes, m, n = c.shape
     batch = tuple(Axis(*axis) for axis in zip(sizes, a.strides, b.strides, dense_strides(c.shape)) if axis[0] > 1)
     pointers = a.start, b.start, c.start
     a_row, a_depth, b_depth, b_column = *a.strides[-2:], *b.strides[-2:]
-    return Product(c.dtype, pointers, batch, m, n, a.shape[-1], a_row, a_depth, b_depth, b_column if n > 1 else 1, n)
+    return MatrixProduct(
+        c.dtype, pointers, batch, m, n, a.shape[-1], a_row, a_depth, b_depth, b_column if n > 1 else 1, n
+    )
 
 
-def _folded(p: Product) -> Product:
+def _folded(p: MatrixProduct) -> MatrixProduct:
     """Makes one taller matrix of those that follow each other in a and share their b."""
     while p.batch and (axis := p.batch[-1]).b == 0 and (p.m == 1 or axis.a == p.m * p.a_row):
         p = replace(p, batch=p.batch[:-1], m=p.m * axis.size, a_row=axis.a if p.m == 1 else p.a_row)
     return p
 
 
-def _oriented(p: Product) -> Product:
+def _oriented(p: MatrixProduct) -> MatrixProduct:
     """Puts a thin operand on the left, so that the large one is read in whole vectors."""
     if p.n < p.m and (_by_inner_products(p.transposed()) or (p.n == 1 and p.a_row == 1)):
         return p.transposed()
     return p
 
 
-def _by_inner_products(p: Product) -> bool:
+def _by_inner_products(p: MatrixProduct) -> bool:
     depth = p.last_k or p.k
     return p.a_depth == p.b_depth == 1 and depth >= p.lanes and p.m <= (8 if p.k >= _PART_DEPTH else 4)
 
 
-def _split(p: Product) -> list[Product]:
+def _split(p: MatrixProduct) -> list[MatrixProduct]:
     """Cuts a deep product with a small result along k, into a batch of partial products and their sum."""
     size = p.matrices * p.m * p.n
     limit = 64 if _by_inner_products(p) else 128 * 128
@@ -139,11 +141,11 @@ def _split(p: Product) -> list[Product]:
     batch = (Axis(parts, depth * p.a_depth, depth * p.b_depth, size), *p.batch)
     return [
         replace(p, pointers=(a, b, partial), batch=batch, k=depth, last_k=p.k - (parts - 1) * depth),
-        Product(p.dtype, (ones, partial, c), (), 1, size, parts, parts, 1, size, 1, size),
+        MatrixProduct(p.dtype, (ones, partial, c), (), 1, size, parts, parts, 1, size, 1, size),
     ]
 
 
-def _tiling(p: Product) -> Tiling:
+def _tiling(p: MatrixProduct) -> Blocking:
     item, lanes, wide = p.dtype.itemsize, p.lanes, HOST.vector_registers > 16
     deepest = max(p.k, p.last_k or 0)
     if _by_inner_products(p):
@@ -153,7 +155,7 @@ def _tiling(p: Product) -> Tiling:
         depth = 8192 // item
         while any(0 < k % depth < lanes for k in (p.k, p.last_k or p.k)):
             depth += lanes
-        return Tiling(kernel, kernel, None, p.m, 4 * min(16, _ceil(p.n, 4)), p.m, depth, p.n, 4)
+        return Blocking(kernel, kernel, None, p.m, 4 * min(16, _ceil(p.n, 4)), p.m, depth, p.n, 4)
 
     all_vectors, most = _ceil(p.n, lanes), 4 if wide else 2
     vectors = _even(all_vectors, most) if all_vectors <= 3 * most else most
@@ -172,7 +174,7 @@ def _tiling(p: Product) -> Tiling:
     whole = kernel_for(panel) if p.n >= panel else narrow
     if p.b_column == 1 and p.m <= 2 * rows and not compact and p.k * p.n * item > HOST.l1_bytes:
         # b is read once, so memory sets the pace: follow a few rows a long way, as the prefetcher likes.
-        return Tiling(whole, narrow, None, p.m, panel, p.m, 16, HOST.l1_bytes // 2 // (p.m * item), 1024 // item)
+        return Blocking(whole, narrow, None, p.m, panel, p.m, 16, HOST.l1_bytes // 2 // (p.m * item), 1024 // item)
 
     # Read in place, a column-major a would touch a new cache line at each step, often in the same few cache sets.
     transposes = p.a_row == 1 and p.a_depth * item > 256 and p.m > 2 * rows and p.n >= most * lanes
@@ -183,11 +185,11 @@ def _tiling(p: Product) -> Tiling:
     # Either a panel of b stays in L1 while many rows pass by, or a tile's rows of a do while the panels pass by.
     block_rows = 8 * rows if depth * panel * item <= HOST.l1_bytes // 2 or p.n <= panel else rows
     pack_b = None if in_place else (pack if p.b_column == 1 else pack_transposed, (item,))
-    tiling = Tiling(whole, narrow, pack_b, rows, panel, block_rows, depth, room // (depth * item), panel)
+    tiling = Blocking(whole, narrow, pack_b, rows, panel, block_rows, depth, room // (depth * item), panel)
     return tiling._replace(block_rows=48, transpose_a=(pack_transposed, (item,))) if transposes else tiling
 
 
-def _step(p: Product, threads: int) -> Step:
+def _step(p: MatrixProduct, threads: int) -> NativeStep:
     tiling = _tiling(p)
     panels = _ceil(p.n, tiling.panel_columns)
     fewest = _ceil(panels, max(1, tiling.max_columns // tiling.panel_columns))
@@ -201,7 +203,7 @@ def _step(p: Product, threads: int) -> Step:
     return step
 
 
-def _planned(p: Product, tiling: Tiling, groups: int, unit_rows: int) -> Step:
+def _planned(p: MatrixProduct, tiling: Blocking, groups: int, unit_rows: int) -> NativeStep:
     item, panel = p.dtype.itemsize, tiling.panel_columns
     group_columns = _ceil(_ceil(p.n, panel), groups) * panel
     groups, segment_units = _ceil(p.n, group_columns), _ceil(p.m, unit_rows)
@@ -231,7 +233,7 @@ def _planned(p: Product, tiling: Tiling, groups: int, unit_rows: int) -> Step:
     if tiling.pack_b and tiling.block_depth < p.k:  # Every call packs all of its b anew.
         least_rows = min(p.m, 512)
     traceable = groups == 1 and units <= _MAX_TRACED_UNITS
-    return Step(
+    return NativeStep(
         function=function,
         code=None,
         arguments=(Pointer(plan), *p.pointers),
@@ -245,7 +247,7 @@ def _planned(p: Product, tiling: Tiling, groups: int, unit_rows: int) -> Step:
     )
 
 
-def _footprint(p: Product, unit_rows: int, operand: int, block: int) -> Footprint:
+def _footprint(p: MatrixProduct, unit_rows: int, operand: int, block: int) -> Footprint:
     """The bytes of a, b or c that each `block` units touch, when all columns are one group."""
     starts, depths = np.zeros(1, np.int64), np.full(p.matrices, p.k)
     for axis in p.batch:

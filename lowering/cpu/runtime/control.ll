@@ -1,24 +1,13 @@
 ; Loops and branches. A body runs as a program of its own, on slots of its own: null, its workspace, inputs and outputs.
 
-%Move = type { i64, i64 }  ; slot; the bytes that it advances by after each step
-%Swap = type { i64, i64, i64 }  ; the slots of a carry before and after a step; its bytes
-%Nested = type {
-  ptr, i64,  ; 0, 1: a %Pointer for each slot from the workspace's on, and their count
-  ptr,       ; 2: the address of each body's %Commands
-  i64, i64,  ; 3, 4: the most steps; whether the loop also ends when its first input is false
-  ptr, ptr,  ; 5, 6: the first %Move, and the end of them
-  ptr, ptr,  ; 7, 8: the same for the %Swaps
-  i64, i64   ; 9, 10: the cycles of a step, or 0 if Python need not be called; the callback that lets it see signals
-}
-
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 
 ; Makes the body's frame from that of the program around it.
 define internal void @enter_body(ptr %nested.at, ptr %outer.at, ptr %frame.at, ptr %slots) nounwind {
 entry:
-  %nested = load %Nested, ptr %nested.at
-  %pointers = extractvalue %Nested %nested, 0
-  %count = extractvalue %Nested %nested, 1
+  %nested = load %Bodies, ptr %nested.at
+  %pointers = extractvalue %Bodies %nested, $Bodies.places
+  %count = extractvalue %Bodies %nested, $Bodies.length
   %outer = load %Frame, ptr %outer.at
   %outer_slots = extractvalue %Frame %outer, 0
   %frame = insertvalue %Frame %outer, ptr %slots, 0
@@ -27,10 +16,10 @@ entry:
   br label %bind
 bind:
   %number = phi i64 [0, %entry], [%next_number, %bind]
-  %pointer.at = getelementptr %Pointer, ptr %pointers, i64 %number
-  %pointer = load %Pointer, ptr %pointer.at
-  %slot = extractvalue %Pointer %pointer, 0
-  %offset = extractvalue %Pointer %pointer, 1
+  %pointer.at = getelementptr %SlotOffset, ptr %pointers, i64 %number
+  %pointer = load %SlotOffset, ptr %pointer.at
+  %slot = extractvalue %SlotOffset %pointer, $SlotOffset.slot
+  %offset = extractvalue %SlotOffset %pointer, $SlotOffset.offset
   %base.at = getelementptr ptr, ptr %outer_slots, i64 %slot
   %base = load ptr, ptr %base.at
   %address = getelementptr i8, ptr %base, i64 %offset
@@ -45,15 +34,15 @@ done:
 
 define internal i1 @run_branch(ptr %nested.at, ptr %outer, ptr %python) nounwind {
   %frame = alloca %Frame
-  %nested = load %Nested, ptr %nested.at
-  %count = extractvalue %Nested %nested, 1
+  %nested = load %Bodies, ptr %nested.at
+  %count = extractvalue %Bodies %nested, $Bodies.length
   %slot_count = add i64 %count, 1
   %slots = alloca ptr, i64 %slot_count
   call void @enter_body(ptr %nested.at, ptr %outer, ptr %frame, ptr %slots)
   %first_input.at = getelementptr ptr, ptr %slots, i64 2
   %first_input = load ptr, ptr %first_input.at
   %index = load i64, ptr %first_input
-  %bodies = extractvalue %Nested %nested, 2
+  %bodies = extractvalue %Bodies %nested, $Bodies.commands
   %body.at = getelementptr ptr, ptr %bodies, i64 %index
   %body = load ptr, ptr %body.at
   %fine = call i1 @execute(ptr %body, ptr %frame, ptr %python)
@@ -63,16 +52,16 @@ define internal i1 @run_branch(ptr %nested.at, ptr %outer, ptr %python) nounwind
 define internal i1 @run_loop(ptr %nested.at, ptr %outer, ptr %python) nounwind {
 entry:
   %frame = alloca %Frame
-  %nested = load %Nested, ptr %nested.at
-  %count = extractvalue %Nested %nested, 1
-  %bodies = extractvalue %Nested %nested, 2
-  %length = extractvalue %Nested %nested, 3
-  %conditional = extractvalue %Nested %nested, 4
-  %moves = extractvalue %Nested %nested, 5
-  %moves_end = extractvalue %Nested %nested, 6
-  %swaps = extractvalue %Nested %nested, 7
-  %swaps_end = extractvalue %Nested %nested, 8
-  %cycles = extractvalue %Nested %nested, 9
+  %nested = load %Bodies, ptr %nested.at
+  %count = extractvalue %Bodies %nested, $Bodies.length
+  %bodies = extractvalue %Bodies %nested, $Bodies.commands
+  %length = extractvalue %Bodies %nested, $Bodies.most_steps
+  %conditional = extractvalue %Bodies %nested, $Bodies.conditional
+  %moves = extractvalue %Bodies %nested, $Bodies.moves
+  %moves_end = extractvalue %Bodies %nested, $Bodies.moves_end
+  %swaps = extractvalue %Bodies %nested, $Bodies.swaps
+  %swaps_end = extractvalue %Bodies %nested, $Bodies.swaps_end
+  %cycles = extractvalue %Bodies %nested, $Bodies.step_cycles
   %slot_count = add i64 %count, 1
   %slots = alloca ptr, i64 %slot_count
   call void @enter_body(ptr %nested.at, ptr %outer, ptr %frame, ptr %slots)
@@ -101,8 +90,8 @@ next_move:
   br i1 %moved, label %next_swap, label %move
 move:
   %one_move = load %Move, ptr %move.at
-  %moving = extractvalue %Move %one_move, 0
-  %stride = extractvalue %Move %one_move, 1
+  %moving = extractvalue %Move %one_move, $Move.slot
+  %stride = extractvalue %Move %one_move, $Move.stride
   %row.at = getelementptr ptr, ptr %slots, i64 %moving
   %row = load ptr, ptr %row.at
   %next_row = getelementptr i8, ptr %row, i64 %stride
@@ -115,8 +104,8 @@ next_swap:
   br i1 %swapped, label %stepped, label %swap
 swap:
   %one_swap = load %Swap, ptr %swap.at
-  %old_slot = extractvalue %Swap %one_swap, 0
-  %new_slot = extractvalue %Swap %one_swap, 1
+  %old_slot = extractvalue %Swap %one_swap, $Swap.before
+  %new_slot = extractvalue %Swap %one_swap, $Swap.after
   %old.at = getelementptr ptr, ptr %slots, i64 %old_slot
   %new.at = getelementptr ptr, ptr %slots, i64 %new_slot
   %old = load ptr, ptr %old.at
@@ -146,7 +135,7 @@ fail:
 ; Counts a step's cycles, and about every 30 ms runs a line of Python, which is when a pending Ctrl-C is raised.
 define internal i1 @listen_for_signals(ptr %nested.at, ptr %slots, ptr %python) nounwind {
 entry:
-  %cycles.at = getelementptr %Nested, ptr %nested.at, i64 0, i32 9
+  %cycles.at = getelementptr %Bodies, ptr %nested.at, i64 0, i32 $Bodies.step_cycles
   %cycles = load i64, ptr %cycles.at
   %unheard.at = getelementptr %Python, ptr %python, i64 0, i32 3
   %before = load i64, ptr %unheard.at
@@ -156,7 +145,7 @@ entry:
   br i1 %due, label %call, label %done
 call:
   store i64 0, ptr %unheard.at
-  %number.at = getelementptr %Nested, ptr %nested.at, i64 0, i32 10
+  %number.at = getelementptr %Bodies, ptr %nested.at, i64 0, i32 $Bodies.signal_callback
   %number = load i64, ptr %number.at
   %fine = call i1 @call_python(ptr %python, i64 %number, ptr %slots)
   ret i1 %fine
@@ -174,9 +163,9 @@ next:
   br i1 %finished, label %done, label %copy
 copy:
   %swap = load %Swap, ptr %swap.at
-  %spare_slot = extractvalue %Swap %swap, 0
-  %home_slot = extractvalue %Swap %swap, 1
-  %bytes = extractvalue %Swap %swap, 2
+  %spare_slot = extractvalue %Swap %swap, $Swap.before
+  %home_slot = extractvalue %Swap %swap, $Swap.after
+  %bytes = extractvalue %Swap %swap, $Swap.nbytes
   %spare.at = getelementptr ptr, ptr %slots, i64 %spare_slot
   %home.at = getelementptr ptr, ptr %slots, i64 %home_slot
   %spare = load ptr, ptr %spare.at

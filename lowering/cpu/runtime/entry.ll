@@ -1,21 +1,10 @@
 ; The way in from Python: a METH_FASTCALL builtin that checks its arguments, makes the outputs and runs the table.
-; Its `self` is a tuple of the table (an array that starts with an %Entry) and the function that serves library calls.
+; Its `self` is a tuple of the table (an array that starts with an %TableHead) and the function that serves library calls.
 
 %Object = type { i64, ptr }  ; reference count; type
 %Scalar = type { %Object, i64 }  ; NumPy's scalars and Python's float hold their value right after the header
 %Array = type { %Object, ptr, i32, ptr, ptr, ptr, ptr, i32 }  ; data; rank; shape; strides; base; dtype; flags
 
-%Spec = type { ptr, i64, ptr, ptr, ptr }  ; dtype; rank; shape; at rank 0, the NumPy and the Python type that will also do
-%Entry = type {
-  ptr, i64,  ; 0, 1: the inputs' %Specs, and their count
-  ptr, i64,  ; 2, 3: the outputs'
-  ptr, i64,  ; 4, 5: the arena's %Spec, or else null and how many bytes of stack it takes
-  i64, i64,  ; 6, 7: where in the arena the threads' scratch starts, and its bytes per thread
-  ptr,       ; 8: the %Commands
-  ptr,       ; 9: the capsule of the memory handler to allocate with, or null for NumPy's own
-  i64,       ; 10: whether to release the GIL
-  i64        ; 11: whether any command calls Python
-}
 ; The function; a tuple of what owns the call's memory; the saved thread state, or null; cycles since it saw signals
 %Python = type { ptr, ptr, ptr, i64 }
 
@@ -51,18 +40,18 @@ start:
   %arena.at = alloca ptr
   %table = call ptr @PyTuple_GetItem(ptr %self, i64 0)
   %entry.at = call ptr @data_of(ptr %table)
-  %entry = load %Entry, ptr %entry.at
-  %input_count = extractvalue %Entry %entry, 1
+  %entry = load %TableHead, ptr %entry.at
+  %input_count = extractvalue %TableHead %entry, $TableHead.input_count
   %right_count = icmp eq i64 %count, %input_count
   br i1 %right_count, label %check, label %decline
 check:
-  %output_count = extractvalue %Entry %entry, 3
+  %output_count = extractvalue %TableHead %entry, $TableHead.output_count
   %array_count = add i64 %count, %output_count
   %slot_count = add i64 %array_count, 2
   %slots = alloca ptr, i64 %slot_count
   %cells = alloca i64, i64 %count
   %input_slots = getelementptr ptr, ptr %slots, i64 2
-  %input_specs = extractvalue %Entry %entry, 0
+  %input_specs = extractvalue %TableHead %entry, $TableHead.inputs
   %usable = call i1 @accept_all(ptr %input_specs, ptr %arguments, i64 %count, ptr %input_slots, ptr %cells)
   br i1 %usable, label %prepare, label %decline
 prepare:
@@ -70,7 +59,7 @@ prepare:
   %no_results = icmp eq ptr %results, null
   br i1 %no_results, label %fail, label %allocate
 allocate:
-  %stack_bytes = extractvalue %Entry %entry, 5
+  %stack_bytes = extractvalue %TableHead %entry, $TableHead.stack_bytes
   %stack = alloca i8, i64 %stack_bytes, align 64
   store ptr null, ptr %slots
   %arena_slot = getelementptr ptr, ptr %slots, i64 1
@@ -87,7 +76,7 @@ clean_up:
   call void @Py_DecRef(ptr %arena)
   br i1 %fine, label %finish, label %fail
 finish:
-  %output_specs = extractvalue %Entry %entry, 2
+  %output_specs = extractvalue %TableHead %entry, $TableHead.outputs
   %finished = call i1 @unwrap_scalars(ptr %output_specs, ptr %results, i64 %output_count)
   br i1 %finished, label %done, label %fail
 done:
@@ -142,11 +131,11 @@ entry:
 array:
   %fields = load %Array, ptr %argument
   %dtype = extractvalue %Array %fields, 6
-  %wanted_dtype = extractvalue %Spec %spec, 0
+  %wanted_dtype = extractvalue %Spec %spec, $Spec.dtype
   %right_dtype = icmp eq ptr %dtype, %wanted_dtype
   %narrow_rank = extractvalue %Array %fields, 2
   %rank = sext i32 %narrow_rank to i64
-  %wanted_rank = extractvalue %Spec %spec, 1
+  %wanted_rank = extractvalue %Spec %spec, $Spec.rank
   %right_rank = icmp eq i64 %rank, %wanted_rank
   %flags = extractvalue %Array %fields, 7
   %layout = and i32 %flags, 257  ; NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
@@ -154,7 +143,7 @@ array:
   %right_type = and i1 %right_dtype, %right_rank
   %promising = and i1 %right_type, %right_layout
   %shape = extractvalue %Array %fields, 3
-  %wanted_shape = extractvalue %Spec %spec, 2
+  %wanted_shape = extractvalue %Spec %spec, $Spec.shape
   br i1 %promising, label %next_axis, label %refuse
 next_axis:
   %axis = phi i64 [0, %array], [%following, %compare]
@@ -172,8 +161,8 @@ use_array:
   %data = extractvalue %Array %fields, 1
   ret ptr %data
 scalar:
-  %numpy_type = extractvalue %Spec %spec, 3
-  %python_type = extractvalue %Spec %spec, 4
+  %numpy_type = extractvalue %Spec %spec, $Spec.numpy_type
+  %python_type = extractvalue %Spec %spec, $Spec.python_type
   %is_numpy = icmp eq ptr %type, %numpy_type
   %is_python = icmp eq ptr %type, %python_type
   %is_either = or i1 %is_numpy, %is_python
@@ -209,7 +198,7 @@ start:
   %error_type.at = alloca ptr
   %error.at = alloca ptr
   %traceback.at = alloca ptr
-  %handler.at = getelementptr %Entry, ptr %entry.at, i64 0, i32 9
+  %handler.at = getelementptr %TableHead, ptr %entry.at, i64 0, i32 $TableHead.handler
   %handler = load ptr, ptr %handler.at
   %plain = icmp eq ptr %handler, null
   br i1 %plain, label %without, label %install
@@ -243,11 +232,11 @@ fail:
 ; Makes the outputs, and the arena unless it is on the stack.
 define internal i1 @allocate(ptr %entry.at, ptr %results, ptr %arena.at, ptr %slots) nounwind {
 start:
-  %entry = load %Entry, ptr %entry.at
-  %input_count = extractvalue %Entry %entry, 1
-  %specs = extractvalue %Entry %entry, 2
-  %count = extractvalue %Entry %entry, 3
-  %arena_spec = extractvalue %Entry %entry, 4
+  %entry = load %TableHead, ptr %entry.at
+  %input_count = extractvalue %TableHead %entry, $TableHead.input_count
+  %specs = extractvalue %TableHead %entry, $TableHead.outputs
+  %count = extractvalue %TableHead %entry, $TableHead.output_count
+  %arena_spec = extractvalue %TableHead %entry, $TableHead.arena
   %first_slot = add i64 %input_count, 2
   %output_slots = getelementptr ptr, ptr %slots, i64 %first_slot
   br label %next
@@ -282,10 +271,10 @@ fail:
 
 define internal ptr @new_array(ptr %spec.at, ptr %slot) nounwind {
   %spec = load %Spec, ptr %spec.at
-  %dtype = extractvalue %Spec %spec, 0
-  %wide_rank = extractvalue %Spec %spec, 1
+  %dtype = extractvalue %Spec %spec, $Spec.dtype
+  %wide_rank = extractvalue %Spec %spec, $Spec.rank
   %rank = trunc i64 %wide_rank to i32
-  %shape = extractvalue %Spec %spec, 2
+  %shape = extractvalue %Spec %spec, $Spec.shape
   call void @Py_IncRef(ptr %dtype)  ; NumPy takes this reference.
   %array = call ptr @PyArray_NewFromDescr(
     ptr @PyArray_Type, ptr %dtype, i32 %rank, ptr %shape, ptr null, ptr null, i32 0, ptr null)
@@ -304,23 +293,23 @@ define internal i1 @run_program(
 start:
   %frame.at = alloca %Frame
   %python.at = alloca %Python
-  %entry = load %Entry, ptr %entry.at
+  %entry = load %TableHead, ptr %entry.at
   %arena_slot = getelementptr ptr, ptr %slots, i64 1
   %memory = load ptr, ptr %arena_slot
-  %scratch_offset = extractvalue %Entry %entry, 6
-  %scratch_bytes = extractvalue %Entry %entry, 7
+  %scratch_offset = extractvalue %TableHead %entry, $TableHead.scratch_offset
+  %scratch_bytes = extractvalue %TableHead %entry, $TableHead.scratch_bytes
   %scratch = getelementptr i8, ptr %memory, i64 %scratch_offset
   %with_slots = insertvalue %Frame zeroinitializer, ptr %slots, 0
   %with_scratch = insertvalue %Frame %with_slots, ptr %scratch, 1
   %frame = insertvalue %Frame %with_scratch, i64 %scratch_bytes, 2
   store %Frame %frame, ptr %frame.at
-  %commands = extractvalue %Entry %entry, 8
-  %releases = extractvalue %Entry %entry, 10
-  %calls_python = extractvalue %Entry %entry, 11
+  %commands = extractvalue %TableHead %entry, $TableHead.commands
+  %releases = extractvalue %TableHead %entry, $TableHead.releases_gil
+  %calls_python = extractvalue %TableHead %entry, $TableHead.calls_python
   %native = icmp eq i64 %calls_python, 0
   br i1 %native, label %ready, label %gather
 gather:
-  %count = extractvalue %Entry %entry, 1
+  %count = extractvalue %TableHead %entry, $TableHead.input_count
   %function = call ptr @PyTuple_GetItem(ptr %self, i64 1)
   %gathered = call ptr @gather_owners(ptr %arguments, i64 %count, ptr %results, ptr %arena)
   %with_function = insertvalue %Python zeroinitializer, ptr %function, 0
@@ -419,7 +408,7 @@ next:
   br i1 %more, label %look, label %succeed
 look:
   %next_number = add i64 %number, 1
-  %rank.at = getelementptr %Spec, ptr %specs, i64 %number, i32 1
+  %rank.at = getelementptr %Spec, ptr %specs, i64 %number, i32 $Spec.rank
   %rank = load i64, ptr %rank.at
   %is_scalar = icmp eq i64 %rank, 0
   br i1 %is_scalar, label %unwrap, label %next

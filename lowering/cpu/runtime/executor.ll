@@ -1,14 +1,6 @@
-; Runs a program's table, which table.py writes. Every field is 8 bytes wide.
-;
-; The table holds no address that changes between calls: a pointer is an offset from one of the call's `slots`.
+; Runs a program's table, whose records are described in records.py.
 
-%Pointer = type { i64, i64 }  ; slot, or -1 for the thread's scratch; offset
-%Call = type { ptr, ptr, i64, i64, i64, i64 }  ; function; its %Pointers and their count; first and last unit; scratch offset
-%Chunk = type { ptr, ptr, i64 }  ; first %Call; the end of its calls; the task that they all belong to, or 0
-%Region = type { ptr, i64, i64, ptr }  ; %Chunks; their count; threads; each thread's share, as a cursor
-%Command = type { i64, i64 }  ; 0: stop; 1: run the %Region at this address; 2: call Python with this number;
-                              ; 3 and 4: run the %Nested at this address as a loop, and as a branch
-%Frame = type { ptr, ptr, i64, ptr }  ; slots; thread 0's scratch; scratch bytes per thread; the current %Region
+%Frame = type { ptr, ptr, i64, ptr }  ; slots; thread 0's scratch; scratch bytes per thread; the current %ParallelRegion
 
 ; What is left of each thread's share of the chunks, as `end << 32 | next`. The owner takes from the front and others
 ; from the back, so a thread tends to get the same rows in one region after another.
@@ -20,24 +12,24 @@ entry:
   br label %fetch
 fetch:
   %at = phi ptr [%commands, %entry], [%next, %region], [%next, %callback], [%chosen, %guard], [%next, %loop], [%next, %branch]
-  %command = load %Command, ptr %at
-  %next = getelementptr %Command, ptr %at, i64 1
-  %opcode = extractvalue %Command %command, 0
-  %operand = extractvalue %Command %command, 1
-  switch i64 %opcode, label %stop [ i64 1, label %region
-                                    i64 -1, label %guard
-                                    i64 2, label %callback
-                                    i64 3, label %loop
-                                    i64 4, label %branch ]
+  %command = load %Operation, ptr %at
+  %next = getelementptr %Operation, ptr %at, i64 1
+  %opcode = extractvalue %Operation %command, $Operation.opcode
+  %operand = extractvalue %Operation %command, $Operation.operand
+  switch i64 %opcode, label %stop [ i64 $Opcode.REGION, label %region
+                                    i64 $Opcode.SKIP_IF_ZERO, label %guard
+                                    i64 $Opcode.CALLBACK, label %callback
+                                    i64 $Opcode.LOOP, label %loop
+                                    i64 $Opcode.BRANCH, label %branch ]
 region:
   %address = inttoptr i64 %operand to ptr
   call void @run_region(ptr %address, ptr %frame)
   br label %fetch
-guard:  ; Command -1 skips the next one if the word at its %Pointer is 0.
+guard:  ; Operation -1 skips the next one if the word at its %SlotOffset is 0.
   %guard.at = inttoptr i64 %operand to ptr
-  %guard.pointer = load %Pointer, ptr %guard.at
-  %guard.slot = extractvalue %Pointer %guard.pointer, 0
-  %guard.offset = extractvalue %Pointer %guard.pointer, 1
+  %guard.pointer = load %SlotOffset, ptr %guard.at
+  %guard.slot = extractvalue %SlotOffset %guard.pointer, $SlotOffset.slot
+  %guard.offset = extractvalue %SlotOffset %guard.pointer, $SlotOffset.offset
   %guard.slots = load ptr, ptr %frame
   %guard.base.at = getelementptr ptr, ptr %guard.slots, i64 %guard.slot
   %guard.base = load ptr, ptr %guard.base.at
@@ -45,7 +37,7 @@ guard:  ; Command -1 skips the next one if the word at its %Pointer is 0.
   %guard.word = load i64, ptr %guard.word.at
   %guard.zero = icmp eq i64 %guard.word, 0
   %guard.skipped = zext i1 %guard.zero to i64
-  %chosen = getelementptr %Command, ptr %next, i64 %guard.skipped
+  %chosen = getelementptr %Operation, ptr %next, i64 %guard.skipped
   br label %fetch
 callback:
   %slots = load ptr, ptr %frame
@@ -67,11 +59,11 @@ fail:
 
 define internal void @run_region(ptr %address, ptr %frame) nounwind {
 entry:
-  %region = load %Region, ptr %address
-  %chunks = extractvalue %Region %region, 0
-  %count = extractvalue %Region %region, 1
-  %threads = extractvalue %Region %region, 2
-  %shares = extractvalue %Region %region, 3
+  %region = load %ParallelRegion, ptr %address
+  %chunks = extractvalue %ParallelRegion %region, $ParallelRegion.batches
+  %count = extractvalue %ParallelRegion %region, $ParallelRegion.length
+  %threads = extractvalue %ParallelRegion %region, $ParallelRegion.threads
+  %shares = extractvalue %ParallelRegion %region, $ParallelRegion.cursors
   %parallel = icmp sgt i64 %threads, 1
   br i1 %parallel, label %ask, label %alone
 ask:
@@ -95,7 +87,7 @@ together:
 alone:
   %number = phi i64 [0, %entry], [0, %ask], [%next_number, %alone]
   %previous = phi i64 [0, %entry], [0, %ask], [%task, %alone]
-  %chunk = getelementptr %Chunk, ptr %chunks, i64 %number
+  %chunk = getelementptr %Batch, ptr %chunks, i64 %number
   %task = call i64 @run_chunk(ptr %chunk, ptr %frame, i64 0, i64 %previous)
   %next_number = add i64 %number, 1
   %more_chunks = icmp slt i64 %next_number, %count
@@ -109,9 +101,9 @@ define internal void @claim_chunks(ptr %frame, i64 %thread) nounwind {
 entry:
   %region.at = getelementptr %Frame, ptr %frame, i64 0, i32 3
   %address = load ptr, ptr %region.at
-  %region = load %Region, ptr %address
-  %chunks = extractvalue %Region %region, 0
-  %threads = extractvalue %Region %region, 2
+  %region = load %ParallelRegion, ptr %address
+  %chunks = extractvalue %ParallelRegion %region, $ParallelRegion.batches
+  %threads = extractvalue %ParallelRegion %region, $ParallelRegion.threads
   br label %claim
 claim:
   %owner = phi i64 [%thread, %entry], [%owner, %run], [%next_owner, %move_on]
@@ -127,7 +119,7 @@ claim:
 run:
   %back = sub i64 %end, 1
   %number = select i1 %own, i64 %front, i64 %back
-  %chunk = getelementptr %Chunk, ptr %chunks, i64 %number
+  %chunk = getelementptr %Batch, ptr %chunks, i64 %number
   %task = call i64 @run_chunk(ptr %chunk, ptr %frame, i64 %thread, i64 %previous)
   br label %claim
 move_on:
@@ -144,10 +136,10 @@ done:
 ; its scratch zeroed; so a function can tell whether what it left there is still valid.
 define internal i64 @run_chunk(ptr %address, ptr %frame.at, i64 %thread, i64 %previous) nounwind {
 entry:
-  %chunk = load %Chunk, ptr %address
-  %calls = extractvalue %Chunk %chunk, 0
-  %end = extractvalue %Chunk %chunk, 1
-  %task = extractvalue %Chunk %chunk, 2
+  %chunk = load %Batch, ptr %address
+  %calls = extractvalue %Batch %chunk, $Batch.start
+  %end = extractvalue %Batch %chunk, $Batch.end
+  %task = extractvalue %Batch %chunk, $Batch.task
   %frame = load %Frame, ptr %frame.at
   %slots = extractvalue %Frame %frame, 0
   %all_scratch = extractvalue %Frame %frame, 1
@@ -161,7 +153,7 @@ entry:
 each:
   %call = phi ptr [%calls, %entry], [%next, %each]
   call void @run_call(ptr %call, ptr %slots, ptr %scratch, i1 %resumed)
-  %next = getelementptr %Call, ptr %call, i64 1
+  %next = getelementptr %Invocation, ptr %call, i64 1
   %more = icmp ne ptr %next, %end
   br i1 %more, label %each, label %done
 done:
@@ -170,13 +162,13 @@ done:
 
 define internal void @run_call(ptr %address, ptr %slots, ptr %scratch, i1 %resumed) nounwind {
 entry:
-  %call = load %Call, ptr %address
-  %function = extractvalue %Call %call, 0
-  %pointers = extractvalue %Call %call, 1
-  %count = extractvalue %Call %call, 2
-  %first = extractvalue %Call %call, 3
-  %last = extractvalue %Call %call, 4
-  %scratch_offset = extractvalue %Call %call, 5
+  %call = load %Invocation, ptr %address
+  %function = extractvalue %Invocation %call, $Invocation.function
+  %pointers = extractvalue %Invocation %call, $Invocation.places
+  %count = extractvalue %Invocation %call, $Invocation.length
+  %first = extractvalue %Invocation %call, $Invocation.first
+  %last = extractvalue %Invocation %call, $Invocation.last
+  %scratch_offset = extractvalue %Invocation %call, $Invocation.scratch_offset
   %own_scratch = getelementptr i8, ptr %scratch, i64 %scratch_offset
   %arguments = alloca ptr, i64 %count
   br i1 %resumed, label %check, label %forget
@@ -188,10 +180,10 @@ check:
   br i1 %any, label %resolve, label %done
 resolve:
   %number = phi i64 [0, %check], [%next_number, %resolve]
-  %pointer.at = getelementptr %Pointer, ptr %pointers, i64 %number
-  %pointer = load %Pointer, ptr %pointer.at
-  %slot = extractvalue %Pointer %pointer, 0
-  %offset = extractvalue %Pointer %pointer, 1
+  %pointer.at = getelementptr %SlotOffset, ptr %pointers, i64 %number
+  %pointer = load %SlotOffset, ptr %pointer.at
+  %slot = extractvalue %SlotOffset %pointer, $SlotOffset.slot
+  %offset = extractvalue %SlotOffset %pointer, $SlotOffset.offset
   %private = icmp slt i64 %slot, 0
   %safe_slot = select i1 %private, i64 0, i64 %slot
   %shared.at = getelementptr ptr, ptr %slots, i64 %safe_slot

@@ -15,7 +15,7 @@ class Object(ctypes.Structure):
     _fields_ = (("references", c_int64), ("type", c_void_p))
 
 
-class Scalar(ctypes.Structure):
+class ScalarObject(ctypes.Structure):
     _fields_ = (("head", Object), ("value", c_double))
 
 
@@ -51,5 +51,5 @@ def _as_assumed(array_type: int) -> bool:
         array_type == id(np.ndarray)
         and plain == expected
         and (*seen.shape[:2], *seen.strides[:2]) == (*view.shape, *view.strides)
-        and all(Scalar.from_address(id(number)).value == number for number in (0.375, np.float64(0.625)))
+        and all(ScalarObject.from_address(id(number)).value == number for number in (0.375, np.float64(0.625)))
     )

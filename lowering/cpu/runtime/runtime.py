@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 
 from cinn.lowering.cpu.llvm import native
-from cinn.lowering.cpu.llvm.emit import Function, Reg
+from cinn.lowering.cpu.llvm.emit import LlvmFunction, Reg
 from cinn.lowering.cpu.llvm.host import HOST
-from cinn.lowering.cpu.runtime import object_layouts
+from cinn.lowering.cpu.runtime import object_layouts, records
 from cinn.prim.base.errors import TargetError
 
 # Long enough to bridge the Python between two calls, and short enough not to slow down another library's threads.
@@ -91,22 +91,22 @@ def loading_meanwhile() -> Iterator[None]:
 
 
 def source() -> str:
-    relax = Function("internal void @relax() nounwind")
+    relax = LlvmFunction("internal void @relax() nounwind")
     if HOST.is_x86:
         relax.call("void", "llvm.x86.sse2.pause")
     elif HOST.triple.startswith(("aarch64", "arm64")):
         relax.call("void", "llvm.aarch64.isb", Reg("i32", "15"))  # Most cores treat `yield` as no instruction at all.
     relax.do("ret void")
     functions = [relax, *_float_mode()]
-    files = [Path(__file__).with_name(name).read_text() for name in _FILES]
+    files = [records.resolved(Path(__file__).with_name(name).read_text()) for name in _FILES]
     preamble = {name: text for function in functions for name, text in function.preamble.items()}
-    return native.module_text(preamble, [*files, *(function.text() for function in functions)])
+    return native.module_text(preamble, [records.declarations(), *files, *(function.text() for function in functions)])
 
 
-def _float_mode() -> tuple[Function, Function]:
+def _float_mode() -> tuple[LlvmFunction, LlvmFunction]:
     """Functions that get and set how this thread rounds, and whether it flushes subnormal numbers to zero."""
-    get = Function("internal i64 @float_mode() nounwind")
-    put = Function("internal void @set_float_mode(i64 %mode) nounwind")
+    get = LlvmFunction("internal i64 @float_mode() nounwind")
+    put = LlvmFunction("internal void @set_float_mode(i64 %mode) nounwind")
     mode = Reg("i64", "0")
     if HOST.is_x86:
         get.call("void", "llvm.x86.sse.stmxcsr", cell := get.let("ptr", "alloca i32"))

@@ -1,20 +1,22 @@
-"""Writes the table that the native runtime interprets. The structures are declared in entry.ll and executor.ll."""
+"""Writes the table that the native runtime interprets. `records` describes its parts."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from cinn.lowering.cpu.runtime import records
+from cinn.lowering.cpu.runtime.records import NULL, Address, Opcode, Operation, SlotOffset
 from cinn.lowering.cpu.runtime.runtime import runtime
-from cinn.lowering.cpu.schedule.work import Chunk, Private, Work, aligned, cost, deal
+from cinn.lowering.cpu.schedule.work import Chunk, InScratch, Work, aligned, cost, deal
 from cinn.lowering.ir.program import Buffer, LibraryCall, Loop, Pointer, Program, View
 from cinn.lowering.library import registry
 from cinn.lowering.memory.workspace import Placed
-from cinn.lowering.passes.checks import REPORT
+from cinn.lowering.passes.checks import RAISE_FAULT
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 
@@ -24,10 +26,8 @@ GIL_COST = 50_000  # cycles; taking the GIL back from a busy thread costs far mo
 _UNHEEDING_COST = 10_000_000  # cycles for which a loop may ignore Ctrl-C
 _GUESSED_STEPS = 1000  # of a loop that may end at any step
 
-_STOP, _REGION, _CALLBACK, _LOOP, _BRANCH = range(5)
-_SKIP_IF_ZERO = -1
 _SCRATCH_SLOT, _NULL_SLOT, _ARENA_SLOT = -1, 0, 1
-_ENTRY_WORDS = 12
+_ENTRY_WORDS = len(records.TableHead._fields)
 _PYTHON_TYPES = {dtypes.float64: float, dtypes.int64: int, dtypes.bool_: bool}
 
 
@@ -52,7 +52,7 @@ class Table:
         self._words: list[int] = [0] * _ENTRY_WORDS
         self._keep: list[object] = [waves]
         self._places: dict[Buffer, tuple[int, int]] = {}
-        self._pointer_lists: dict[int, int] = {}
+        self._pointer_lists: dict[int, Address] = {}
         self._tasks: dict[Work, int] = {}
         self._callbacks: list[Callable[[int, object], None]] = []
         self.threads, self._scratch_bytes = 1, 8
@@ -62,17 +62,19 @@ class Table:
         self.arena_bytes = aligned(workspace_bytes) + self.threads * scratch_bytes
         on_stack = self.arena_bytes <= STACK_ARENA_BYTES and not self._callbacks
         self.recycles = not on_stack or any(buffer.nbytes >= RECYCLED_BYTES for buffer in program.outputs)
-        self._words[:_ENTRY_WORDS] = (
-            *self._specs(program.inputs),
-            *self._specs(program.outputs),
-            0 if on_stack else self._put(*self._spec((self.arena_bytes,), dtypes.uint8)),
-            self.arena_bytes if on_stack else 0,
-            aligned(workspace_bytes),
-            scratch_bytes,
-            commands,
-            id(runtime().handler) if self.recycles else 0,
-            sum(_cycles(work) for wave in waves for work in wave) > GIL_COST,
-            bool(self._callbacks),
+        self._words[:_ENTRY_WORDS] = records.TableHead(
+            inputs=self._array([self._spec(x.shape, x.dtype) for x in program.inputs]),
+            input_count=len(program.inputs),
+            outputs=self._array([self._spec(y.shape, y.dtype) for y in program.outputs]),
+            output_count=len(program.outputs),
+            arena=NULL if on_stack else self._put(*self._spec((self.arena_bytes,), dtypes.uint8)),
+            stack_bytes=self.arena_bytes if on_stack else 0,
+            scratch_offset=aligned(workspace_bytes),
+            scratch_bytes=scratch_bytes,
+            commands=commands,
+            handler=_address_of(runtime().handler if self.recycles else None),
+            releases_gil=sum(_cycles(work) for wave in waves for work in wave) > GIL_COST,
+            calls_python=bool(self._callbacks),
         )
 
     def builtin(self) -> Callable[..., tuple[Any, ...] | None]:
@@ -83,85 +85,103 @@ class Table:
         callbacks = self._callbacks
         return runtime().builtin(table, lambda number, slots, owners: callbacks[number](slots, owners), self._keep)
 
-    def _put(self, *words: int) -> _Local:
+    def _put(self, *words: int) -> Address:
+        """Appends the words, and gives their address. With none, that is the end of what was put last."""
         start = _Local(8 * len(self._words))
         self._words += words
-        return start
+        return Address(start)
 
-    def _specs(self, buffers: Sequence[Buffer]) -> tuple[int, int]:
-        return self._put(*[word for buffer in buffers for word in self._spec(buffer.shape, buffer.dtype)]), len(buffers)
+    def _array(self, items: Iterable[tuple[int, ...]]) -> Address:
+        return self._put(*[word for record in items for word in record])
 
-    def _spec(self, shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
+    def _spec(self, shape: tuple[int, ...], dtype: DType) -> records.Spec:
         dtype = canonical(dtype)
         self._keep.append(dtype)
-        scalar_types = (None, None) if shape else (dtype.type, _PYTHON_TYPES.get(dtype))
-        return id(dtype), len(shape), self._put(*shape), *(0 if kind is None else id(kind) for kind in scalar_types)
+        return records.Spec(
+            dtype=_address_of(dtype),
+            rank=len(shape),
+            shape=self._put(*shape),
+            numpy_type=_address_of(None if shape else dtype.type),
+            python_type=_address_of(None if shape else _PYTHON_TYPES.get(dtype)),
+        )
 
-    def _program(self, program: Program, waves: Sequence[Wave], offsets: Mapping[Buffer, int], threads: int) -> int:
+    def _program(self, program: Program, waves: Sequence[Wave], offsets: Mapping[Buffer, int], threads: int) -> Address:
         self._places |= {buffer: (_ARENA_SLOT, offset) for buffer, offset in offsets.items()}
         self._places |= {buffer: (slot, 0) for slot, buffer in enumerate((*program.inputs, *program.outputs), 2)}
-        return self._put(*[word for wave in waves for word in self._commands(wave, threads)], _STOP, 0)
+        commands = [command for wave in waves for command in self._commands(wave, threads)]
+        return self._array([*commands, Operation(opcode=Opcode.STOP, operand=0)])
 
-    def _nested(self, step: Placed, threads: int) -> int:
-        pointers = self._put(*[word for at in (step.arguments[-1], *step.arguments[:-1]) for word in self._place(at)])
+    def _nested(self, step: Placed, threads: int) -> records.Bodies:
+        places = self._array(map(self._place, (step.arguments[-1], *step.arguments[:-1])))
         bodies = []
         for body in step.bodies:
             waves = [body.steps[wave.start : wave.stop] for wave in body.plan.waves]
             bodies.append(self._program(body.program, waves, body.plan.offsets, threads))
-        head, loop = (pointers, len(step.arguments), self._put(*bodies)), step.nested
+        head, loop = records.Bodies(places=places, length=len(step.arguments), commands=self._put(*bodies)), step.nested
         if not isinstance(loop, Loop):
-            return self._put(*head, *[0] * 8)
-        inputs = loop.bodies[0].inputs
-        moves = [word for slot, at in enumerate(loop.bindings, 2) if at.stride for word in (slot, at.stride)]
-        swaps = [word for n in loop.swaps for word in (2 + n, 2 + len(inputs) + n, inputs[n].nbytes)]
-        signals = 0, 0
+            return head
         if loop.conditional or _cycles(step) > _UNHEEDING_COST:
-            signals = min(int(_step_cycles(step)), 2**40), len(self._callbacks)
+            head = head._replace(step_cycles=min(int(_step_cycles(step)), 2**40), signal_callback=len(self._callbacks))
             self._callbacks.append(lambda slots, owners: None)
-        length = 2**63 - 1 if loop.length is None else min(loop.length, 2**63 - 1)
-        lists = self._put(*moves), self._put(), self._put(*swaps), self._put()
-        return self._put(*head, length, loop.conditional, *lists, *signals)
+        inputs = loop.bodies[0].inputs
+        moves = (records.Move(slot=slot, stride=at.stride) for slot, at in enumerate(loop.bindings, 2) if at.stride)
+        swaps = (records.Swap(before=2 + n, after=2 + len(inputs) + n, nbytes=inputs[n].nbytes) for n in loop.swaps)
+        return head._replace(
+            most_steps=2**63 - 1 if loop.length is None else min(loop.length, 2**63 - 1),
+            conditional=loop.conditional,
+            moves=self._array(moves),
+            moves_end=self._put(),
+            swaps=self._array(swaps),
+            swaps_end=self._put(),
+        )
 
-    def _commands(self, wave: Wave, threads: int) -> list[int]:
-        commands = []
+    def _commands(self, wave: Wave, threads: int) -> Iterator[Operation]:
         if native := [work for work in wave if not isinstance(work, LibraryCall | Placed)]:
             self._scratch_bytes = max(self._scratch_bytes, *(work.scratch_bytes for work in native))
-            commands += [_REGION, self._region(deal(native, threads))]
+            yield Operation(opcode=Opcode.REGION, operand=self._put(*self._region(deal(native, threads))))
         for call in wave:
             if isinstance(call, LibraryCall):
-                if call.op == REPORT.name:  # Python need not hear of a check that has passed.
-                    commands += [_SKIP_IF_ZERO, self._put(*self._place(call.inputs[0].start))]
-                commands += [_CALLBACK, len(self._callbacks)]
+                if call.op == RAISE_FAULT.name:  # Python need not hear of a check that has passed.
+                    yield Operation(opcode=Opcode.SKIP_IF_ZERO, operand=self._put(*self._place(call.inputs[0].start)))
+                yield Operation(opcode=Opcode.CALLBACK, operand=len(self._callbacks))
                 self._callbacks.append(_Callback(call, self._place))
             elif isinstance(call, Placed):
-                commands += [_LOOP if isinstance(call.nested, Loop) else _BRANCH, self._nested(call, threads)]
-        return commands
+                opcode = Opcode.LOOP if isinstance(call.nested, Loop) else Opcode.BRANCH
+                yield Operation(opcode=opcode, operand=self._put(*self._nested(call, threads)))
 
-    def _region(self, shares: list[list[Chunk]]) -> int:
+    def _region(self, shares: list[list[Chunk]]) -> records.ParallelRegion:
         self.threads = max(self.threads, len(shares))
         cursors, count = [], 0
         for share in shares:
             cursors.append((count + len(share)) << 32 | count)
             count += len(share)
-        chunks = [word for share in shares for chunk in share for word in self._chunk(chunk)]
-        return self._put(self._put(*chunks), count, len(shares), self._put(*cursors))
+        batches = self._array(self._batch(chunk) for share in shares for chunk in share)
+        return records.ParallelRegion(batches=batches, length=count, threads=len(shares), cursors=self._put(*cursors))
 
-    def _chunk(self, chunk: Chunk) -> tuple[int, int, int]:
-        words: list[int] = []
-        for function, arguments, first, last, scratch_offset in chunk.calls:
-            words += function, self._pointers(arguments), len(arguments), first, last, scratch_offset
-        return self._put(*words), self._put(), self._tasks.setdefault(chunk.task, len(self._tasks) + 1)
+    def _batch(self, chunk: Chunk) -> records.Batch:
+        start = self._array(
+            records.Invocation(
+                function=Address(call.function),
+                places=self._pointers(call.arguments),
+                length=len(call.arguments),
+                first=call.first,
+                last=call.last,
+                scratch_offset=call.scratch_offset,
+            )
+            for call in chunk.calls
+        )
+        task = self._tasks.setdefault(chunk.task, len(self._tasks) + 1)
+        return records.Batch(start=start, end=self._put(), task=task)
 
-    def _pointers(self, arguments: tuple[Pointer | Private, ...]) -> int:
+    def _pointers(self, arguments: tuple[Pointer | InScratch, ...]) -> Address:
         if id(arguments) not in self._pointer_lists:
             self._keep.append(arguments)
-            self._pointer_lists[id(arguments)] = self._put(*[word for at in arguments for word in self._place(at)])
+            self._pointer_lists[id(arguments)] = self._array(map(self._place, arguments))
         return self._pointer_lists[id(arguments)]
 
-    def _place(self, pointer: Pointer | Private) -> tuple[int, int]:
-        """A slot, and an offset from the address in it."""
-        if isinstance(pointer, Private):
-            return _SCRATCH_SLOT, pointer.offset
+    def _place(self, pointer: Pointer | InScratch) -> SlotOffset:
+        if isinstance(pointer, InScratch):
+            return SlotOffset(slot=_SCRATCH_SLOT, offset=pointer.offset)
         buffer = pointer.buffer
         if buffer not in self._places:
             assert buffer.data is not None, "only a constant has no place in the plan"
@@ -169,7 +189,11 @@ class Table:
             self._keep.append(data)
             self._places[buffer] = _NULL_SLOT, data.ctypes.data
         slot, offset = self._places[buffer]
-        return slot, offset + pointer.offset
+        return SlotOffset(slot=slot, offset=offset + pointer.offset)
+
+
+def _address_of(thing: object) -> Address:
+    return NULL if thing is None else Address(id(thing))
 
 
 def _cycles(work: Work | LibraryCall | Placed) -> float:
@@ -195,11 +219,11 @@ _CANONICAL = {dtype: dtype for dtype in dtypes.ALL.others}
 class _Callback:
     """Runs a routine of the registry on NumPy views of a call's memory."""
 
-    def __init__(self, call: LibraryCall, place: Callable[[Pointer], tuple[int, int]]) -> None:
+    def __init__(self, call: LibraryCall, place: Callable[[Pointer], SlotOffset]) -> None:
         self.routine = registry.find(call.op, "cpu", (call.inputs or call.outputs)[0].dtype)
         self.params = call.params
-        self.inputs = [(view, *place(Pointer(view.start.buffer))) for view in call.inputs]
-        self.outputs = [(view, *place(Pointer(view.start.buffer))) for view in call.outputs]
+        self.inputs = [(view, place(Pointer(view.start.buffer))) for view in call.inputs]
+        self.outputs = [(view, place(Pointer(view.start.buffer))) for view in call.outputs]
 
     def __call__(self, slots: int, owners: object) -> None:
         inputs = [_array(*operand, slots, owners) for operand in self.inputs]
@@ -208,10 +232,10 @@ class _Callback:
         self.routine(inputs, [_array(*operand, slots, owners) for operand in self.outputs], **self.params)
 
 
-def _array(view: View, slot: int, offset: int, slots: int, owners: object) -> np.ndarray:
+def _array(view: View, place: SlotOffset, slots: int, owners: object) -> np.ndarray:
     if not prod(view.shape):
         return np.empty(view.shape, view.dtype)
-    address = ctypes.c_int64.from_address(slots + 8 * slot).value + offset
+    address = ctypes.c_int64.from_address(slots + 8 * place.slot).value + place.offset
     memory: Any = (ctypes.c_char * view.start.buffer.nbytes).from_address(address)
     memory.owners = owners, view
     strides = [stride * view.dtype.itemsize for stride in view.strides]

@@ -13,10 +13,10 @@ from functools import cached_property, partial
 from typing import Any
 
 from cinn.lowering.cpu.llvm.host import HOST
-from cinn.lowering.cpu.schedule.work import Call, Chunk, Private, Step, aligned, cost
+from cinn.lowering.cpu.schedule.work import Chunk, InScratch, NativeCall, NativeStep, aligned, cost
 from cinn.lowering.ir.program import Buffer
 from cinn.lowering.strips.chains import Chain, fuse_chains
-from cinn.lowering.strips.layout import Layout, common_multiple, lay_out, place_windows
+from cinn.lowering.strips.layout import StripLayout, common_multiple, lay_out, place_windows
 
 MAX_RECOMPUTED = 0.15  # of the chain's work
 _STRIP_COST = 20_000  # cycles; a strip makes several calls, so it should not be much smaller
@@ -30,13 +30,14 @@ class Strips:
     A private buffer has only a window in scratch; `origins` holds, for each strip, where its byte 0 would be.
     """
 
-    steps: list[Step]
+    steps: list[NativeStep]
     ranges: list[tuple[list[int], list[int]]]
     origins: dict[Buffer, list[int]]
     scratch_offsets: list[int]
     scratch_bytes: int
     units: int
     unit_cost: float
+    overwrites = ordered = False
 
     @cached_property
     def reads(self) -> list[Buffer]:
@@ -53,10 +54,10 @@ class Strips:
             calls = []
             for step, (firsts, lasts), scratch_offset in zip(self.steps, self.ranges, self.scratch_offsets):
                 arguments = tuple(
-                    Private(origins[at.buffer][strip] + at.offset) if at.buffer in origins else at
+                    InScratch(origins[at.buffer][strip] + at.offset) if at.buffer in origins else at
                     for at in step.arguments
                 )
-                calls.append(Call(step.function, arguments, firsts[strip], lasts[strip], scratch_offset))
+                calls.append(NativeCall(step.function, arguments, firsts[strip], lasts[strip], scratch_offset))
             yield Chunk(calls, self)
 
 
@@ -104,7 +105,7 @@ def cut(chain: Chain, threads: int) -> Strips | None:
     return best
 
 
-def _in_scratch(steps: list[Step], layout: Layout) -> Strips:
+def _in_scratch(steps: list[NativeStep], layout: StripLayout) -> Strips:
     starts = {buffer: low & -64 for buffer, (low, _) in layout.spans.items()}  # keeps alignment
     sizes = {buffer: max(int((layout.spans[buffer][1] - at).max()), 0) + _WINDOW_GAP for buffer, at in starts.items()}
     offsets, scratch_bytes = place_windows(steps, sizes)

@@ -15,17 +15,17 @@ THREAD_COST = 12_000
 CHUNK_COST = 6_000
 
 
-class Private(NamedTuple):
+class InScratch(NamedTuple):
     """The address `offset` bytes into the running thread's scratch."""
 
     offset: int
 
 
-class Call(NamedTuple):
+class NativeCall(NamedTuple):
     """`function(arguments, first, last, scratch + scratch_offset)`, or nothing unless `first < last`."""
 
     function: int
-    arguments: tuple[Pointer | Private, ...]
+    arguments: tuple[Pointer | InScratch, ...]
     first: int
     last: int
     scratch_offset: int = 0
@@ -34,7 +34,7 @@ class Call(NamedTuple):
 class Chunk(NamedTuple):
     """What a thread claims at once. Chunks of one `task` may pass data to each other through a thread's scratch."""
 
-    calls: list[Call]
+    calls: list[NativeCall]
     task: Work
 
 
@@ -61,7 +61,7 @@ class Work(Protocol):
 
 
 @dataclass(eq=False, kw_only=True)
-class Step(Divisible):
+class NativeStep(Divisible):
     """The work of one native function. `code` owns whatever `function` needs to stay loaded."""
 
     function: int
@@ -74,7 +74,7 @@ class Step(Divisible):
         while first < last:
             size = max((last - first) // 3, least)
             end = last if last - first < size + least else first + size
-            yield Chunk([Call(self.function, self.arguments, first, end)], self)
+            yield Chunk([NativeCall(self.function, self.arguments, first, end)], self)
             first = end
 
 

@@ -6,23 +6,24 @@ import functools
 import hashlib
 import re
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from cinn.lowering.cuda.codegen import elementwise, reductions, repeated
 from cinn.lowering.cuda.codegen.geometry import Choice, Geometry
 from cinn.lowering.cuda.codegen.operations import memory_type
-from cinn.lowering.cuda.codegen.scope import Scope, pointer
+from cinn.lowering.cuda.codegen.scope import CodeBlock, pointer
 from cinn.lowering.cuda.codegen.writer import Writer
-from cinn.lowering.ir.kernel import Accumulate, Generated, Kernel, Param, Prebuilt, generated_name
+from cinn.lowering.ir.kernel import Generated, Kernel, Prebuilt, generated_name
+from cinn.lowering.ir.nodes import Accumulate, Param
 from cinn.lowering.loops.tiny_loops import Repeated
 from cinn.prim.base.dtypes import int64
 from cinn.prim.base.errors import UnsupportedError
-from cinn.prim.symbolic.sizes import MARKED, evaluate
+from cinn.prim.symbolic.sizes import MARKED, Sizes
 
 _MAX_BLOCKS = 2**31 - 1
 _DEFAULT = Choice()
@@ -46,7 +47,7 @@ class Form(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Function:
+class CudaFunction:
     """A `__global__` function. It takes pointers, as one argument each or with `one_argument` in a struct.
 
     If it `takes_numbers`, its last argument is the block of numbers.
@@ -75,7 +76,7 @@ def prelude() -> str:
     return Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
 
 
-def source(functions: Iterable[Function]) -> str:
+def source(functions: Iterable[CudaFunction]) -> str:
     return "\n".join([prelude(), *(function.text for function in functions)])
 
 
@@ -83,7 +84,7 @@ def geometry(kernel: Kernel) -> Geometry:
     return _body(kernel)[1]
 
 
-def function(kernel: Kernel, form: Form, choice: Choice = _DEFAULT) -> Function:
+def function(kernel: Kernel, form: Form, choice: Choice = _DEFAULT) -> CudaFunction:
     body, shape = _body(kernel, choice)
     name = kernel.name + form.suffix
     parameters = [*_pointers(kernel.params, form), *["const u64 first_block"] * form.partial, *_numbers([form])]
@@ -100,10 +101,10 @@ def function(kernel: Kernel, form: Form, choice: Choice = _DEFAULT) -> Function:
         body,
         "}\n",
     ]
-    return Function(name, "\n".join(lines), shape.blocks, shape.threads, takes_numbers=bool(form.numbers))
+    return CudaFunction(name, "\n".join(lines), shape.blocks, shape.threads, takes_numbers=bool(form.numbers))
 
 
-def side_by_side(runs: Sequence[tuple[Kernel, Form, int]]) -> Function:
+def side_by_side(runs: Sequence[tuple[Kernel, Form, int]]) -> CudaFunction:
     """One function for independent launches with equal blocks: so many of each kernel, their pointers in order."""
     members = repr([(kernel.name + form.suffix, count) for kernel, form, count in runs])
     digest = hashlib.sha256(members.encode()).hexdigest()[:8]
@@ -134,23 +135,23 @@ def side_by_side(runs: Sequence[tuple[Kernel, Form, int]]) -> Function:
     header = f'extern "C" __global__ void __launch_bounds__({threads}) {name}('
     signature = _listed([f"const __grid_constant__ Pointers<{slots}> pointers", *numbers]) + ") {"
     lines = [*parts, header, signature, *dispatch, "}\n"]
-    return Function(name, "\n".join(lines), blocks, threads, one_argument=True, takes_numbers=bool(numbers))
+    return CudaFunction(name, "\n".join(lines), blocks, threads, one_argument=True, takes_numbers=bool(numbers))
 
 
-def generalised(kernel: Kernel, sizes: Mapping[str, Any]) -> Generated:
+def generalised(kernel: Kernel, sizes: Sizes) -> Generated:
     """The body of a kernel with symbolic sizes, which it loads on entry with the types that literals would have."""
     body, shape = _body(kernel)
     formulas = tuple(dict.fromkeys(MARKED.findall(body)))
     if found := _AS_CONSTANT.search(_without_comments(body)) or MARKED.search(_bounds(shape)):
         raise UnsupportedError(f"A size must be a constant in `{found[0].strip()}`.")
     lines = [
-        f"  const {'int' if abs(evaluate(formula, sizes)) < 2**31 else 'i64'} size{number} = "
+        f"  const {'int' if abs(sizes.printed[formula]) < 2**31 else 'i64'} size{number} = "
         f"{pointer(Param(len(kernel.params), int64))}[{number}];"
         for number, formula in enumerate(formulas)
     ]
     body = "\n".join([*lines, MARKED.sub(lambda mark: f"size{formulas.index(mark[1])}", body)])
     code = _listed(_pointers(kernel.params, Form())) + _bounds(shape) + _without_comments(body)
-    return Generated(generated_name(kernel, code), formulas, (body, shape))
+    return Generated(generated_name(kernel, code), tuple(map(sizes.printed.__getitem__, formulas)), (body, shape))
 
 
 def _without_comments(text: str) -> str:
@@ -166,7 +167,7 @@ def _body(kernel: Kernel, choice: Choice = _DEFAULT) -> tuple[str, Geometry]:
         writer.line("const Index block = block_number, thread = threadIdx.x;")
         reduces = any(stage.columns or stage.reductions for stage in kernel.stages)
         schedule = reductions if reduces or any(isinstance(s, Accumulate) for s in kernel.stores) else elementwise
-        scope = Scope(writer, kernel.locations)
+        scope = CodeBlock(writer, kernel.locations)
         shape = (
             repeated.schedule(kernel, scope)
             if isinstance(kernel, Repeated)

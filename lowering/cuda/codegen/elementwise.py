@@ -16,9 +16,10 @@ from cinn.lowering.cuda.codegen.geometry import (
     ceil_div,
 )
 from cinn.lowering.cuda.codegen.operations import value_type
-from cinn.lowering.cuda.codegen.scope import Scope
+from cinn.lowering.cuda.codegen.scope import CodeBlock
 from cinn.lowering.cuda.codegen.sweep import Tiling, best_width, direct_loads, packed, streams, sweep, words
-from cinn.lowering.ir.kernel import Kernel, Load, Placeholder, Range, Scalar, Scatter, Store, points
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.nodes import Load, Placeholder, Range, Scalar, Scatter, Store, points
 from cinn.prim.symbolic.algebra import Symbol, stride, unflatten
 from cinn.prim.symbolic.sizes import always_divides
 
@@ -27,7 +28,7 @@ _TILE_BYTES = 40 * 1024  # A block may declare 48 KB.
 _SHORTEST_TILED_AXIS = 8
 
 
-def schedule(kernel: Kernel, scope: Scope, choice: Choice) -> Geometry:
+def schedule(kernel: Kernel, scope: CodeBlock, choice: Choice) -> Geometry:
     roots = [root for stage in kernel.stages for root in stage.roots]
     if kernel.row_count > 1:  # At a lone point, idle threads must not read what the busy one may update in place.
         scope.compute(roots)
@@ -87,7 +88,7 @@ def _tile_bytes(crossing: Sequence[Load | Store]) -> int:
 
 
 def _tiled(
-    kernel: Kernel, scope: Scope, roots: Sequence[Scalar], axis: Symbol, crossing: Sequence[Load | Store]
+    kernel: Kernel, scope: CodeBlock, roots: Sequence[Scalar], axis: Symbol, crossing: Sequence[Load | Store]
 ) -> Geometry:
     writer, last = scope.writer, kernel.rows[-1]
     grid = [Symbol(row.name, ceil_div(row.extent, _TILE)) if row in (axis, last) else row for row in kernel.rows]
@@ -110,11 +111,11 @@ def _tiled(
     tiles_in = {item: tile(item) for item in crossing if isinstance(item, Load)}
     tiles_out = {item: tile(item) for item in crossing if isinstance(item, Store)}
 
-    def fill_in(point: Scope) -> None:
+    def fill_in(point: CodeBlock) -> None:
         for load, name in tiles_in.items():
             writer.line(f"{name}[down][across] = {point.values[load]};")
 
-    def fill_out(point: Scope) -> None:
+    def fill_out(point: CodeBlock) -> None:
         for store, name in tiles_out.items():
             writer.line(f"{name}[across][down] = {point.values[store.value]};")
 

@@ -20,7 +20,8 @@ from cinn.lowering.cuda.codegen.geometry import (
 )
 from cinn.lowering.cuda.codegen.operations import TRANSCENDENTAL
 from cinn.lowering.cuda.codegen.sweep import best_width, direct_loads, streams, words
-from cinn.lowering.ir.kernel import Accumulate, Apply, Kernel, Load, Reduced, Scalar, Stage, Store, points, walk
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.nodes import Accumulate, Apply, Load, Reduced, Scalar, Stage, Store, points, walk
 from cinn.prim.symbolic.algebra import Index, Symbol, symbols
 
 # The threads of a row, by its greatest length.
@@ -41,7 +42,7 @@ def nest(stage: Stage) -> Nest:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TeamLayout:
     """A team of `team` threads works on one row, or with `row_width` on that many adjacent rows.
 
     A thread takes `steps` packs of `widths` columns at a time. Where that covers a stage, the stage leaves its `keeps`
@@ -60,13 +61,13 @@ class Layout:
         return ceil_div(points(stage.columns), self.widths[nest(stage)])
 
 
-def choose(kernel: Kernel, choice: Choice) -> Layout:
+def choose(kernel: Kernel, choice: Choice) -> TeamLayout:
     """Its numbers are plain ints even for symbolic sizes, since they are the lengths of arrays in registers."""
     layout = _choose(kernel, choice)
     return replace(layout, steps=tuple(map(int, layout.steps)))
 
 
-def _choose(kernel: Kernel, choice: Choice) -> Layout:
+def _choose(kernel: Kernel, choice: Choice) -> TeamLayout:
     outline = _across_rows(kernel) if kernel.along_rows else _across_columns(kernel)
     teams = [outline.team]
     while not kernel.along_rows and teams[-1] < 1024:
@@ -102,7 +103,7 @@ def _is_long(kernel: Kernel) -> bool:
     return max(points(stage.columns) for stage in kernel.stages) > _TEAMS[-1][0]
 
 
-def _across_columns(kernel: Kernel) -> Layout:
+def _across_columns(kernel: Kernel) -> TeamLayout:
     accesses: dict[Nest, list[Load | Store]] = defaultdict(list)
     for stage in kernel.stages:
         accesses[nest(stage)] += [*_loads(kernel, stage), *stage.stores]
@@ -112,15 +113,15 @@ def _across_columns(kernel: Kernel) -> Layout:
     team = min(next((team for longest, team in _TEAMS if length <= longest), 256), power_of_two_above(packs))
     while team < 1024 and kernel.row_count * team < RESIDENT_THREADS // 2 and packs >= 8 * team:
         team *= 2
-    return Layout(THREADS, team, 1, widths, (), ())
+    return TeamLayout(THREADS, team, 1, widths, (), ())
 
 
-def _across_rows(kernel: Kernel) -> Layout:
+def _across_rows(kernel: Kernel) -> TeamLayout:
     rows, length = kernel.row_count, max(points(stage.columns) for stage in kernel.stages)
     longest = [stage for stage in kernel.stages if points(stage.columns) == length]
     limited = symbols(*(stage.limit for stage in kernel.stages if stage.limit is not None))
 
-    def allowed(width: int) -> bool:  # A pack is whole, and its rows have one limit.
+    def allowed(width: int) -> bool:  # All the rows of a pack exist, and they share one limit.
         aligned = kernel.rows[-1].extent % width == 0 and kernel.rows[-1] not in limited
         return aligned or (rows % width == 0 and not limited)
 
@@ -133,7 +134,7 @@ def _across_rows(kernel: Kernel) -> Layout:
         team *= 2
     while team > 1 and (length < 4 * team or packs * team >= 2 * RESIDENT_THREADS):
         team //= 2
-    return Layout(THREADS, team, width, {nest(stage): 1 for stage in kernel.stages}, (), ())
+    return TeamLayout(THREADS, team, width, {nest(stage): 1 for stage in kernel.stages}, (), ())
 
 
 def _varying(kernel: Kernel, stage: Stage, known: Sequence[Scalar] = ()) -> list[Scalar]:
@@ -168,8 +169,8 @@ def _lifetimes(
 
 
 def _held(
-    kernel: Kernel, outline: Layout, team: int, keeps: list[set[Scalar]], live: list[list[tuple[Stage, Scalar]]]
-) -> Layout | None:
+    kernel: Kernel, outline: TeamLayout, team: int, keeps: list[set[Scalar]], live: list[list[tuple[Stage, Scalar]]]
+) -> TeamLayout | None:
     """The layout in which a team covers each stage at once, if its registers suffice."""
 
     def held_points(stage: Stage) -> int:
@@ -186,7 +187,7 @@ def _held(
     return replace(outline, team=team, steps=steps, keeps=tuple(map(frozenset, keeps)), held_words=peak)
 
 
-def _looped(kernel: Kernel, outline: Layout) -> Layout:
+def _looped(kernel: Kernel, outline: TeamLayout) -> TeamLayout:
     """The layout in which each stage loops over its columns, and reads again what it needs."""
     steps = []
     for stage in kernel.stages:

@@ -13,13 +13,13 @@ from dataclasses import replace
 
 from cinn.lowering.cuda.codegen.geometry import Choice, Geometry, ceil_div
 from cinn.lowering.cuda.codegen.layout import Nest, choose, nest
-from cinn.lowering.cuda.codegen.scope import Fold, Scope
+from cinn.lowering.cuda.codegen.scope import CodeBlock, Fold
 from cinn.lowering.cuda.codegen.sweep import Tiling, counters, declare, is_multiple, packed, sweep
-from cinn.lowering.ir.kernel import (
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.nodes import (
     Accumulate,
     Apply,
     Const,
-    Kernel,
     Load,
     Placeholder,
     Reduced,
@@ -40,12 +40,12 @@ _CHAIN = 32
 _LIGHT_WORDS, _LIGHT_SCALARS, _LIGHT_THREADS = 48, 96, 768
 
 
-def schedule(kernel: Kernel, scope: Scope, choice: Choice) -> Geometry:
+def schedule(kernel: Kernel, scope: CodeBlock, choice: Choice) -> Geometry:
     return _Schedule(kernel, scope, choice).write()
 
 
 class _Schedule:
-    def __init__(self, kernel: Kernel, scope: Scope, choice: Choice) -> None:
+    def __init__(self, kernel: Kernel, scope: CodeBlock, choice: Choice) -> None:
         self.kernel, self.top, self.writer = kernel, scope, scope.writer
         self.layout = choose(kernel, choice)
         self.teams = self.layout.threads // self.layout.team
@@ -88,7 +88,7 @@ class _Schedule:
         return max(_LIGHT_THREADS // self.layout.threads, 1) if self.persistent and is_light else 1
 
     @contextlib.contextmanager
-    def _each_row(self) -> Iterator[Scope]:
+    def _each_row(self) -> Iterator[CodeBlock]:
         writer, count = self.writer, self.row_packs
         loop = f"for (Index base = block * {self.teams}; base < {count}; base += {self.blocks * self.teams})"
         tiers = self._start_tiers()
@@ -121,7 +121,7 @@ class _Schedule:
                     lower, tier = upper, tier + 1
         return tiers
 
-    def _hoist(self, row: Scope, stage: Stage) -> None:
+    def _hoist(self, row: CodeBlock, stage: Stage) -> None:
         """Computes what is the same for all of a stage's columns."""
         width = self.layout.row_width
         if not stage.columns:
@@ -138,7 +138,7 @@ class _Schedule:
     def _listed(self, scalar: Scalar) -> bool:
         return isinstance(scalar, Reduced) and any(scalar.operands[0] in s.reductions for s in self.kernel.stages)
 
-    def _stage(self, row: Scope, stage: Stage, steps: int, keep: frozenset[Scalar]) -> None:
+    def _stage(self, row: CodeBlock, stage: Stage, steps: int, keep: frozenset[Scalar]) -> None:
         writer, layout = self.writer, self.layout
         end: Index = points(stage.columns)
         limit = None
@@ -161,7 +161,7 @@ class _Schedule:
 
         with self._chunks(stage, steps, limit, folds, totals, lanes) as partials:
 
-            def consume(point: Scope) -> None:
+            def consume(point: CodeBlock) -> None:
                 for reduction, fold, partial in zip(stage.reductions, folds, partials):
                     writer.line(fold.into(partial, fold.state([point.values[x] for x in reduction.operands])))
                 for store in sums:

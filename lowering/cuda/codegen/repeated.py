@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from cinn.lowering.cuda.codegen.geometry import Geometry
 from cinn.lowering.cuda.codegen.operations import value_type
-from cinn.lowering.cuda.codegen.scope import Scope, pointer
-from cinn.lowering.ir.kernel import Load
+from cinn.lowering.cuda.codegen.scope import CodeBlock, pointer
+from cinn.lowering.ir.nodes import Load
 from cinn.lowering.loops.tiny_loops import Repeated
 
 
-def schedule(kernel: Repeated, scope: Scope) -> Geometry:
+def schedule(kernel: Repeated, scope: CodeBlock) -> Geometry:
     writer, names = scope.writer, []
     for load, _ in kernel.carries:
         names.append(writer.fresh("carry"))

@@ -10,7 +10,7 @@ import numpy as np
 from cinn.lowering.cuda.codegen import operations
 from cinn.lowering.cuda.codegen.operations import literal, value_type
 from cinn.lowering.cuda.codegen.writer import Writer
-from cinn.lowering.ir.kernel import (
+from cinn.lowering.ir.nodes import (
     Apply,
     Combiner,
     Const,
@@ -68,7 +68,7 @@ class Fold(NamedTuple):
         return f"{total} = {self.function}({total}, {state});"
 
 
-class Scope:
+class CodeBlock:
     """A C block. `bindings` gives the kernel's loop variables in terms of C's, and `values` names what is computed."""
 
     def __init__(self, writer: Writer, locations: Mapping[Scalar, Location]) -> None:
@@ -78,8 +78,8 @@ class Scope:
         self._folds: dict[Combiner, Fold] = {}
         self._quoted: Location | None = None
 
-    def child(self, bindings: Mapping[Symbol, Index]) -> Scope:
-        scope = Scope(self.writer, self.locations)
+    def child(self, bindings: Mapping[Symbol, Index]) -> CodeBlock:
+        scope = CodeBlock(self.writer, self.locations)
         scope.bindings, scope._folds = {**self.bindings, **bindings}, dict(self._folds)
         scope.values = {scalar: name for scalar, name in self.values.items() if scalar.depends.isdisjoint(bindings)}
         return scope
@@ -144,7 +144,7 @@ class Scope:
         fold = Fold(types[0] if len(types) == 1 else writer.fresh("State"), writer.fresh(f"{combiner.name}_"), "")
         if len(types) > 1:
             writer.line(f"struct {fold.type} {{ {' '.join(f'{t} {f[1:]};' for t, f in zip(types, fields))} }};")
-        body = Scope(writer, {})
+        body = CodeBlock(writer, {})
         for side, placeholders in (("left", combiner.left), ("right", combiner.right)):
             body.values.update({placeholder: side + field for placeholder, field in zip(placeholders, fields)})
         with writer.block(f"const auto {fold.function} = []({fold.type} left, {fold.type} right)", end=";"):

@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass
 
 from cinn.lowering.cuda.codegen.operations import memory_type, value_type
-from cinn.lowering.cuda.codegen.scope import Scope, from_memory
+from cinn.lowering.cuda.codegen.scope import CodeBlock, from_memory
 from cinn.lowering.cuda.codegen.writer import Writer
-from cinn.lowering.ir.kernel import Load, Scalar, Scatter, Store, points
+from cinn.lowering.ir.nodes import Load, Scalar, Scatter, Store, points
 from cinn.prim.symbolic.algebra import Expr, Index, Symbol, stride, substitute, symbols, unflatten
 
 VECTOR_BYTES = 16
@@ -21,7 +21,7 @@ VECTOR_BYTES = 16
 _STEP_WORDS = 96
 
 
-class Access(enum.Enum):
+class PackAccess(enum.Enum):
     """How the lanes of a pack meet memory."""
 
     UNIFORM = enum.auto()
@@ -111,7 +111,7 @@ def best_width(
         bindings = packed(loops, "pack", width)
         # Lane by lane, each request for adjacent elements wastes most of every sector.
         return sum(
-            (width if id(a) in in_order else 1) if access(a, bindings, width) is Access.PER_LANE else 1 / width
+            (width if id(a) in in_order else 1) if access(a, bindings, width) is PackAccess.PER_LANE else 1 / width
             for a in accesses
         )
 
@@ -121,19 +121,19 @@ def best_width(
     return min([1, *filter(allowed, widths)], key=requests)
 
 
-def access(item: Load | Store, bindings: Mapping[Symbol, Index], width: int) -> Access:
+def access(item: Load | Store, bindings: Mapping[Symbol, Index], width: int) -> PackAccess:
     lane = Symbol("lane", width)
     if width == 1 or isinstance(item, Scatter):
-        return Access.PER_LANE
+        return PackAccess.PER_LANE
     for position, extent in item.mask if isinstance(item, Load) else ():
         position = substitute(position, bindings)
         if lane in symbols(position) and not (_starts_a_pack(position, lane) and extent % width == 0):
-            return Access.PER_LANE
+            return PackAccess.PER_LANE
     index = substitute(item.index, bindings)
     if lane not in symbols(index) and isinstance(item, Load):
-        return Access.UNIFORM
+        return PackAccess.UNIFORM
     fits = width * item.param.dtype.itemsize <= VECTOR_BYTES
-    return Access.VECTOR if fits and _starts_a_pack(index, lane) else Access.PER_LANE
+    return PackAccess.VECTOR if fits and _starts_a_pack(index, lane) else PackAccess.PER_LANE
 
 
 def is_multiple(index: Index, factor: int) -> bool:
@@ -147,11 +147,11 @@ def _starts_a_pack(index: Index, lane: Symbol) -> bool:
 
 
 def sweep(
-    outer: Scope,
+    outer: CodeBlock,
     tiling: Tiling,
     roots: Sequence[Scalar],
     stores: Sequence[Store] = (),
-    consume: Callable[[Scope], None] | None = None,
+    consume: Callable[[CodeBlock], None] | None = None,
     held: Mapping[Scalar, str] | None = None,
     keep: Collection[Scalar] = (),
 ) -> dict[Scalar, str]:
@@ -169,21 +169,21 @@ def sweep(
     kinds = {load: access(load, scope.bindings, width) for load in direct_loads(needed)}
 
     def allocate(load: Load, steps: int) -> str:
-        if kinds[load] is Access.VECTOR:
+        if kinds[load] is PackAccess.VECTOR:
             name = declare(writer, f"Pack<{memory_type(load.dtype)}, {width}>", "x", counters(steps))
             scope.values[load] = from_memory(f"{name}.at[lane]", load.dtype)
         else:
-            lanes = width if kinds[load] is Access.PER_LANE else 1
+            lanes = width if kinds[load] is PackAccess.PER_LANE else 1
             name = scope.values[load] = declare(writer, value_type(load.dtype), "x", counters(steps, lanes))
         return name
 
     def fetch(load: Load, name: str) -> None:
-        if kinds[load] is Access.VECTOR:
+        if kinds[load] is PackAccess.VECTOR:
             value = f"load<{width}>(&{first_lane.element(load.param, load.index)}{count})"
             if condition := first_lane.condition(load.mask):
                 value = f"{condition} ? {value} : Pack<{memory_type(load.dtype)}, {width}>{{}}"
             writer.line(f"{name} = {value};")
-        elif kinds[load] is Access.UNIFORM:
+        elif kinds[load] is PackAccess.UNIFORM:
             writer.line(f"{name} = {first_lane.read(load)};")
         else:
             with tiling.each_lane(writer):
@@ -203,11 +203,11 @@ def sweep(
 
     with tiling.each_step(writer):
         for load, kind in kinds.items():
-            if load not in names and kind is not Access.PER_LANE:
+            if load not in names and kind is not PackAccess.PER_LANE:
                 fetch(load, allocate(load, 1))
         packs = [
             declare(writer, f"Pack<{memory_type(store.param.dtype)}, {width}>", "y", ())
-            if access(store, scope.bindings, width) is Access.VECTOR
+            if access(store, scope.bindings, width) is PackAccess.VECTOR
             else None
             for store in stores
         ]

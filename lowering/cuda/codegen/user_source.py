@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from cinn.lowering.cuda.codegen.codegen import Function
+from cinn.lowering.cuda.codegen.codegen import CudaFunction
 from cinn.lowering.cuda.codegen.operations import literal, value_type
 from cinn.lowering.ir.program import LibraryCall
 from cinn.prim.base import dtypes
@@ -43,7 +43,7 @@ class UserSource:
     def __call__(self, *arguments: Any, **params: Any) -> None:
         raise AssertionError("a CUDA source is launched, not called")
 
-    def function(self, call: LibraryCall) -> Function:
+    def function(self, call: LibraryCall) -> CudaFunction:
         blocks, threads, scalars = self._geometry(self._launch(call))
         if not blocks and any(0 not in view.shape for view in call.outputs):
             raise ShapeError(f"`launch` for `{self._op}` gives no blocks, so nothing would write its results.")
@@ -67,7 +67,7 @@ class UserSource:
             f"  for_{name}::{self._entry}({', '.join([*names, *scalars])});",
             "}\n",
         ]
-        return Function(name, "\n".join(lines), blocks, threads)
+        return CudaFunction(name, "\n".join(lines), blocks, threads)
 
     def _geometry(self, launch: Any) -> tuple[int, int, Sequence[str]]:
         try:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 
-from cinn.lowering.ir.kernel import Range
+from cinn.lowering.ir.nodes import Range
 from cinn.prim.base.errors import Location
 from cinn.prim.symbolic.algebra import Atom, Expr, Index, Quotient, Remainder, Symbol, bounds
 

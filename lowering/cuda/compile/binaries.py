@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from cinn.lowering.cache import disk_cache, source_override
 from cinn.lowering.cache.source_override import EditedFile
 from cinn.lowering.cuda.codegen import codegen
-from cinn.lowering.cuda.codegen.codegen import Function
+from cinn.lowering.cuda.codegen.codegen import CudaFunction
 from cinn.lowering.cuda.compile import nvrtc
 from cinn.lowering.cuda.simulator import simulator
 from cinn.prim.base.locks import Lock
@@ -57,14 +57,14 @@ _cubins: Recent[bytes] = Recent(256)
 _modules: WeakValueDictionary[str, simulator.Module] = WeakValueDictionary()  # those of living programs
 
 
-def exchange_source(functions: Sequence[Function]) -> EditedFile | None:
+def exchange_source(functions: Sequence[CudaFunction]) -> EditedFile | None:
     """Saves the source if the user asked for it, and gives the user's edits if there are any."""
     if functions:
         source_override.save("//", {function.name: function.text for function in functions}, [codegen.prelude()])
     return source_override.edited("//", (function.name for function in functions))
 
 
-def cubins(functions: Sequence[Function], arch: str, edited: EditedFile | None = None) -> Binaries[bytes]:
+def cubins(functions: Sequence[CudaFunction], arch: str, edited: EditedFile | None = None) -> Binaries[bytes]:
     """One cubin for each function, compiled in parallel."""
     code: dict[str, bytes] = {}
     compiled = 0
@@ -73,7 +73,7 @@ def cubins(functions: Sequence[Function], arch: str, edited: EditedFile | None =
             image, fresh = _cubin(edited.digest, edited.text, arch, edited.path.name)
         code, compiled = dict.fromkeys(edited.names, image), fresh * len(edited.names)
 
-    def build(function: Function) -> tuple[bytes, bool]:
+    def build(function: CudaFunction) -> tuple[bytes, bool]:
         return _cubin(codegen.prelude() + function.key, codegen.source([function]), arch)
 
     rest = [function for function in functions if function.name not in code]
@@ -86,7 +86,7 @@ def cubins(functions: Sequence[Function], arch: str, edited: EditedFile | None =
     return Binaries(code, compiled + sum(fresh for _, fresh in results))
 
 
-def joint_cubin(functions: Sequence[Function], arch: str, edited: EditedFile | None) -> bytes:
+def joint_cubin(functions: Sequence[CudaFunction], arch: str, edited: EditedFile | None) -> bytes:
     """One cubin of the generated functions, or of the edited file if it replaces them all."""
     if len(functions) == 1 or (edited and len(edited.names) == len(functions)):
         return cubins(functions, arch, edited).code[functions[0].name]
@@ -94,7 +94,7 @@ def joint_cubin(functions: Sequence[Function], arch: str, edited: EditedFile | N
     return _cubin(source, source, arch)[0]
 
 
-def simulated(functions: Sequence[Function], edited: EditedFile | None = None) -> Binaries[simulator.Module]:
+def simulated(functions: Sequence[CudaFunction], edited: EditedFile | None = None) -> Binaries[simulator.Module]:
     """The simulator's modules. All new functions share one run of g++, since starting it is most of its time."""
     code: dict[str, simulator.Module] = {}
     compiled = 0

@@ -21,15 +21,15 @@ from cinn.lowering.cuda.runtime.commands import (
     TransferCommand,
 )
 from cinn.lowering.cuda.runtime.device import Device
-from cinn.lowering.cuda.runtime.replay import Node, Replay
+from cinn.lowering.cuda.runtime.replay import GraphNode, Replay
 from cinn.lowering.cuda.runtime.staging import Region, Staging
-from cinn.lowering.cuda.schedule.addresses import Place, Table
+from cinn.lowering.cuda.schedule.addresses import AddressTable, Place
 from cinn.lowering.cuda.schedule.nested import run_nested
 from cinn.lowering.cuda.schedule.numbers import Block
 from cinn.lowering.cuda.schedule.steps import Grid, Step
 from cinn.lowering.ir.program import Buffer, LibraryCall, Loop, Pointer
 from cinn.lowering.library import registry
-from cinn.lowering.memory import workspace as memory
+from cinn.lowering.memory.workspace import Body, Placed
 from cinn.prim.base.dtypes import DType
 from cinn.prim.distributed.transfers import TRANSFER
 
@@ -37,7 +37,7 @@ MOST_UNROLLED = 2048  # nodes that one loop adds to a graph
 _LAP_NODES = 512  # of the graph that a longer loop launches again and again
 _SHORTEST_LAP = 8  # steps; rows too large for that keep the device busy anyway
 
-Ends = frozenset[int]  # the nodes that are the last of something to finish
+Ends = frozenset[int]  # the nodes that later work must wait for
 
 
 @dataclass
@@ -58,10 +58,10 @@ class CommandList:
     It is `steady` unless a loop around it moves some of them on at each step.
     """
 
-    def __init__(self, body: memory.Body, resources: Resources, steady: bool = True) -> None:
+    def __init__(self, body: Body, resources: Resources, steady: bool = True) -> None:
         self._resources, self._after = resources, body.plan.after
         self._places = _places(body, resources)
-        self.table = Table(self._places)
+        self.table = AddressTable(self._places)
         self.commands = [_command(step, row, resources, steady) for step, row in zip(body.steps, self.table.rows)]
         self.sizes = list(map(_size, self.commands))
         self._base_count = len(body.program.inputs) + len(body.program.outputs) + 2
@@ -86,7 +86,7 @@ class CommandList:
         parts: list[Replay | Command] = []
         bases = list(map(Place, range(self._base_count)))
         for by_host, run in itertools.groupby(range(len(self.sizes)), lambda number: self.sizes[number] is None):
-            numbers, nodes = list(run), list[Node]()
+            numbers, nodes = list(run), list[GraphNode]()
             if not by_host:
                 self.add_nodes(nodes, numbers, bases, frozenset())
             if len(nodes) > 1:
@@ -95,7 +95,7 @@ class CommandList:
                 parts += [self.commands[number] for number in numbers]
         return parts
 
-    def add_nodes(self, nodes: list[Node], numbers: Iterable[int], bases: Sequence[Place], before: Ends) -> Ends:
+    def add_nodes(self, nodes: list[GraphNode], numbers: Iterable[int], bases: Sequence[Place], before: Ends) -> Ends:
         """Adds the commands of those numbers to a graph, after the nodes `before`."""
         ends: dict[int, Ends] = {}
         followed: set[int] = set()
@@ -108,7 +108,7 @@ class CommandList:
                 ends[number] = command.add_nodes(nodes, places, after)
             else:
                 assert isinstance(command, Replayable)
-                ends[number] = _added(nodes, Node(command, places, after))
+                ends[number] = _added(nodes, GraphNode(command, places, after))
         return frozenset().union(*(ends[number] for number in ends.keys() - followed)) if ends else before
 
 
@@ -119,12 +119,12 @@ def _size(command: Command) -> int | None:
     return 1 if isinstance(command, Replayable) else None
 
 
-def _added(nodes: list[Node], node: Node) -> Ends:
+def _added(nodes: list[GraphNode], node: GraphNode) -> Ends:
     nodes.append(node)
     return frozenset([len(nodes) - 1])
 
 
-def _places(body: memory.Body, resources: Resources) -> list[list[Place]]:
+def _places(body: Body, resources: Resources) -> list[list[Place]]:
     """The words that each step takes."""
     program, offsets = body.program, body.plan.offsets
     bases = {buffer: number for number, buffer in enumerate((*program.inputs, *program.outputs))}
@@ -139,7 +139,7 @@ def _places(body: memory.Body, resources: Resources) -> list[list[Place]]:
     def words(step: Step) -> list[Place]:
         if isinstance(step, Grid):
             return [*map(place, step.arguments), *(Place(None, integer) for integer in step.integers)]
-        if isinstance(step, memory.Placed):
+        if isinstance(step, Placed):
             return [*map(place, step.arguments), Place(workspace + 1)]
         views = [place(view.start) for view in (*step.inputs, *step.outputs)]
         return [*views, Place(workspace + 1)] if resources.routines[step] is cublas.matmul else views
@@ -151,7 +151,7 @@ def _command(step: Step, table: np.ndarray, resources: Resources, steady: bool) 
     if isinstance(step, Grid):
         cubin = resources.cubins[step.function.name]
         return KernelCommand(resources.gpu, step.function, cubin, table, resources.numbers)
-    if isinstance(step, memory.Placed):
+    if isinstance(step, Placed):
         return NestedCommand(step, table, resources, steady)
     if resources.routines[step] is cublas.matmul:
         return ProductCommand(resources.gpu, step, table)
@@ -166,7 +166,7 @@ class NestedCommand:
     is too long for that, it runs in laps: one graph of several steps, launched again and again.
     """
 
-    def __init__(self, step: memory.Placed, addresses: np.ndarray, resources: Resources, steady: bool) -> None:
+    def __init__(self, step: Placed, addresses: np.ndarray, resources: Resources, steady: bool) -> None:
         nested = self._nested = step.nested
         self._resources, self.addresses = resources, addresses
         self._steady = steady and not any(binding.stride for binding in nested.bindings)
@@ -188,7 +188,9 @@ class NestedCommand:
         if longest:  # After an even number of steps, the carries are back in their places.
             self._lap_steps = length // -(-length // longest) // 2 * 2
 
-    def add_nodes(self, nodes: list[Node], places: Sequence[Place], before: Ends, loop: Loop | None = None) -> Ends:
+    def add_nodes(
+        self, nodes: list[GraphNode], places: Sequence[Place], before: Ends, loop: Loop | None = None
+    ) -> Ends:
         """Writes out the loop, or another that has the same body."""
         *starts, workspace, for_cublas = places
         body, ends = self.bodies[0], before
@@ -199,7 +201,7 @@ class NestedCommand:
 
         def copy(target: Place, source: Place, nbytes: int) -> None:
             nonlocal ends
-            ends = _added(nodes, Node(CopyCommand(nbytes), (target, source), ends))
+            ends = _added(nodes, GraphNode(CopyCommand(nbytes), (target, source), ends))
 
         run_nested(loop or self._nested, starts, run, None, copy)
         return ends
@@ -226,7 +228,7 @@ class NestedCommand:
         loop, steps = self._nested, self._lap_steps
         assert isinstance(loop, Loop)
         leads = [max(-binding.stride, 0) * (steps - 1) for binding in loop.bindings]
-        nodes: list[Node] = []
+        nodes: list[GraphNode] = []
         places = [Place(base, lead) for base, lead in enumerate([*leads, 0, 0])]
         self.add_nodes(nodes, places, frozenset(), replace(loop, length=steps))
         rows = {

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from cinn.lowering.cuda.codegen.codegen import Function
+from cinn.lowering.cuda.codegen.codegen import CudaFunction
 from cinn.lowering.cuda.runtime import cublas, device
 from cinn.lowering.cuda.runtime.device import Device, checked
 from cinn.lowering.cuda.schedule.numbers import Block
@@ -40,7 +40,9 @@ class Replayable:
 class KernelCommand(Replayable):
     """A launch whose arguments are packed once: the driver reads them straight from `addresses` and `numbers`."""
 
-    def __init__(self, gpu: Device, function: Function, cubin: bytes, addresses: np.ndarray, numbers: Block) -> None:
+    def __init__(
+        self, gpu: Device, function: CudaFunction, cubin: bytes, addresses: np.ndarray, numbers: Block
+    ) -> None:
         self.function, self.addresses, self.numbers = function, addresses, numbers
         self.handle, self._module = gpu.function(cubin, function.name)
         self._launch = device.driver().cuLaunchKernel
@@ -67,7 +69,7 @@ class ProductCommand(Replayable):
         views = (*call.inputs, *call.outputs)
         self._gpu, self.addresses = gpu, addresses
         shapes, strides = [view.shape for view in views], [view.strides for view in views]
-        self._product = cublas.Product(views[0].dtype, shapes, strides, call.params.get("accumulate", False))
+        self._product = cublas.Gemm(views[0].dtype, shapes, strides, call.params.get("accumulate", False))
 
     def enqueue(self, stream: Any) -> None:
         *arrays, workspace = self.addresses.tolist()

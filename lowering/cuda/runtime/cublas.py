@@ -42,7 +42,7 @@ _SIGNATURES = {
 _idle_handles: dict[Device, list[int]] = defaultdict(list)
 
 
-class Product:
+class Gemm:
     """The calls that multiply arrays of given shapes and strides (in elements), wherever they lie."""
 
     def __init__(
@@ -82,10 +82,10 @@ class Product:
 
 @registry.register("matmul", ["cuda"], dtypes.FLOAT)
 def matmul(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-    """The product of CuPy arrays. The executor knows this routine, and prepares its `Product` once instead."""
+    """The product of CuPy arrays. The executor knows this routine, and prepares its `Gemm` once instead."""
     cupy, arrays = device.cupy(), (*inputs, *outputs)
     strides = [[stride // array.itemsize for stride in array.strides] for array in arrays]
-    product, workspace = Product(arrays[0].dtype, [x.shape for x in arrays], strides), cupy.cuda.alloc(WORKSPACE_BYTES)
+    product, workspace = Gemm(arrays[0].dtype, [x.shape for x in arrays], strides), cupy.cuda.alloc(WORKSPACE_BYTES)
     product.enqueue(device.current(), cupy.cuda.get_current_stream().ptr, workspace.ptr, [x.data.ptr for x in arrays])
 
 

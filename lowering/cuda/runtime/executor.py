@@ -14,7 +14,7 @@ from cinn.lowering.cuda.compile import binaries, nvrtc
 from cinn.lowering.cuda.runtime import device, mirrors
 from cinn.lowering.cuda.runtime.commands import Command
 from cinn.lowering.cuda.runtime.device import Device
-from cinn.lowering.cuda.runtime.loaded import Call, Code, Loaded
+from cinn.lowering.cuda.runtime.loaded import Code, Given, LoadedProgram
 from cinn.lowering.cuda.schedule import arguments, numbers, steps
 from cinn.lowering.ir.program import Buffer, Program
 from cinn.prim.base import dlpack
@@ -30,7 +30,7 @@ class DeviceProgram:
         edited, arch = binaries.exchange_source(functions), arch or _usual_arch()
         cubins, self.kernels_compiled = binaries.cubins(functions, arch, edited)
         self._code = Code(program, self.steps, routines, functions, edited, arch, cubins)
-        self._loaded: dict[Device, Loaded] = {}
+        self._loaded: dict[Device, LoadedProgram] = {}
         slots = numbers.slots(program)
         # For each input: its shape and dtype, and the number of its slot if it may go by value.
         self._inputs = [
@@ -47,7 +47,7 @@ class DeviceProgram:
         call = self._as_given(gpu, arrays) if len(arrays) == len(self._inputs) else None
         return self._run(gpu, call) if call and len(call.numbers) < len(arrays) else None
 
-    def _as_given(self, gpu: Device, arrays: Sequence[Any]) -> Call | None:
+    def _as_given(self, gpu: Device, arrays: Sequence[Any]) -> Given | None:
         """None unless each argument is a scalar from the host, or an array that kernels can read where it is."""
         array_type, gpu_number = device.cupy().ndarray, gpu.number
         bases, given = [], []
@@ -66,7 +66,7 @@ class DeviceProgram:
             if x.shape != shape or (x.dtype is not dtype and x.dtype != dtype):
                 return None
             bases.append(address)
-        return Call(arrays, bases, given)
+        return Given(arrays, bases, given)
 
     def __call__(self, *arrays: Any) -> tuple[Any, ...]:
         cupy = device.cupy()
@@ -107,16 +107,16 @@ class DeviceProgram:
         assert call is not None
         return self._run(gpu, call)
 
-    def _run(self, gpu: Device, call: Call) -> tuple[Any, ...]:
+    def _run(self, gpu: Device, call: Given) -> tuple[Any, ...]:
         gpu.enter()
         stream = device.cupy().cuda.get_current_stream().ptr
         capturing = device.is_capturing(stream)
         if (loaded := self._loaded.get(gpu)) is None:
             if not capturing:
                 gpu.release_retired()
-            loaded = self._loaded.setdefault(gpu, Loaded(self._code, gpu))
+            loaded = self._loaded.setdefault(gpu, LoadedProgram(self._code, gpu))
         elif loaded.running_on == threading.get_ident():  # A callback has called its own program, whose table is busy.
-            loaded = Loaded(self._code, gpu)
+            loaded = LoadedProgram(self._code, gpu)
         return loaded.run_in_capture(call, stream) if capturing else loaded.run(call, stream)
 
     def serial_commands(self, gpu: Device) -> list[Command]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cinn.lowering.cache.source_override import EditedFile
-from cinn.lowering.cuda.codegen.codegen import Function
+from cinn.lowering.cuda.codegen.codegen import CudaFunction
 from cinn.lowering.cuda.compile import binaries, nvrtc
 from cinn.lowering.cuda.runtime import cublas, device, recycling, tuning
 from cinn.lowering.cuda.runtime.command_list import CommandList, Resources
@@ -26,7 +26,7 @@ from cinn.lowering.cuda.schedule import numbers, streams
 from cinn.lowering.cuda.schedule.steps import Grid, Step
 from cinn.lowering.ir.program import LibraryCall, Program
 from cinn.lowering.library import registry
-from cinn.lowering.memory import workspace as memory
+from cinn.lowering.memory.workspace import Body
 
 # The code and memory of calls that went into the caller's own graphs, which may be launched at any later time.
 _captured: list[Any] = []
@@ -39,13 +39,13 @@ class Code(NamedTuple):
     program: Program
     steps: Sequence[Step]
     routines: Mapping[LibraryCall, registry.Routine]
-    functions: Sequence[Function]
+    functions: Sequence[CudaFunction]
     edited: EditedFile | None
     arch: str
     cubins: Mapping[str, bytes]
 
 
-class Call(NamedTuple):
+class Given(NamedTuple):
     """The arguments, the address of each, and the scalars that go by value, each with the number of its slot."""
 
     arrays: Sequence[Any]
@@ -53,7 +53,7 @@ class Call(NamedTuple):
     numbers: list[tuple[int, np.ndarray]]
 
 
-class Loaded:
+class LoadedProgram:
     """The first call uses streams, the second tunes, and later ones replay graphs."""
 
     def __init__(self, code: Code, gpu: Device) -> None:
@@ -68,7 +68,7 @@ class Loaded:
             self._home = self._cupy.cuda.get_current_stream().ptr
             self._cupy.cuda.get_current_stream().synchronize()
 
-        body, multiplies = memory.Body(program, code.steps), cublas.matmul in code.routines.values()
+        body, multiplies = Body(program, code.steps), cublas.matmul in code.routines.values()
         self._plan_bytes = body.plan.nbytes
         self._workspace_bytes = self._plan_bytes + cublas.WORKSPACE_BYTES * multiplies
         cubins = code.cubins if gpu.arch == code.arch else binaries.cubins(code.functions, gpu.arch, code.edited).code
@@ -100,7 +100,7 @@ class Loaded:
         self._untuned, self._replays, self._boundary, self._is_serial = {}, False, None, True
         return self._commands
 
-    def run_in_capture(self, call: Call, stream: int) -> tuple[Any, ...]:
+    def run_in_capture(self, call: Given, stream: int) -> tuple[Any, ...]:
         cuda = self._cupy.cuda
         kept, allocate = [self, *call.arrays], cuda.get_allocator()
         _captured.append(kept)
@@ -112,7 +112,7 @@ class Loaded:
         with cuda.using_allocator(allocate_for_good):
             return self.run(call, stream, capturing=True)
 
-    def run(self, call: Call, stream: int, capturing: bool = False) -> tuple[Any, ...]:
+    def run(self, call: Given, stream: int, capturing: bool = False) -> tuple[Any, ...]:
         if self._home is not None and stream != self._home:  # The pool knows only of work on the allocating stream.
             weakref.finalize(self, self._gpu.retire, self._constants.clear).atexit = False
             self._home = None

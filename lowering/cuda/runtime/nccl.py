@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from cinn.lowering.cuda.runtime import device
+from cinn.lowering.library import registry
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import TargetError
-from cinn.prim.distributed.transfers import COLLECTING, DEALING, REDUCING, Route
+from cinn.prim.distributed.transfers import COLLECTING, DEALING, REDUCING, TRANSFER, Route
 from cinn.prim.distributed.world import world
 
 _communicators: dict[int, Any] = {}  # by device; there is at most one
@@ -77,3 +79,8 @@ def through_nccl(x: Any, result: Any, route: Route, stream: int) -> None:
 
 def _sends(route: Route, source: int, destination: int) -> bool:
     return route.kind == "all_to_all" or route.root == (source if route.kind == "scatter" else destination)
+
+
+@registry.register(TRANSFER.name, ["cuda"], dtypes.ALL)
+def _routine(inputs: Sequence[Any], outputs: Sequence[Any], route: Route, stream: int) -> None:
+    through_nccl(inputs[0], outputs[0], route, stream)

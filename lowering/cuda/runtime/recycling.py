@@ -59,7 +59,7 @@ class _Generation:
 
     def _renew(self, number: int) -> None:
         array = device.cupy().ndarray(self._outputs[number].shape, self._outputs[number].dtype)
-        # The array comes last, so that an interruption leaves the old one, which still counts as used.
+        # The array is replaced last. If Ctrl-C comes first, the old one stays and is still taken to be in use.
         self._memory[2 * number : 2 * number + 2], self.addresses[number] = (array.data, array.data.mem), array.data.ptr
         self._arrays[number] = array
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from cinn.lowering.cuda.runtime import cublas, device
 from cinn.lowering.cuda.runtime.commands import KernelCommand, ProductCommand, Replayable
 from cinn.lowering.cuda.runtime.device import Device, DriverError, Owned, checked
-from cinn.lowering.cuda.schedule.addresses import Place, Table
+from cinn.lowering.cuda.schedule.addresses import AddressTable, Place
 from cinn.lowering.cuda.schedule.numbers import Block
 
 MOST_GRAPHS = 8
@@ -24,7 +24,7 @@ _FEW_UPDATES = 8
 _IDLE_CALLS = 32  # A graph that has been unused for so long may make way for another.
 
 
-class Node(NamedTuple):
+class GraphNode(NamedTuple):
     """A command, the words that it takes, and the numbers of the nodes that it depends on."""
 
     command: Replayable
@@ -35,9 +35,9 @@ class Node(NamedTuple):
 class Replay:
     """`costly` has the bases that are slow to change: many nodes use them, or one that has to be captured again."""
 
-    def __init__(self, gpu: Device, nodes: Sequence[Node], numbers: Block) -> None:
+    def __init__(self, gpu: Device, nodes: Sequence[GraphNode], numbers: Block) -> None:
         self._gpu, self._numbers = gpu, numbers
-        self._table = Table([node.places for node in nodes])
+        self._table = AddressTable([node.places for node in nodes])
         self._commands = [node.command.at(row) for node, row in zip(nodes, self._table.rows)]
         self._after = [node.after for node in nodes]
         self._users: dict[int, set[int]] = defaultdict(set)

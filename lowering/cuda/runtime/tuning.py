@@ -13,7 +13,8 @@ from cinn.lowering.cuda.runtime import device
 from cinn.lowering.cuda.runtime.commands import KernelCommand
 from cinn.lowering.cuda.runtime.device import Device, checked
 from cinn.lowering.cuda.schedule.steps import Grid
-from cinn.lowering.ir.kernel import Prebuilt, Scatter
+from cinn.lowering.ir.kernel import Prebuilt
+from cinn.lowering.ir.nodes import Scatter
 
 MIN_BYTES = 2**24  # A smaller kernel takes about as long as its launch, whatever the choice.
 _CHOICES = {

@@ -23,7 +23,7 @@ class Place:
         return self if self.base is None else bases[self.base] + self.offset
 
 
-class Table:
+class AddressTable:
     """The words that some commands take. `rows` has those of each command, and `bind` fills them in."""
 
     def __init__(self, places: Sequence[Sequence[Place]]) -> None:

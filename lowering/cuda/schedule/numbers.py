@@ -13,8 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from cinn.lowering.ir.program import Buffer, Launch, Pointer, Program
-from cinn.lowering.memory import in_place
-from cinn.lowering.memory import workspace as memory
+from cinn.lowering.memory import in_place, workspace
 
 SLOT_BYTES = 16
 _CAPACITIES = (4, 16, 64)  # Few sizes of the block make few versions of a kernel.
@@ -43,7 +42,7 @@ class Block:
 def with_numbers_stored(program: Program) -> Program:
     """First writes to the workspace each scalar that anything but a few launches reads, such as a loop or a routine."""
     given, readers = slots(program), Counter[Buffer]()
-    for wave in memory.waves(program.instructions) if given else ():
+    for wave in workspace.waves(program.instructions) if given else ():
         steps = program.instructions[wave.start : wave.stop]
         readers.update({buffer for step in steps for buffer in step.reads})
         readers.update({b: _MOST_WAVES for step in steps if not isinstance(step, Launch) for b in step.reads})

@@ -10,14 +10,14 @@ from typing import TypeAlias
 
 from cinn.lowering.cuda.codegen import codegen
 from cinn.lowering.cuda.codegen import row_order as row_order  # It registers a kernel.
-from cinn.lowering.cuda.codegen.codegen import Form, Function
+from cinn.lowering.cuda.codegen.codegen import CudaFunction, Form
 from cinn.lowering.cuda.codegen.geometry import RESIDENT_THREADS, ceil_div
 from cinn.lowering.cuda.codegen.user_source import UserSource
 from cinn.lowering.cuda.schedule import numbers
 from cinn.lowering.ir.kernel import Kernel, Prebuilt
 from cinn.lowering.ir.program import Buffer, Launch, LibraryCall, Nested, Pointer, Program
 from cinn.lowering.library import registry
-from cinn.lowering.memory import workspace as memory
+from cinn.lowering.memory import workspace
 
 MAX_POINTERS = 500  # Older toolchains allow 4 KB of arguments, which these share with the numbers.
 _MAX_KERNELS = 16
@@ -29,7 +29,7 @@ _LIGHT_SCALARS = 128
 class Grid:
     """One launch of `function`, which does the work of all `launches`. The first of those has the `form`."""
 
-    function: Function
+    function: CudaFunction
     launches: Sequence[Launch]
     form: Form
 
@@ -49,6 +49,10 @@ class Grid:
     @property
     def writes(self) -> list[Buffer]:
         return [buffer for launch in self.launches for buffer in launch.writes]
+
+    @property
+    def ordered(self) -> bool:
+        return False
 
     @property
     def overwrites(self) -> bool:
@@ -74,7 +78,7 @@ class UserGrid(Grid):
         return self.call.writes
 
 
-Step: TypeAlias = Grid | LibraryCall | memory.Placed
+Step: TypeAlias = Grid | LibraryCall | workspace.Placed
 
 
 def plan(program: Program, nested: bool = False) -> list[Step]:
@@ -98,12 +102,12 @@ def plan(program: Program, nested: bool = False) -> list[Step]:
         return Grid(function, launches, forms[0])
 
     steps: list[Step] = []
-    for wave in memory.waves(program.instructions):
+    for wave in workspace.waves(program.instructions):
         instructions = list(program.instructions[wave.start : wave.stop])
         # A check that ends the program stays there, and so does not cut the work before it in two.
         last = [instructions.pop()] if isinstance(instructions[-1], LibraryCall) and instructions[-1].ordered else []
         steps += [step for call in instructions if isinstance(call, LibraryCall) for step in _called(call)]
-        steps += [memory.Placed(step, _plan_body) for step in instructions if isinstance(step, Nested)]
+        steps += [workspace.Placed(step, _plan_body) for step in instructions if isinstance(step, Nested)]
         launches = [launch for launch in instructions if isinstance(launch, Launch)]
         steps += map(grid, _groups(launches, MAX_POINTERS - number_bytes // 8))
         steps += [step for call in last if isinstance(call, LibraryCall) for step in _called(call)]
@@ -134,11 +138,11 @@ def _called(call: LibraryCall) -> list[Step]:
 def _at_any_depth(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
-        for body in step.bodies if isinstance(step, memory.Placed) else ():
+        for body in step.bodies if isinstance(step, workspace.Placed) else ():
             yield from _at_any_depth(body.steps)
 
 
-def functions(steps: Sequence[Step]) -> list[Function]:
+def functions(steps: Sequence[Step]) -> list[CudaFunction]:
     """The distinct functions, in order of first use."""
     grids = (step for step in _at_any_depth(steps) if isinstance(step, Grid))
     return list({grid.function.name: grid.function for grid in grids}.values())

@@ -21,7 +21,7 @@ from cinn.lowering.ir.traffic import instruction_bytes
 from cinn.lowering.memory import in_place
 from cinn.lowering.strips.chains import Chain, fuse_chains
 from cinn.lowering.strips.footprint import Footprint, footprint, footprint_of
-from cinn.lowering.strips.layout import Layout, common_multiple, lay_out, place_windows
+from cinn.lowering.strips.layout import StripLayout, common_multiple, lay_out, place_windows
 from cinn.lowering.strips.members import Divisible
 from cinn.prim.base import dtypes
 from cinn.prim.symbolic.algebra import Index, Symbol
@@ -211,7 +211,7 @@ def _cut(chain: Chain) -> list[Instruction] | None:
     return None
 
 
-def _written_out(steps: Sequence[_Part], layout: Layout) -> Iterator[Instruction]:
+def _written_out(steps: Sequence[_Part], layout: StripLayout) -> Iterator[Instruction]:
     for strip in range(layout.strips):
         windows = _windows(layout.spans, strip)
         for step, (first, last) in zip(steps, layout.ranges):

@@ -47,7 +47,7 @@ class KernelFault(CinnError):
     """A simulated kernel did something that is undefined on a device."""
 
 
-class Span(NamedTuple):
+class GlobalArray(NamedTuple):
     """An array in global memory. Races are tracked for each `element_size` bytes."""
 
     start: int
@@ -127,7 +127,7 @@ class Module:
                     raise CompileError(f"The simulator cannot load the kernels: {runtime.sim_message().decode()}")
         weakref.finalize(self, runtime.sim_close, self._handle).atexit = False
 
-    def launch(self, name: str, blocks: int, threads: int, arguments: int, memory: Sequence[Span]) -> None:
+    def launch(self, name: str, blocks: int, threads: int, arguments: int, memory: Sequence[GlobalArray]) -> None:
         """Runs a kernel. As for cuLaunchKernel, `arguments` is the address of a list of the arguments' addresses."""
         runtime, _ = _runtime()
         entry = runtime.sim_find(self._handle, f"sim_enter_{name}".encode())

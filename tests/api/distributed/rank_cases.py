@@ -347,7 +347,7 @@ def a_profile_makes_as_many_calls_on_every_rank():
 
 @case("several")
 def a_rank_takes_its_share_of_the_cores():
-    from cinn.lowering.cpu.llvm.host import thread_count
+    from cinn.lowering.library.threads import thread_count
 
     with mock.patch.dict(os.environ, CINN_NUM_THREADS=""):
         assert dist.all_reduce(thread_count()) <= max(SIZE, len(os.sched_getaffinity(0)))

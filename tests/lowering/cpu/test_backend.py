@@ -19,15 +19,16 @@ from math import prod
 import numpy as np
 import pytest
 
-from cinn.lowering.cpu.backend import CpuExecutable
+from cinn.lowering.cpu.executable import CpuExecutable
 from cinn.lowering.cpu.runtime import object_layouts
 from cinn.lowering.cpu.runtime.runtime import Runtime, runtime
-from cinn.lowering.ir.kernel import Kernel, Param, Stage, Store
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.nodes import Param, Stage, Store
 from cinn.lowering.ir.program import Buffer, Launch, LibraryCall, Pointer, Program, View
 from cinn.lowering.ir.scalars import Builder
-from cinn.lowering.ir.target import find_target
 from cinn.lowering.library import registry
 from cinn.lowering.memory.workspace import dependencies
+from cinn.lowering.targets import find_target
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import CompileError, DTypeError, ShapeError, TargetError
 from cinn.prim.symbolic.algebra import Symbol

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from cinn.lowering.cpu.llvm.host import HOST, X86_LEVELS, Host, cgroup_quota, pretend, thread_count
+from cinn.lowering.cpu.llvm.host import HOST, X86_LEVELS, Host, pretend
+from cinn.lowering.library.threads import cgroup_quota, thread_count
 from cinn.prim.base.errors import TargetError
 
 

@@ -10,7 +10,7 @@ from bench import accuracy
 from bench.elementwise import compile_loop, loop_source
 from cinn.lowering.cpu.codegen import arithmetic
 from cinn.lowering.cpu.llvm import native
-from cinn.lowering.cpu.llvm.emit import Function, Reg
+from cinn.lowering.cpu.llvm.emit import LlvmFunction, Reg
 from cinn.lowering.cpu.llvm.host import Host, pretend
 from cinn.prim.base.dtypes import float32, float64
 
@@ -137,7 +137,7 @@ def test_compiles_for_aarch64(name):
 
 
 def test_a_long_routine_is_written_once_however_often_it_is_used():
-    f = Function("<4 x double> @thrice(<4 x double> %x)")
+    f = LlvmFunction("<4 x double> @thrice(<4 x double> %x)")
     value = Reg("<4 x double>", "%x")
     for _ in range(3):
         value = arithmetic.apply(f, "erfc", [value], [float64], float64)

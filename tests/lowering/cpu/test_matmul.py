@@ -3,9 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
-from cinn.lowering.cpu.backend import CpuExecutable
+from cinn.lowering.cpu.executable import CpuExecutable
 from cinn.lowering.cpu.llvm.host import HOST, pretend
 from cinn.lowering.ir.program import Buffer, LibraryCall, Pointer, Program, View
+from cinn.lowering.passes.half_products import widen_products
 from cinn.prim.base import dtypes
 from cinn.prim.symbolic.algebra import dense_strides
 
@@ -32,7 +33,7 @@ def product_of(a, b):
 
 def multiply(a, b):
     program, bases = product_of(a, b)
-    return CpuExecutable(program)(*bases)[0]
+    return CpuExecutable(widen_products(program))(*bases)[0]
 
 
 def operand(rng, shape, dtype, transposed=False, margin=0):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cinn
-from cinn.lowering.cpu import backend
+from cinn.lowering.cpu import backend, executable
 from cinn.lowering.cpu.llvm.host import HOST, pretend
 from cinn.lowering.cpu.schedule.strips import Strips
 from cinn.lowering.pipeline import lower
@@ -27,10 +27,10 @@ def normal(*shapes):
 def compiled(function, *arrays):
     """The function with strips, having checked that it gives the same bits as without them."""
     program = lower(cinn.make_graph(function)(*arrays), backend.BUDGET)
-    run = backend.CpuExecutable(program)
+    run = executable.CpuExecutable(program)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend, "in_strips", lambda steps, threads: steps)
-        plain = backend.CpuExecutable(program)
+        patch.setattr(executable, "in_strips", lambda steps, threads: steps)
+        plain = executable.CpuExecutable(program)
     for scale in (1, 0.5):  # Scratch that is left from the first call must not leak into the second.
         scaled = [(scale * array).astype(array.dtype) for array in arrays]
         assert [x.tobytes() for x in run(*scaled)] == [x.tobytes() for x in plain(*scaled)]

@@ -124,7 +124,7 @@ def kernel_work(function, grid, block, arguments):
 
     def work():
         places = (P * len(values))(*map(ctypes.addressof, values))
-        spans = [simulator.Span(start, size, 1, True) for start, (size, _) in allocations.items()]
+        spans = [simulator.GlobalArray(start, size, 1, True) for start, (size, _) in allocations.items()]
         assert handle in objects, "the kernel's module was unloaded while it was queued"
         objects[handle][0].launch(name, blocks, threads, ctypes.addressof(places), spans)
 

@@ -1,33 +1,21 @@
 """Runs each `*_cases.py` in another process, since the driver's double must be in place before CuPy is imported."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from bench import cuda_host
+from tests.child_runs import assert_cases_pass, child
 from tests.lowering.cuda.harness import has_gpu
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[2]
-
-
-def child(*arguments, **variables):
-    path = os.pathsep.join(filter(None, [str(HERE), str(ROOT), os.environ.get("PYTHONPATH")]))
-    options = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": path} | variables, "timeout": 400}
-    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stdout[-20000:] + result.stderr[-5000:]
-    return result.stdout
 
 
 @pytest.mark.parametrize("driver", ["double", "cuda"] if has_gpu() else ["double"])
 @pytest.mark.parametrize("cases", sorted(path.name for path in HERE.glob("*_cases.py")))
 def test_the_host_code(driver, cases):
-    output = child("-m", "pytest", "-q", "--tb=short", *["-p", "driver_double"] * (driver == "double"), HERE / cases)
-    assert " passed" in output and (driver == "cuda" or "skipped" not in output)
+    assert_cases_pass(HERE / cases, on_double=driver == "double")
 
 
 def test_the_counts_of_driver_calls_meet_their_bars():
@@ -48,5 +36,4 @@ def test_the_demo_trains_through_the_host_code():
 
 
 def test_gpt2_decodes_through_the_host_code():
-    output = child("-m", "pytest", "-q", "-p", "driver_double", "tests/examples/test_gpt2.py", CINN_TEST_TARGETS="cuda")
-    assert "1 passed" in output
+    assert_cases_pass("tests/examples/test_gpt2.py", on_double=True, CINN_TEST_TARGETS="cuda")

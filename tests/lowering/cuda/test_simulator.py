@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cinn.lowering.cuda.simulator import simulator
-from cinn.lowering.cuda.simulator.simulator import KernelFault, Span
+from cinn.lowering.cuda.simulator.simulator import GlobalArray, KernelFault
 from cinn.prim.base.errors import CompileError, TargetError
 
 TILE = "__shared__ float tile[64];"
@@ -61,7 +61,7 @@ def run():
         x[:] = np.arange(128)
         pointers = np.array([x.ctypes.data, y.ctypes.data], np.uint64)
         arguments = pointers.ctypes.data + np.array([0, 8], np.uint64)
-        spans = [Span(x.ctypes.data, x.nbytes, 4, False), Span(y.ctypes.data, y.nbytes, 4, True)]
+        spans = [GlobalArray(x.ctypes.data, x.nbytes, 4, False), GlobalArray(y.ctypes.data, y.nbytes, 4, True)]
         try:
             module.launch(name, 2, 64, arguments.ctypes.data, spans)
         finally:

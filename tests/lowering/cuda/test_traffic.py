@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cinn
-from bench import workloads as bench_workloads
+from bench.programs import workloads as bench_workloads
 from cinn.lowering.cuda import backend
 from cinn.lowering.cuda.codegen import codegen
 from cinn.lowering.cuda.simulator import simulator

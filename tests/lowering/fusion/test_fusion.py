@@ -5,9 +5,9 @@ import optree
 import pytest
 
 import cinn
-from bench import more_workloads, workloads
-from bench.workloads import row_softmax, standardize
-from cinn.lowering.ir.kernel import Accumulate, Reduction
+from bench.programs import more_workloads, workloads
+from bench.programs.workloads import row_softmax, standardize
+from cinn.lowering.ir.nodes import Accumulate, Reduction
 
 both_targets = pytest.mark.parametrize("device", ["cpu", "cuda"])
 

@@ -10,9 +10,9 @@ from cinn.lowering.compiler import Compiler
 from cinn.lowering.cpu.llvm.host import HOST, X86_LEVELS, pretend
 from cinn.lowering.fusion import access
 from cinn.lowering.fusion.plan import Plan
-from cinn.lowering.ir.target import find_target
 from cinn.lowering.memory import donation
 from cinn.lowering.pipeline import lower
+from cinn.lowering.targets import find_target
 from cinn.prim.core.evaluator import evaluate
 from tests.lowering.programs import random_program
 

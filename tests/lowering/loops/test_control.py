@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,10 +12,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import cinn
 from cinn import lax
 from cinn.lowering.ir.program import Loop
-from cinn.lowering.ir.target import find_target
 from cinn.lowering.ir.traffic import bytes_moved
 from cinn.lowering.memory.workspace import peak_bytes
 from cinn.lowering.pipeline import lower
+from cinn.lowering.targets import find_target
 from cinn.prim.control.bodies import negated, pick
 from cinn.prim.control.scan import scan
 from cinn.prim.core.evaluator import evaluate
@@ -25,7 +26,9 @@ from tests.lowering import programs
 
 
 def program_of(function, *args, target="cpu"):
-    return lower(cinn.make_graph(function)(*args), find_target(target).budget)
+    """The program with its loops as they are before tiny ones become kernels."""
+    with mock.patch("cinn.lowering.pipeline.merge_tiny_loops", lambda program, _: program):
+        return lower(cinn.make_graph(function)(*args), find_target(target).budget)
 
 
 def loops(program):

@@ -12,8 +12,8 @@ def internal(size=1024):
     return Buffer("internal", (size,), np.dtype("u1"))
 
 
-def step(reads, writes, **flags):
-    return SimpleNamespace(reads=reads, writes=writes, **flags)
+def step(reads, writes, overwrites=False, ordered=False):
+    return SimpleNamespace(reads=reads, writes=writes, overwrites=overwrites, ordered=ordered)
 
 
 def test_pieces_of_one_buffer_are_written_at_once_and_read_after_all():

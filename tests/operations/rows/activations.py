@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 
 import cinn
@@ -23,6 +25,11 @@ def written_out(name, call, formula, args):
     return Op(name, lambda xp, *xs: call(*xs), args, numpy=lambda *xs: formula(np, *xs), jax=in_jax)
 
 
+def exact_log1mexp(x):
+    """JAX's own is off by more than the tolerance."""
+    return np.log1p(-np.exp(-x.astype(np.longdouble))).astype(x.dtype)
+
+
 def log_probabilities(xp, x):
     return x - xp.log(xp.exp(x).sum(1, keepdims=True))
 
@@ -34,10 +41,10 @@ def smoothed_loss(xp, x, labels):
 
 ROWS = [
     *map(nn, [*NAMES.split(), "sparse_sigmoid", "squareplus"]),
-    nn("log1mexp", [Arg("9", (0.01, 3))]),
+    replace(nn("log1mexp", [Arg("9", (0.01, 3))]), numpy=exact_log1mexp),
     nn("glu", ["a,4"]),
     nn("logmeanexp", ["a,b"], axis=0),
-    nn("standardize", ["a,5"], algorithm="stable"),
+    replace(nn("standardize", ["a,5"], algorithm="stable"), normwise=True),
     as_in_jax("one_hot", lambda fw, i: fw.nn.one_hot(i, 2, axis=0), ["a,b"], ("int32",)),
     as_in_jax(
         "dot_product_attention",

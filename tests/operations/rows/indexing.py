@@ -89,7 +89,7 @@ ROWS = [
     at("max"),
     at("min", "drop"),
     as_in_jax("at.get fill", lambda fw, x, i: x.at[i].get(mode="fill", fill_value=7), ["4,a", ANYWHERE]),
-    as_in_jax("at with a slice", lambda fw, x: x.at[1, ::2].multiply(x[0, 0]).at[9].set(0, mode="drop"), ["a,b"]),
+    as_in_jax("at with a slice", lambda fw, x: x.at[-1, ::2].multiply(x[0, 0]).at[9].set(0, mode="drop"), ["a,b"]),
     as_in_jax("dynamic_slice", lambda fw, x, i: fw.lax.dynamic_slice(x, (i, 1, -i), (2, 2, 3)), ["4,3,5", START]),
     as_in_jax(
         "dynamic_update_slice",

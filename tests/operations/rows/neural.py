@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import scipy.special
 
@@ -32,7 +34,8 @@ def grouped(x, scale, bias):
 
 
 def tanh_gelu(x):
-    return 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+    wide = x.astype(np.longdouble)  # The sum cancels where x is negative.
+    return (0.5 * wide * (1 + np.tanh((2 / np.pi) ** 0.5 * (wide + 0.044715 * wide**3)))).astype(x.dtype)
 
 
 ROWS = [
@@ -43,7 +46,7 @@ ROWS = [
     like_jax("gelu", lambda x: x * scipy.special.ndtr(x), ", exact", approximate=False),
     like_jax("softmax", lambda x: scipy.special.softmax(x, -1)),
     like_jax("softmax", lambda x: scipy.special.softmax(x, 0), " over columns", axis=0),
-    like_jax("log_softmax", lambda x: scipy.special.log_softmax(x, -1)),
+    replace(like_jax("log_softmax", lambda x: scipy.special.log_softmax(x, -1)), normwise=True),
     by_formula("layer_norm", cinn.nn.layer_norm, lambda x, w, b: standardized(x, -1) * w + b, "a,6 6 6"),
     by_formula(
         "layer_norm's epsilon",

@@ -7,7 +7,9 @@ import random
 
 import pytest
 
-from cinn.prim.symbolic.sizes import Size, Sizes, at_least_zero, common_factor, evaluate, exactly_divided, least
+from cinn.prim.symbolic.algebra import common_factor
+from cinn.prim.symbolic.formulas import evaluate
+from cinn.prim.symbolic.sizes import Size, Sizes, at_least_zero, exactly_divided, least
 
 OPERATIONS = [
     *[operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, least] * 2,
@@ -43,7 +45,7 @@ def test_formulas_give_what_ints_give_wherever_the_conditions_hold():
                     expected = computed(seed, n, m)
                 except ZeroDivisionError:  # A symbol cancels, as in n // n.
                     continue
-                assert [evaluate(x.text, values) if type(x) is Size else x for x in results] == expected, seed
+                assert [evaluate(x.formula, values) if type(x) is Size else x for x in results] == expected, seed
                 compared += 1
     assert compared > 4000
 
@@ -65,3 +67,17 @@ def test_a_use_that_needs_the_value_pins_it(use):
     use(sizes.add("n", 5))
     sizes.close()
     assert sizes.pinned == {"n"} and [n for n in range(9) if sizes.allow({"n": n})] == [5]
+
+
+def test_sizes_are_simplified_and_bounded_as_indices_are():
+    sizes = Sizes()
+    n = sizes.add("n", 21)
+    assert n // 2 // 4 == n // 8 and (n + 7) // 4 >= 1 and n * n + 2 > 1
+    assert not sizes.conditions
+
+
+def test_a_formula_may_outgrow_a_float():
+    sizes = Sizes()
+    n = sizes.add("n", 3)
+    huge = (n * 10**400 + n) // 7 - 10**500
+    assert huge < 0 and evaluate(huge.formula, {"n": 4}) == (4 * 10**400 + 4) // 7 - 10**500

@@ -24,7 +24,7 @@ def test_loops_and_branches_work_outside_jit(target):
 
 def test_a_loop_is_traced_and_compiled_once_whatever_its_length():
     def lowered(length):
-        return cinn.jit(lambda x: lax.scan(lambda c, _: (np.sin(c), c), x, None, length)).lower(np.ones(3))
+        return cinn.jit(lambda x: lax.scan(lambda c, _: (np.sin(c), c), x, None, length)).lower(np.ones(100))
 
     short, long = lowered(2), lowered(100_000)
     assert len(short.instructions) == len(long.instructions)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cinn
-from bench import numpy_programs
+from bench.programs import numpy_programs
 from cinn.testing import check_grads
 from tests.tracer.numpy.expressions import assert_same
 

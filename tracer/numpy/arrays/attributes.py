@@ -20,7 +20,7 @@ from cinn.prim.ops.reductions import reduce
 from cinn.tracer.core.frames import active_frame
 from cinn.tracer.core.interfaces import Deferred
 from cinn.tracer.core.locations import located
-from cinn.tracer.core.operands import as_value, has_tracer, is_array, wrap
+from cinn.tracer.core.operands import as_value, has_tracer, is_array, is_traced_scalar, wrap
 from cinn.tracer.core.promotion import as_dtype, can_cast
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.core.views import model
@@ -215,11 +215,11 @@ def _view(a: Raw, dtype: Any = None, type: Any = None) -> Any:
     if type not in (None, np.ndarray) or (inspect.isclass(dtype) and np.ndarray in dtype.__mro__[1:]):
         raise UnsupportedError("A traced array cannot be viewed as a subclass of `np.ndarray`.")
     if dtype is None or dtype is np.ndarray:
-        return a if getattr(a, "scalar", False) else a[...]
+        return a if is_traced_scalar(a) else a[...]
     if not np.dtype(dtype).isnative:
         raise UnsupportedError("A traced array cannot be viewed in another byte order.")
     wanted = as_dtype(dtype)
-    if getattr(a, "scalar", False):
+    if is_traced_scalar(a):
         return _reinterpreted(a.read(), wanted)
     asarray(a).storage.reinterpreted = True
     return view_through(a, lambda x: _reinterpreted(x, wanted), lambda old, new: _reinterpreted(new, old.dtype))

@@ -16,6 +16,7 @@ from cinn.prim.ops import elementwise as e
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full, iota
 from cinn.prim.ops.elementwise import cast, eq, ne, select
+from cinn.prim.symbolic.sizes import distinct
 from cinn.tracer.core.axes import as_shape
 from cinn.tracer.core.operands import as_value, wrap
 from cinn.tracer.core.promotion import Operand, promote
@@ -83,7 +84,7 @@ def _written(array: Any, value: Value, inplace: bool) -> Value | None:
 @function("fill_diagonal")
 def fill_diagonal(a: Raw, val: Raw, wrap: bool = False, *, inplace: bool = True) -> Value | None:
     x = as_value(a)
-    if x.ndim < 2 or (x.ndim > 2 and len(set(x.shape)) > 1):
+    if x.ndim < 2 or (x.ndim > 2 and len(distinct(x.shape)) > 1):
         raise ShapeError(f"`fill_diagonal` needs a matrix, or more axes of one size, not {x.type}.")
     values, rows, columns = ravel(as_value(val, x.dtype)), iota(x.shape), x.shape[1]
     if not values.size or not x.size:

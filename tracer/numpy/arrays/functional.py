@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,6 @@ from cinn.prim.core.ir import Shape, Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full_like
 from cinn.prim.ops.elementwise import cast, ne
-from cinn.prim.symbolic.algebra import product
 from cinn.tracer.core.axes import as_axis
 from cinn.tracer.core.following import followed
 from cinn.tracer.core.frames import is_known
@@ -50,7 +50,7 @@ def _mapped(call: Callable[..., list[Value]], batches: Sequence[Value]) -> list[
 
 def _flattened(x: Value, loop: Shape, core: int) -> Value:
     sizes = x.shape[x.ndim - core :]
-    return layout.reshape(layout.broadcast_to(x, (*loop, *sizes)), (product(loop), *sizes))
+    return layout.reshape(layout.broadcast_to(x, (*loop, *sizes)), (math.prod(loop), *sizes))
 
 
 @function("apply_along_axis", new=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cinn.prim.base import dtypes
+from cinn.prim.base.errors import ShapeError
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops import layout
@@ -88,6 +89,10 @@ def _unique(name: str, a: Value, axis: int | None, equal_nan: bool, size: int | 
     groups = cumsum(cast(first, dtypes.int64)) - 1
     inverse = scatter(full((count,), 0, dtypes.int64), groups, [order], [0])
     counts = scatter(full(starts.shape, 0, dtypes.int64), full((count,), 1, dtypes.int64), [groups], [0], "add")
+    if size and not count:  # There is no element for the padding to repeat.
+        if fill is None:
+            raise ShapeError(f"`{name}` of an empty array needs a `fill_value` to reach its `size`.")
+        x, order = full(layout.with_size(x.shape, n, 1), 0, x.dtype), iota((1,))
     indices = picked(order, starts, 0)
     values = filled(picked(x, indices, n), real, fill, n)
     return UniqueAllResult(values, indices, layout.reshape(inverse, a.shape) if axis is None else inverse, counts)

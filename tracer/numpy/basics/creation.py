@@ -18,7 +18,7 @@ from cinn.tracer.core import promotion
 from cinn.tracer.core.axes import as_shape
 from cinn.tracer.core.following import follower
 from cinn.tracer.core.interfaces import Deferred, StandIn
-from cinn.tracer.core.operands import as_operand, as_value, has_tracer, wrap
+from cinn.tracer.core.operands import as_operand, as_value, has_tracer, is_traced_scalar, wrap
 from cinn.tracer.core.promotion import Operand, can_cast, convert
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch.entries import Raw, function, store_result, writable
@@ -87,14 +87,14 @@ def copy(a: Raw, order: str = "K") -> Tracer:
 
 @function("ndarray.copy")
 def _copy_method(a: Raw, order: str = "C") -> Any:
-    return wrap(a.read()) if getattr(a, "scalar", False) else array(a, order=order)
+    return wrap(a.read()) if is_traced_scalar(a) else array(a, order=order)
 
 
 @function("ndarray.astype")
 def _astype_method(x: Raw, dtype: DType, order: str = "K", casting: str = "unsafe", copy: bool = True) -> Any:
     if not can_cast(x.dtype, dtype, casting):
         raise DTypeError(f"Cannot cast from {x.dtype} to {dtype} by rule {casting!r}.")
-    if getattr(x, "scalar", False):
+    if is_traced_scalar(x):
         return cast(x.read(), dtype)
     return array(x, dtype, copy=copy or None, order=order)
 

@@ -13,7 +13,7 @@ from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import DTypeError, IndexingError, ShapeError
 from cinn.prim.composites.arithmetic import remainder
-from cinn.prim.core.ir import Dim, Shape, Value
+from cinn.prim.core.ir import Shape, Value
 from cinn.prim.ops import checks, layout
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops.constants import constant, full, iota
@@ -23,7 +23,7 @@ from cinn.prim.ops.literals import uniform_value
 from cinn.prim.ops.reductions import reduce
 from cinn.prim.passes.ranges import value_range
 from cinn.prim.routines import ordering
-from cinn.prim.symbolic.sizes import is_empty, is_symbolic, structural
+from cinn.prim.symbolic.sizes import Dim, is_empty, is_symbolic, structural
 from cinn.tracer.core.axes import as_axis
 from cinn.tracer.core.frames import active_frame, concrete, is_known
 from cinn.tracer.core.operands import as_value
@@ -200,7 +200,7 @@ class Places:
             return self.indices
         first, *others = self.indices
         extents, count = [self.array_shape[axis] for axis in self.axes], first.size
-        # A trace that is used once knows every index, but a constant made of them would be compiled anew each time.
+        # An eager trace knows every index, but a constant made of them would be compiled anew each time.
         if not active_frame().trace.eager and all(is_known(x, guard=False) for x in self.indices):
             lost = constant(_overwritten([concrete(x, "An index").ravel() for x in self.indices]))
         elif count * count <= max(4 * math.prod(extents), 1024):  # Comparing all pairs beats a table of the places.
@@ -232,7 +232,8 @@ def _overwritten(indices: Sequence[np.ndarray]) -> np.ndarray:
 def _usual_fill(dtype: DType) -> Any:
     if dtype in dtypes.INEXACT:
         return math.nan
-    return dtypes.limits(dtype)[dtype not in dtypes.SIGNED]
+    least, greatest = dtypes.limits(dtype)
+    return least if dtype in dtypes.SIGNED else greatest
 
 
 @function("getitem")

@@ -13,6 +13,7 @@ from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.prim.composites import statistics
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import layout
+from cinn.prim.symbolic.sizes import distinct
 from cinn.tracer.core.axes import as_axis, as_integer
 from cinn.tracer.core.operands import as_value
 from cinn.tracer.core.promotion import Operand, can_cast, convert, promote
@@ -55,7 +56,7 @@ def stack(
     arrays: Sequence[Value], axis: int = 0, out: None = None, *, dtype: DType | None = None, casting: str = "same_kind"
 ) -> Value:
     parts = _joinable(arrays, dtype, casting)
-    if len({part.shape for part in parts}) > 1:
+    if len(distinct(part.shape for part in parts)) > 1:
         raise ShapeError(f"Cannot stack {', '.join(dict.fromkeys(str(x.type) for x in parts))}: the shapes differ.")
     return statistics.stack(*parts, axis=as_axis(axis, parts[0].ndim + 1))
 

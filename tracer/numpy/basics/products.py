@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from cinn.prim.base import dtypes
@@ -10,7 +11,6 @@ from cinn.prim.base.errors import ShapeError
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import layout, reductions
 from cinn.prim.ops.elementwise import cast, ne
-from cinn.prim.symbolic.algebra import product
 from cinn.tracer.core.axes import as_axes, as_integer
 from cinn.tracer.core.promotion import common_dtype, promote
 from cinn.tracer.dispatch.entries import function
@@ -56,9 +56,9 @@ def tensordot(a: Value, b: Value, axes: Any = 2) -> Value:
     a, b = promote(a, b)
     kept_a, kept_b = reductions.kept_axes(a.ndim, summed_a), reductions.kept_axes(b.ndim, summed_b)
     rows, columns = [a.shape[axis] for axis in kept_a], [b.shape[axis] for axis in kept_b]
-    inner = product(a.shape[axis] for axis in summed_a)
-    left = layout.reshape(layout.transpose(a, (*kept_a, *summed_a)), (product(rows), inner))
-    right = layout.reshape(layout.transpose(b, (*summed_b, *kept_b)), (inner, product(columns)))
+    inner = math.prod(a.shape[axis] for axis in summed_a)
+    left = layout.reshape(layout.transpose(a, (*kept_a, *summed_a)), (math.prod(rows), inner))
+    right = layout.reshape(layout.transpose(b, (*summed_b, *kept_b)), (inner, math.prod(columns)))
     return layout.reshape(_matrices(left, right), (*rows, *columns))
 
 

@@ -49,7 +49,8 @@ def _from_zero(total: Value, a: Value) -> Value:
 def _complex_ranks(op: str, z: Value, axis: int) -> Value:
     """Reals that have their first extreme where `z` has: it is ordered by its real parts, and then by the others."""
     best = eq(e.real(z), statistics.spread(reduce(op, e.real(z), [axis]), z, (axis,)))
-    worst = dtypes.limits(e.real(z).dtype)[op == "minimum"]
+    least, greatest = dtypes.limits(e.real(z).dtype)
+    worst = greatest if op == "minimum" else least
     inside = (e.maximum if op == "maximum" else e.minimum)(e.imag(z), math.copysign(dtypes.finfo(z.dtype).max, worst))
     return select(ne(z, z), math.nan, select(best, inside, worst))
 
@@ -67,7 +68,7 @@ def reduction(
 ) -> Value:
     """Reduces with the elementwise primitive `op`, in the dtype of `a`."""
     axes = reduced_axes(a, axis)
-    # An extreme has to know now, as its node may be gone before the size is given. Other reductions find out then.
+    # An extreme of nothing must raise even if its result is unused, so a symbolic size is tested now.
     asks = op in ("maximum", "minimum")
     empty = any(a.shape[n] == 0 if asks else is_certainly(a.shape[n], 0) for n in axes)
     if op in ("maximum", "minimum"):

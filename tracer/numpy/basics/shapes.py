@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from cinn.prim.base.errors import ShapeError, UnsupportedError
-from cinn.prim.core.ir import Dim, Shape, Value
+from cinn.prim.core.ir import Shape, Value
 from cinn.prim.ops import layout
-from cinn.prim.symbolic.algebra import product
-from cinn.prim.symbolic.sizes import divides, is_certainly
+from cinn.prim.symbolic.sizes import Dim, divides, is_certainly
 from cinn.tracer.core.axes import as_axes, as_axis, as_integer, as_shape
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch.entries import Function, Raw, function
@@ -19,7 +19,7 @@ def _completed(x: Value, shape: Shape) -> Shape:
     open_ = [axis for axis, size in enumerate(shape) if isinstance(size, int) and size < 0]
     if not open_:
         return shape
-    rest: Dim = product(size for axis, size in enumerate(shape) if axis not in open_)
+    rest: Dim = math.prod(size for axis, size in enumerate(shape) if axis not in open_)
     total = x.size
     if len(open_) > 1 or not divides(rest, total):
         raise ShapeError(f"Cannot reshape {x.type} to shape {shape}.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -80,9 +79,7 @@ def as_strided(x: Raw, shape: Any = None, strides: Any = None, subok: bool = Fal
         raise ShapeError("`as_strided` needs one stride for each axis.")
     steps = [stride // itemsize if size > 1 else 0 for stride, size in zip(given, sizes)]
     last = sum(step * (size - 1) for step, size in zip(steps, sizes))
-    if any(stride % itemsize for stride in given) or (
-        math.prod(sizes) and (min([0, *steps]) < 0 or last >= array.size)
-    ):
+    if any(stride % itemsize for stride in given) or (all(sizes) and (min([0, *steps]) < 0 or last >= array.size)):
         raise UnsupportedError("`as_strided` may show only whole elements of the array that it is given.")
 
     def read(value: Value) -> Value:

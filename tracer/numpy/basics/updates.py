@@ -9,7 +9,7 @@ from typing import Any
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import DTypeError, ShapeError, UnsupportedError
-from cinn.prim.core.ir import Dim, Value
+from cinn.prim.core.ir import Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full, full_like, iota
@@ -17,6 +17,7 @@ from cinn.prim.ops.elementwise import cast
 from cinn.prim.ops.indexing import gather, scatter
 from cinn.prim.ops.literals import uniform_value
 from cinn.prim.ops.reductions import identity, kept_axes
+from cinn.prim.symbolic.sizes import Dim
 from cinn.tracer.core.axes import as_axis, as_integer, as_shape
 from cinn.tracer.core.following import followed
 from cinn.tracer.core.frames import concrete
@@ -36,7 +37,8 @@ _COMBINERS = {
 
 
 def combiner(ufunc_name: str, dtype: DType) -> str | None:
-    return _COMBINERS.get(ufunc_name, (None, None))[dtype == dtypes.bool_]
+    for_numbers, for_bools = _COMBINERS.get(ufunc_name, (None, None))
+    return for_bools if dtype == dtypes.bool_ else for_numbers
 
 
 def _has_arrays(items: Sequence[Any], mode: str) -> bool:

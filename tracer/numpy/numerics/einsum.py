@@ -21,7 +21,7 @@ from cinn.prim.ops.constants import iota
 from cinn.prim.ops.elementwise import cast
 from cinn.prim.ops.indexing import gather, scatter
 from cinn.prim.ops.reductions import kept_axes, matmul, reduce
-from cinn.prim.symbolic.sizes import structural
+from cinn.prim.symbolic.sizes import distinct, structural
 from cinn.tracer.core.axes import as_axes
 from cinn.tracer.core.operands import as_value, static
 from cinn.tracer.core.promotion import can_cast, promote, result_type
@@ -62,7 +62,7 @@ def _contracted(a: _Term, b: _Term, needed: set[Hashable], preferred: Labels) ->
         def spread(term: _Term) -> Value:
             axes = [axis for axis, label in enumerate(labels) if label in term.labels]
             return layout.broadcast(
-                widen(term.arranged([labels[n] for n in axes])), tuple(map(sizes.get, labels)), axes
+                widen(term.arranged([labels[n] for n in axes])), tuple(sizes[label] for label in labels), axes
             )
 
         total = _Term(spread(a) * spread(b), labels).summed(needed)
@@ -88,7 +88,7 @@ def _order(terms: Sequence[_Term], output: Labels, sizes: dict[Hashable, Any]) -
 def _without_repeats(term: _Term) -> _Term:
     for label in [label for label, count in Counter(term.labels).items() if count > 1]:
         axes = [axis for axis, other in enumerate(term.labels) if other == label]
-        if len({term.x.shape[axis] for axis in axes}) > 1:
+        if len(distinct(term.x.shape[axis] for axis in axes)) > 1:
             raise ShapeError(f"The axes labelled {label!r} of {term.x.type} differ in size.")
         diagonal = gather(term.x, [iota((term.x.shape[axes[0]],))] * len(axes), axes)
         term = _Term(diagonal, (label, *(other for other in term.labels if other != label)))

@@ -11,11 +11,12 @@ from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.prim.composites.arithmetic import widen
-from cinn.prim.core.ir import Dim, Value
+from cinn.prim.core.ir import Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import iota
 from cinn.prim.ops.elementwise import cast, select
 from cinn.prim.routines.fourier import conjugate, fourier, scaled
+from cinn.prim.symbolic.sizes import Dim
 from cinn.tracer.core.axes import as_axis, as_integer, as_shape
 from cinn.tracer.core.promotion import Operand, convert, inexact
 from cinn.tracer.dispatch.entries import function

@@ -15,7 +15,6 @@ from cinn.prim.ops.constants import full, full_like, iota
 from cinn.prim.ops.elementwise import cast, eq, ne, select
 from cinn.prim.ops.indexing import gather
 from cinn.prim.ops.reductions import kept_axes, reduce
-from cinn.prim.symbolic.algebra import product
 from cinn.tracer.core.promotion import Operand, convert, inexact, result_type
 from cinn.tracer.dispatch.entries import function
 from cinn.tracer.numpy.arrays.sorting import argsort, sort
@@ -60,7 +59,7 @@ def _position(method: str, count: Value, q: Value) -> tuple[Value, Value | None]
 def _as_rows(x: Value, axes: tuple[int, ...]) -> Value:
     """A matrix with one row for each result."""
     kept = kept_axes(x.ndim, axes)
-    shape = product(x.shape[n] for n in kept), product(x.shape[n] for n in axes)
+    shape = math.prod(x.shape[n] for n in kept), math.prod(x.shape[n] for n in axes)
     return layout.reshape(layout.transpose(x, (*kept, *axes)), shape)
 
 

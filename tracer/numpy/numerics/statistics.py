@@ -15,7 +15,6 @@ from cinn.prim.ops import elementwise as e
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full, full_like
 from cinn.prim.ops.elementwise import cast, eq, ne, select
-from cinn.prim.symbolic.algebra import product
 from cinn.tracer.core.axes import as_axes
 from cinn.tracer.core.promotion import Operand, common_dtype, convert
 from cinn.tracer.dispatch.entries import TABLE, function
@@ -62,7 +61,7 @@ def average(
 ) -> Any:
     if weights is None:
         result = mean(a, axis, keepdims=keepdims)
-        total = full((), product(a.shape[n] for n in reduced_axes(a, axis)), result.dtype)
+        total = full((), math.prod(a.shape[n] for n in reduced_axes(a, axis)), result.dtype)
     else:
         dtype = common_dtype(a.dtype, weights.dtype, *[dtypes.float64] * (a.dtype in dtypes.BITS))
         weights = cast(fitted_weights(weights, a, axis), dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from cinn.prim.ops.constants import constant, full
 from cinn.prim.ops.elementwise import cast, select
 from cinn.prim.ops.indexing import scatter
 from cinn.prim.ops.reductions import identity, kept_axes
-from cinn.prim.symbolic.algebra import product
 from cinn.tracer.core.axes import as_axis
 from cinn.tracer.core.frames import concrete
 from cinn.tracer.core.operands import wrap
@@ -31,6 +31,7 @@ _PRIMITIVES = {
     **{f"{kind}_{op}": op for kind in ("logical", "bitwise") for op in ("and", "or", "xor")},
 }
 _SKIPPING_NAN = {"fmax": nanmax, "fmin": nanmin}
+_OUTER_KEEPS_NUMBERS_WEAK = np.add.outer(np.int8(0), 1).dtype == np.int8  # It does from NumPy 2.6.
 # Those without a primitive whose operands may be regrouped.
 _ASSOCIATIVE = {"logaddexp", "logaddexp2", "hypot", "gcd"}
 _LONGEST_UNROLLED = 256
@@ -76,7 +77,7 @@ def reduce(
     if len(axes) > 1 and name not in _ASSOCIATIVE:
         raise ShapeError(f"`{name}` depends on the order, so it can reduce only one axis.")
     kept = kept_axes(x.ndim, axes)
-    shape: Shape = (product(x.shape[n] for n in axes), *(x.shape[n] for n in kept))
+    shape: Shape = (math.prod(x.shape[n] for n in axes), *(x.shape[n] for n in kept))
     start = ufunc.identity if initial is None else initial
     if start is None and (where is not None or not shape[0]):
         raise ShapeError(f"`{name}` has no identity, so this reduction needs `initial`.")
@@ -124,7 +125,11 @@ def reduceat(
 
 
 @function("ufunc.outer")
-def outer(entry: Raw, A: Value, B: Value, **kwargs: Raw) -> Any:
+def outer(entry: Raw, A: Operand, B: Operand, **kwargs: Raw) -> Any:
     if entry.ufunc.nin != 2:
         raise ShapeError(f"`outer` needs a ufunc with two inputs, which `{entry.name}` is not.")
-    return entry(wrap(layout.reshape(A, A.shape + (1,) * B.ndim)), wrap(B), **kwargs)
+    if not _OUTER_KEEPS_NUMBERS_WEAK:
+        A, B = convert(A), convert(B)
+    if isinstance(A, Value) and isinstance(B, Value):
+        A = layout.reshape(A, A.shape + (1,) * B.ndim)
+    return entry(wrap(A), wrap(B), **kwargs)

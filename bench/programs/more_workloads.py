@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from bench.workloads import Case, normal, row_softmax, standardize
+from bench.programs.workloads import Case, normal, row_softmax, standardize
 from examples import gpt2
 
 

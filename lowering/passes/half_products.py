@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import lru_cache
 from math import prod
 
-from cinn.lowering.ir.kernel import Kernel, Param, Stage, Store
+from cinn.lowering.ir.kernel import Kernel
+from cinn.lowering.ir.nodes import Param, Stage, Store
 from cinn.lowering.ir.program import Buffer, Instruction, Launch, LibraryCall, Nested, Pointer, Program, View
 from cinn.lowering.ir.scalars import Builder
 from cinn.prim.base import dtypes

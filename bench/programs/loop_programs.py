@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.workloads import Case, normal
+from bench.programs.workloads import Case, normal
 
 
 def classifier_step(fw: Any, scale: int, one_hot: bool = False) -> Case:

@@ -62,8 +62,8 @@ class Section(NamedTuple):
     items: list[tuple[str, Location | None]]
 
 
-class Report:
-    """What a program does on a target. It prints as a table, and a notebook shows it as HTML.
+class Findings:
+    """What a program does on a target.
 
     `bytes_moved` is the traffic with memory of one call, and `minimum_bytes` that of reading the inputs and writing
     the results once. `peak_bytes` is the memory of the results and the workspace. Only a profile has `seconds`.
@@ -203,18 +203,6 @@ class Report:
                 yield "A step that is much faster than a copy finds its arrays in a cache."
         elif self._timing_wanted:
             yield f"Nothing was timed: {self.target} is a simulator, and its speed says nothing about a GPU's."
-
-    def __str__(self) -> str:
-        from cinn.lowering.report.as_text import as_text
-
-        return as_text(self)
-
-    __repr__ = __str__
-
-    def _repr_html_(self) -> str:
-        from cinn.lowering.report.as_html import as_html
-
-        return as_html(self)
 
 
 def _likeness(row: Row) -> Hashable:
