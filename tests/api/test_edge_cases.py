@@ -4,8 +4,10 @@ from math import erfc, inf, nan, sqrt
 
 import numpy as np
 import pytest
+import scipy.stats
 
 import cinn
+from cinn.testing import check_grads
 from tests.fuzz.checks import assert_same_bits
 
 ODD = np.array([0.0, -0.0, 1.25, -2.5, 7, 2049, 65520, inf, -inf, nan], "f4")
@@ -197,3 +199,15 @@ def test_unique_of_an_empty_array_is_all_padding(target):
     assert (values.tolist(), counts.tolist()) == ([-1, -1, -1], [0, 0, 0])
     with pytest.raises(ValueError, match="fill_value"):
         cinn.jit(padded)(np.zeros(0))
+
+
+@pytest.mark.parametrize(("name", "method", "parameters"), [("uniform", "pdf", ()), ("poisson", "logpmf", (2.0,))])
+def test_a_density_is_nan_at_nan(name, method, parameters):
+    x = np.array([1.0, np.nan, -1.0])
+    got, want = (getattr(getattr(stats, name), method)(x, *parameters) for stats in (cinn.scipy.stats, scipy.stats))
+    np.testing.assert_allclose(got, want)
+
+
+@pytest.mark.parametrize("lower", [False, True])
+def test_the_gradient_of_a_cholesky_factor_matches_finite_differences(lower):
+    check_grads(lambda a: cinn.scipy.linalg.cholesky(a, lower=lower), (np.array([[4.0, 1], [1, 3]]),), order=2)

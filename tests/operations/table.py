@@ -51,7 +51,7 @@ class Op:
     special: bool = False  # whether values are also compared with NaN, infinities and zeros among the inputs
     prepare: Callable | None = None  # `prepare(*arrays)` gives better inputs, such as sorted ones
     vmap: bool = True
-    on_gpu: bool = True  # False if it needs a routine that CuPy lacks, or the pinned version of JAX
+    on_gpu: bool = True  # False if it needs a routine that CuPy lacks
 
     def inputs(self, dtype, sizes, rng):
         specs = [Arg(shape) for shape in self.args.split()] if isinstance(self.args, str) else self.args

@@ -24,7 +24,8 @@ def close(reader: Reader, epilogue: Epilogue) -> None:
     if tests_bools and not reader.strategy.real_bools:
         raise Retry(reader.strategy, real_bools=True)
     reader.watcher.close(codes)
-    if any(facts(code).compares_identities for code in codes if code.co_filename != "<string>"):
+    compares = any(facts(code).compares_identities for code in codes if code.co_filename != "<string>")
+    if compares or reader.uses_identities:
         _guard_identities(reader)
     _check_spans(reader)
     if epilogue.written:
@@ -91,7 +92,7 @@ def _containers_and_objects(reader: Reader) -> dict[str, Any]:
 
 
 def _guard_identities(reader: Reader) -> None:
-    """For code that uses `is`: things are the same in the trace exactly if they are the same in the call."""
+    """For `is` and `deepcopy`: things are the same in the trace exactly if they are the same in the call."""
     arrays = {read.source: read.array for read in reader.arrays if not read.tracer.scalar}
     for reals in (arrays, _containers_and_objects(reader)):
         if not _apart(list(reals.values()), []):

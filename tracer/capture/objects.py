@@ -207,6 +207,7 @@ class Proxy(StandIn):
         return local_proxy(state_of(self).reader, state_of(self).cls, vars(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        state_of(self).reader.note_identities()
         twin = memo[id(self)] = local_proxy(state_of(self).reader, state_of(self).cls, {})
         _own(twin, "__dict__").update({name: copy.deepcopy(item, memo) for name, item in vars(self).items()})
         return twin
@@ -384,7 +385,7 @@ def local_proxy(reader: Reader, cls: type, attributes: dict[str, Any]) -> Any:
 
 
 def instance_of(cls: type, attributes: dict[str, Any]) -> Any:
-    instance: Any = cls() if cls is types.SimpleNamespace else object.__new__(cls)
+    instance: Any = (types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object).__new__(cls)
     for name, item in attributes.items():
         object.__setattr__(instance, name, item)
     return instance

@@ -7,6 +7,7 @@ import copy
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from cinn.prim.base.dlpack import is_writable
 from cinn.prim.base.errors import DTypeError
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.symbolic.sizes import Size, is_symbolic
-from cinn.tracer.capture import builtins, draws, libraries, objects, overlaps, surroundings
+from cinn.tracer.capture import builtins, draws, libraries, objects, overlaps, surroundings, weak
 from cinn.tracer.capture.functions import FunctionCopier, Globals, UserModule
 from cinn.tracer.capture.logs import Log
 from cinn.tracer.capture.objects import Proxy, UserClass
@@ -63,7 +64,7 @@ def contents(container: Any) -> list[Any]:
 class Reader:
     def __init__(self, trace: Trace, strategy: Strategy) -> None:
         self.trace, self.script, self.strategy, self.shared = trace, trace.script, strategy, strategy.shared
-        self.met_tuple_methods = self.has_traced_bools = False
+        self.met_tuple_methods = self.has_traced_bools = self.uses_identities = False
         self.functions = FunctionCopier(self)
         self.arrays: list[ArrayRead] = []
         self.containers: list[ContainerRead] = []
@@ -95,7 +96,7 @@ class Reader:
         kind = type(thing)
         if kind in DEFAULT_DTYPES and role and kind is not bool:  # A bool stays real, so `flag is True` works.
             return Tracer.of_weak(PythonScalar(self.trace, source, thing, about))
-        if _is_atom(thing) or isinstance(thing, np.dtype) or (isinstance(thing, np.generic) and not role):
+        if _is_atom(thing) or issubclass(kind, np.dtype) or (issubclass(kind, np.generic) and not role):
             self.script.require(equality(source, thing, self.script.pin), about)
             return thing
         if source not in self._by_source:
@@ -127,6 +128,9 @@ class Reader:
     def is_from_outside(self, thing: Any) -> bool:
         return any(real is thing for real in self._reals.values())
 
+    def note_identities(self) -> None:
+        self.uses_identities = True
+
     def needs_real_bool(self) -> bool:
         self.has_traced_bools = True
         return self.strategy.real_bools
@@ -140,6 +144,12 @@ class Reader:
         kind, script = type(thing), self.script
         if kind is np.ndarray:
             return self._array(thing, source, about, role)
+        if kind in weakref.ProxyTypes:  # This comes early, since `isinstance` takes it for its object.
+            script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
+            return self.read(weak.referent(thing), script.let(f"{script.pin(weak.referent)}({source})"), about, role)
+        if kind is weakref.ref:
+            script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
+            return weak.Reference(lambda: self.read(thing(), script.let(f"{source}()"), about, role))
         if kind in (
             Tracer,
             Size,
@@ -149,6 +159,7 @@ class Reader:
             UserModule,
             draws.Generator,
             Log,
+            weak.Reference,
         ) or issubclass(kind, Proxy):
             return thing
         if draws.is_generator(thing):

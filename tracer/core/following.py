@@ -23,6 +23,9 @@ class Follower(Protocol):
     def is_from_outside(self, thing: Any) -> bool:
         """Whether the trace has read this very object from outside."""
 
+    def note_identities(self) -> None:
+        """Notes that the trace depends on which of the things from outside are one and the same."""
+
     def needs_real_bool(self) -> bool:
         """Notes that a comparison of Python numbers is being traced, and says whether it must give a real bool."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from itertools import accumulate
 from typing import Any, TypeAlias
 
@@ -22,6 +23,11 @@ NAMESPACE = "cinn"
 CUSTOM_NODES: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {}
 _dataclasses: set[type] = set()
 _lock = Lock()
+
+
+# Set while `flatten` rebuilds a tree of real nodes. A node that rebuilds itself through `unflatten` must then get them
+# too, and not stand-ins that would have to be opened again.
+_opening: ContextVar[bool] = ContextVar("opening", default=False)
 
 
 def register_node(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
@@ -69,7 +75,11 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
         opened = [_opened(x) if type(x) in closed and not (is_leaf and is_leaf(x)) else x for x in leaves]
         if not closed or not any(type(x) in closed and not (is_leaf and is_leaf(x)) for x in leaves):
             return leaves, treedef
-        tree = treedef.unflatten(opened)
+        token = _opening.set(True)
+        try:
+            tree = treedef.unflatten(opened)
+        finally:
+            _opening.reset(token)
 
 
 def _stands_for_node(cls: type) -> bool:
@@ -91,7 +101,8 @@ def _opened(node: Any) -> Any:
 
 def unflatten(treedef: TreeDef, leaves: Iterable[Any]) -> Any:
     tree = treedef.unflatten(leaves)
-    return follower().adopt(tree) if current_frame.get() and (_dataclasses or CUSTOM_NODES) else tree
+    adopts = current_frame.get() and (_dataclasses or CUSTOM_NODES) and not _opening.get()
+    return follower().adopt(tree) if adopts else tree
 
 
 def flatten_up_to(treedef: TreeDef, tree: Any, what: str = "The tree") -> list[Any]:

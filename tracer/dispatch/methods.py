@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import math
@@ -355,6 +356,11 @@ def _part(name: str) -> property:
     return property(lambda x: lookup(name)(x), lambda x, value: lookup(name)(x).__setitem__(..., value))
 
 
+def _deep_copy(x: Tracer, _: Any) -> Any:
+    follower().note_identities()  # What is one array in the original is one array in the copy.
+    return copy.copy(x)
+
+
 def _refuse_pickling(x: Tracer, _: int) -> None:
     refuse(f"{x!r} has no data to pickle.")
 
@@ -403,7 +409,7 @@ def _install() -> None:
         "__str__": lambda x: _format(x, "") if x.weak else repr(x),
         "__contains__": lambda x, item: bool((x == item).any()),
         "__copy__": lambda x: x if x.scalar else TABLE["copy"](x),
-        "__deepcopy__": lambda x, _: x.__copy__(),
+        "__deepcopy__": _deep_copy,
         "__reduce_ex__": _refuse_pickling,
         "__round__": _rounding(round, "rint"),
         "__floor__": _rounding(math.floor, "floor"),

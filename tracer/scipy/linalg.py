@@ -112,7 +112,7 @@ def cholesky(
 ) -> Value:
     _finite(strict and check_finite, a)
     a = matrices(a)
-    factor = linalg.lower_factor(strict, from_triangle(a, bool(lower)) if strict else a if lower else adjoint(a))
+    factor = linalg.lower_factor(strict, from_triangle(a, bool(lower)))
     return factor if lower else adjoint(factor)
 
 

@@ -26,14 +26,15 @@ Formula = Callable[..., Value]
 
 
 def _register(name: str, kind: str, parameters: list[inspect.Parameter], logarithm: Formula) -> None:
-    """Makes the entries `log{kind}` and `{kind}`. `logarithm` takes floats of one shape."""
+    """Makes the entries `log{kind}` and `{kind}`. `logarithm` takes floats of one shape. NaN gives NaN."""
     signature = inspect.Signature(parameters)
     for method, finish in ((f"log{kind}", lambda y: y), (kind, e.exp)):
 
         def entry(*args: Any, _finish: Formula = finish, **kwargs: Any) -> Value:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            return _finish(logarithm(*floats(*bound.args)))
+            x, *rest = floats(*bound.args)
+            return _finish(select(ne(x, x), math.nan, logarithm(x, *rest)))
 
         entry.__signature__ = signature  # type: ignore[attr-defined]
         function(f"cinn.scipy.stats.{name}.{method}")(entry)

@@ -33,6 +33,13 @@ def from_scipy(name, call, args, prepare=dominant, dtypes=("float64",), order=1)
     )
 
 
+def solved_from_the_upper_triangle(a, b):
+    """JAX 0.10's own derivative of `cho_factor` is right only along a symmetric change."""
+    import jax.numpy as jnp
+
+    return jnp.linalg.solve(jnp.triu(a) + jnp.triu(a, 1).T, b)
+
+
 ROWS = [
     row("solve", "2,4,4 4"),
     Op(
@@ -68,10 +75,9 @@ ROWS = [
     from_scipy("solve_triangular", lambda la, a, b: la.solve_triangular(a, b, lower=True), "3,3 3", order=2),
     from_scipy("unit triangular", lambda la, a, b: la.solve_triangular(a, b, "T", unit_diagonal=True), "3,2,2 3,2,3"),
     from_scipy("cho_solve", lambda la, a, b: la.cho_solve(la.cho_factor((a + a.T) / 2), b), "3,3 3,2", positive),
-    # Along a change that is not symmetric, the derivative is that of JAX 0.10, and a GPU machine may have a later one.
     dataclasses.replace(
         from_scipy("one triangle", lambda la, a, b: la.cho_solve(la.cho_factor(a), b), "3,3 3,2", positive),
-        on_gpu=False,
+        jax=solved_from_the_upper_triangle,
     ),
     from_scipy("lu_solve", lambda la, a, b: la.lu_solve(la.lu_factor(a[::-1]), b, 1), "3,3 3"),
     from_scipy("lu", lambda la, a: la.lu(a), "4,3", None, order=0),

@@ -47,6 +47,7 @@ def array(
         if order not in ("C", "F") or (layout_ and layout_[order]):
             return x
         result = in_order(x.read(), order)
+        result.storage.regrouped = True  # In another layout, a write to it would reach `x`.
         if layout_ is None:
             result.storage.may_alias(x.storage)
         return result
