@@ -211,3 +211,13 @@ def test_a_density_is_nan_at_nan(name, method, parameters):
 @pytest.mark.parametrize("lower", [False, True])
 def test_the_gradient_of_a_cholesky_factor_matches_finite_differences(lower):
     check_grads(lambda a: cinn.scipy.linalg.cholesky(a, lower=lower), (np.array([[4.0, 1], [1, 3]]),), order=2)
+
+
+def test_a_density_of_a_selection_needs_no_length(target):
+    def likelihood(y, mean):
+        seen = y[~np.isnan(y)]
+        return scipy.stats.norm.logpdf(seen, mean[0], 2.0).sum() + cinn.scipy.stats.laplace.pdf(seen, mean[0]).sum()
+
+    y, mean = np.array([1, np.nan, 2, 4]), np.array([1.5])
+    np.testing.assert_allclose(cinn.jit(likelihood)(y, mean), likelihood(y, mean))
+    check_grads(lambda mean: likelihood(y, mean), (mean,), order=1)

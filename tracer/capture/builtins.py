@@ -30,6 +30,7 @@ from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch.entries import TABLE, Ufunc
 from cinn.tracer.dispatch.masks import Selection
 from cinn.tracer.dispatch.methods import in_python, is_number, weakened
+from cinn.tracer.dispatch.python_numbers import as_python_int
 
 
 def _array_class() -> type:
@@ -139,7 +140,7 @@ def _converter(cls: type) -> _Class:
             raise DTypeError(f"{x!r} cannot be converted to a Python {cls.__name__}.", user_location())
         if cls is int and is_known(x.read(), guard=False):
             return NotImplemented
-        return weakened(x.astype(cls))
+        return weakened(as_python_int(x) if cls is int else x.astype(cls))
 
     return _Class(cls, call)
 

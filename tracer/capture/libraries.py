@@ -30,6 +30,7 @@ from cinn.tracer.core.scalars import Weak
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch.entries import TABLE, original
 from cinn.tracer.dispatch.fallback import untraceable
+from cinn.tracer.dispatch.masks import Selection
 from cinn.tracer.dispatch.methods import entry_for, in_python, is_number, weakened
 from cinn.tracer.numpy.numerics.series import SeriesClass, is_series_class
 
@@ -194,8 +195,12 @@ class _NormalDistribution:
             return RandomFunction(theirs) if name == "rvs" else theirs
 
         def method(x: Any, loc: Any = 0, scale: Any = 1) -> Any:
-            x, loc, scale = (TABLE["asarray"](given, dtypes.float64) for given in (x, loc, scale))
-            return TABLE["where"](scale > 0, entry(x, loc, scale), math.nan)[()]
+            x, loc, scale = (
+                TABLE["astype" if type(given) is Selection else "asarray"](given, dtypes.float64)
+                for given in (x, loc, scale)
+            )
+            result = TABLE["where"](scale > 0, entry(x, loc, scale), math.nan)
+            return result if type(result) is Selection else result[()]
 
         return method
 

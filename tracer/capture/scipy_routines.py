@@ -210,7 +210,7 @@ def _fftconvolve(in1: Any, in2: Any, mode: str = "full") -> Any:
 
 
 _METRICS: dict[str, Callable[[Any], Any]] = {
-    "euclidean": lambda gaps: TABLE["sqrt"]((gaps * gaps).sum(-1)),
+    "euclidean": lambda gaps: TABLE["linalg.norm"](gaps, axis=-1),
     "sqeuclidean": lambda gaps: (gaps * gaps).sum(-1),
     "cityblock": lambda gaps: abs(gaps).sum(-1),
 }

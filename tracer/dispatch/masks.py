@@ -49,6 +49,11 @@ def fitted(mask: Value, x: Value, axis: int) -> Value:
     return full(shape, False, mask.dtype)
 
 
+def _is_density(name: str) -> bool:
+    """Whether this is a function of a distribution of one variable."""
+    return name.startswith("cinn.scipy.stats.") and name.split(".")[3] not in ("multivariate_normal", "dirichlet")
+
+
 def _same(a: Value, b: Value) -> bool:
     """Whether two masks are computed in the same way from the same values, as those of `y[x > 0] = x[x > 0]` are."""
     pending, seen = [(a, b)], set()
@@ -187,7 +192,7 @@ class Selection(Deferred, Interceptor):
             return HANDLERS[function.name](function.name, *args, **kwargs)
         if function.name in _REDUCTIONS and args[0] is self:
             return self._reduced(function, args[1:], kwargs)
-        elementwise = isinstance(function, Ufunc) or function.name in _ELEMENTWISE
+        elementwise = isinstance(function, Ufunc) or function.name in _ELEMENTWISE or _is_density(function.name)
         if not elementwise or {"out", "where"} & set(kwargs) or (function.name == "where" and len(args) == 1):
             return NotImplemented
         if (widest := max((x for x in args if type(x) is Selection), key=lambda x: x.ndim)).ndim > self.ndim:

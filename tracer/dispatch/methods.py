@@ -15,12 +15,10 @@ from typing import Any
 import numpy as np
 
 from cinn.prim.base import dtypes
-from cinn.prim.base.errors import CinnError, DTypeError, ShapeError, UnsupportedError
-from cinn.prim.ops.checks import require
+from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.prim.symbolic.sizes import Size
 from cinn.tracer.core.following import follower
 from cinn.tracer.core.frames import active_frame, concrete, current_frame, decided, is_known, refuse
-from cinn.tracer.core.handlers import is_handled
 from cinn.tracer.core.interfaces import StandIn
 from cinn.tracer.core.locations import located, user_location
 from cinn.tracer.core.operands import as_operand, as_value, is_array, known_array, static
@@ -31,6 +29,7 @@ from cinn.tracer.dispatch import sparse, subscripts
 from cinn.tracer.dispatch.entries import TABLE, MissingError, lookup
 from cinn.tracer.dispatch.fallback import untraceable
 from cinn.tracer.dispatch.masks import Selection
+from cinn.tracer.dispatch.python_numbers import as_python_int, check_as_python
 
 _ARITHMETIC = {
     **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"},
@@ -80,27 +79,6 @@ def _python_or_graph(python: Callable[..., Any], name: str, x: Tracer) -> Any:
     return weakened(TABLE[name](x)) if result is NotImplemented else result
 
 
-def _check_as_python(special: str, operands: tuple[Any, ...], result: Any) -> None:
-    """Python's integers grow and its divisions raise, where the graph's would wrap round or give an infinity."""
-    if not active_frame().trace.check_bounds:
-        return
-    if special in ("truediv", "floordiv", "mod", "divmod") and is_handled():
-        require(as_value(TABLE["not_equal"](operands[1], 0)), "A Python number is divided by zero.", _DivisionError)
-    elif special in ("mul", "pow", "lshift") and result.dtype == dtypes.int64:
-        a, b = (TABLE["asarray"](x, dtypes.float64) for x in operands)
-        size = abs(a * b if special == "mul" else a**b if special == "pow" else a * 2.0**b)
-        problem = "A Python integer that is computed from an array does not fit in 64 bits."
-        require(as_value(~(size >= 2.0**63)), problem, UnsupportedError, "Compute it as a float.")
-    elif special == "pow" and result.dtype == dtypes.float64 and type(operands[1]) is not int:
-        a, b = (TABLE["asarray"](x, dtypes.float64) for x in operands)
-        problem = "A fractional power of a negative Python number is complex."
-        require(as_value(~((a < 0) & (b % 1 > 0))), problem, UnsupportedError, "Use np.power, or a complex base.")
-
-
-class _DivisionError(CinnError, ZeroDivisionError):
-    pass
-
-
 def _operator(special: str, name: str, reflected: bool = False) -> Callable[..., Any]:
     python = getattr(operator, f"__{special}__", divmod)
     counts = special not in (*_COMPARISONS, "and", "or", "xor")
@@ -138,7 +116,7 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[...,
             )
         result = TABLE[name](*operands)
         if converted := _from_arrays(operands):
-            located(_check_as_python)(special, operands, result)
+            check_as_python(special, operands, result)
         if isinstance(result, tuple):
             return tuple(weakened(part, converted) for part in result)
         return weakened(result, converted)
@@ -321,7 +299,7 @@ def _rounding(python: Callable[..., Any], name: str) -> Callable[..., Any]:
             return weakened(_rounded_as_python(x.astype(float), 10.0 ** static(digits[0])))
         if digits:
             return weakened(TABLE["round"](x, *digits)) if x.weak else TABLE["round"](x, *digits)
-        return weakened((TABLE[name](x) if x.dtype in dtypes.FLOAT else x).astype(int))
+        return weakened(as_python_int(TABLE[name](x) if x.dtype in dtypes.FLOAT else x))
 
     return method
 

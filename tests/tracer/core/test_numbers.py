@@ -108,3 +108,25 @@ def test_generic_classes_and_methods_that_dispatch_are_followed():
         scale.register(np.ndarray, lambda self, x: 2 * x)
 
     agrees(lambda x: (Scaler[str]().scale(x), Scaler().scale(x[0])), grid(2))
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad", "error"),
+    [
+        (lambda x: int(x[0]), -2.5, np.nan, ValueError),
+        (lambda x: round(x[0]), 2.5, -np.inf, OverflowError),
+        (lambda x: math.floor(x[0]), -2.5, 1e20, UnsupportedError),
+        (lambda x: int(x[0]), np.uint64(2**63 - 1), np.uint64(2**63), UnsupportedError),
+        (lambda x: int(x[0]) + int(x[0]), -(2**62), 2**62, UnsupportedError),
+        (lambda x: -1 - int(x[0]) - 1, 2**63 - 2, 2**63 - 1, UnsupportedError),
+        (lambda x: -int(x[0]), 1 - 2**63, -(2**63), UnsupportedError),
+        (lambda x: abs(int(x[0])), 1 - 2**63, -(2**63), UnsupportedError),
+        (lambda x: 10 // int(x[0]), -3, 0, ZeroDivisionError),
+        (lambda x: 1 / float(x[0]), 4.0, 0.0, ZeroDivisionError),
+    ],
+)
+def test_a_number_from_an_array_is_pythons_or_an_error(function, good, bad, error, target):
+    compiled = cinn.jit(function)
+    agrees(function, np.array([good]), compiled=compiled)
+    with pytest.raises(error):
+        compiled(np.array([bad]))

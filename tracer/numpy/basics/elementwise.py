@@ -14,6 +14,7 @@ from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.prim.composites import arithmetic
 from cinn.prim.composites.arithmetic import integer_power, widen
+from cinn.prim.composites.lengths import square_of_length
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops import layout
@@ -53,6 +54,8 @@ def add(x: Value, y: Value) -> Value:
 
 @ufunc("multiply")
 def multiply(x: Value, y: Value) -> Value:
+    if x is y and (smooth := square_of_length(x)) is not None:
+        return smooth
     return (e.and_ if x.dtype == dtypes.bool_ else e.mul).bind(x, y)
 
 
@@ -118,7 +121,8 @@ def sign(x: Value) -> Value:
 
 @ufunc("square")
 def square(x: Value) -> Value:
-    return integer_power(x, exponent=2)
+    smooth = square_of_length(x)
+    return integer_power(x, exponent=2) if smooth is None else smooth
 
 
 @ufunc("reciprocal")
@@ -129,7 +133,7 @@ def reciprocal(x: Value) -> Value:
 
 
 def _with_known_exponent(x: Operand, y: Operand) -> tuple[Operand, Operand]:
-    """A trace that is used once loses nothing by knowing a small exponent, and its derivatives stay finite at 0."""
+    """An eager trace loses nothing by knowing a small exponent, and its derivatives stay finite at 0."""
     small = isinstance(y, PythonScalar) and y.trace.eager and y.number in range(_LONGEST_PRODUCT + 1)
     return x, y.number if small else y
 
@@ -146,6 +150,8 @@ def power(x: Value, y: Value) -> Value:
             raise ShapeError(_NEGATIVE_POWER)
         return integer_power(x, exponent=int(exponent))
     number = float(exponent.real)
+    if number == 2 and (smooth := square_of_length(x)) is not None:
+        return smooth
     if number.is_integer() and -_LONGEST_PRODUCT // 2 <= number <= _LONGEST_PRODUCT:
         return integer_power(x, exponent=int(number))
     return e.sqrt(x) if number == 0.5 else e.pow_(x, y)

@@ -13,6 +13,7 @@ from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, LinAlgError, ShapeError, UnsupportedError
 from cinn.prim.composites.arithmetic import widen
 from cinn.prim.composites.composite import composite
+from cinn.prim.composites.lengths import length
 from cinn.prim.composites.statistics import squared_modulus
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import checks, layout
@@ -356,7 +357,7 @@ def _vector_norm(x: Value, order: Any, axes: tuple[int, ...]) -> Value:
     if isinstance(order, str):
         raise ShapeError(f"{order!r} is not a norm of vectors.")
     if order is None or order == 2:
-        return e.sqrt(reduce("add", squared_modulus(x), axes))
+        return length(x, axes=tuple(sorted(axes)))
     size = absolute(x)
     if order in (math.inf, -math.inf):
         return _largest(size, axes) if order > 0 else reduce("minimum", size, axes)
