@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 
 from cinn.lowering import library as library  # It fills the registry.
 from cinn.lowering.cuda.schedule.numbers import with_numbers_stored
@@ -16,10 +17,12 @@ from cinn.lowering.loops.control import lower_nested
 from cinn.lowering.loops.control_forms import fit_control
 from cinn.lowering.loops.tiny_loops import merge_tiny_loops
 from cinn.lowering.memory.donation import donate
+from cinn.lowering.passes.chains import with_aliases
 from cinn.lowering.passes.checks import gather_checks
 from cinn.lowering.passes.complex_pairs import as_pairs, with_types_of
 from cinn.lowering.passes.half_products import widen_products
 from cinn.lowering.passes.routine_forms import fit_routines
+from cinn.lowering.passes.stores import plan_stores
 from cinn.prim.core.graph import Graph
 from cinn.prim.passes.cleanup import has_control, prune
 from cinn.prim.passes.simplify import decompose, simplify
@@ -38,11 +41,12 @@ def lower_for_any_sizes(traced: Graph, budget: Budget) -> Program:
         graph = simplify(prune(graph))
     if budget.on_gpu:
         graph = fit_routines(graph)
-    real = fit_control(as_pairs(gather_checks(graph)), budget)
+    real = with_aliases(fit_control(as_pairs(gather_checks(graph)), budget))
+    real, pinned = plan_stores(real)
 
-    program = _observed(lower_nested(real, lambda flat: _fused(flat, budget)))
+    program = _observed(lower_nested(real, pinned, partial(_fused, budget)))
     program = _observed(with_types_of(graph, program))
-    program = _observed(donate(program, traced.aliases))
+    program = _observed(donate(program, traced))
     if not budget.on_gpu:
         program = _observed(widen_products(program))
     return _observed(merge_tiny_loops(program, budget.burst_work))
@@ -56,9 +60,9 @@ def fit_to_sizes(program: Program, budget: Budget) -> Program:
     return program
 
 
-def _fused(graph: Graph, budget: Budget) -> Program:
+def _fused(budget: Budget, graph: Graph, pinned: Collection[int]) -> Program:
     """Kernels and library calls for one graph. A loop or a branch in it is a library call so far."""
-    return _observed(assemble(Plan(prepare(graph, budget), budget)))
+    return _observed(assemble(Plan(prepare(graph, budget, pinned), budget, pinned)))
 
 
 def _observed(program: Program) -> Program:

@@ -135,6 +135,8 @@ class _Instance(Substitution):
 class SizedExecutable:
     """Runs a graph with symbolic sizes on arrays of any sizes that its trace allows."""
 
+    handles_donors = True
+
     def __init__(self, graph: Graph, target: Target, first: Template, pause: Callable[[], Any]) -> None:
         self._graph, self._target, self._pause = graph, target, pause
         assert graph.sizes is not None

@@ -29,6 +29,7 @@ class TracedCall:
     script: Script
     input_names: list[str]  # for messages
     input_expressions: str  # of the script, with commas between
+    fast_expressions: str  # the same for `try_call`, which takes Python's numbers as they are
     array_count: int
     devices: list[bool]  # whether each input is CuPy's
     epilogue: list[str]  # the lines that write back and build the result from `out`
@@ -60,10 +61,12 @@ class TracedCall:
         """
         pin = self.script.pin
         checked = pin(functools.partial(_checked_call, call, self.graph.input_types, self.devices))
-        lines = [f"out = {checked}({self.input_expressions})", "if out is None: return MISS"]
+        late = [f"if not ({condition}): return MISS" for condition, _ in self.script.late_guards if guarded]
+        lines = ["try:", *(f" {line}" for line in late), "except Exception: return MISS"] if late else []
+        lines += [f"out = {checked}({self.input_expressions})", "if out is None: return MISS"]
         if try_call is not None:
             lines = [
-                f"out = {pin(try_call)}({self.input_expressions})",
+                f"out = {pin(try_call)}({self.fast_expressions})",
                 "if out is None:",
                 *(f" {line}" for line in lines),
             ]

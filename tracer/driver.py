@@ -28,6 +28,7 @@ from cinn.tracer.core.frames import Trace, current_frame
 from cinn.tracer.core.handlers import Handlers
 from cinn.tracer.core.locations import current_observer, failing_line, user_location
 from cinn.tracer.core.operands import is_cupy_array
+from cinn.tracer.core.ported import as_jax_passes, is_ported
 from cinn.tracer.core.script import Script
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch import methods as methods  # It completes the tracer.
@@ -46,6 +47,7 @@ class Request:
     check_bounds: bool = True
     eager: bool = False  # The trace serves this call alone, so it may know every value.
     logs: frozenset[str] = frozenset()  # as in `Strategy`
+    every_result: bool = False  # Even a result that is an argument, or a view of one, is an output of the graph.
 
 
 def trace_call(request: Request) -> TracedCall:
@@ -77,8 +79,10 @@ class _Attempt:
         randomness = None if trace.eager else hidden_state()
         with _holding(current_follower, reader), _holding(traced_sizes, trace.dynamic and trace.dynamic.sizes):
             with trace.root:
+                trace.is_ported = is_ported(self.request.function)
                 args, kwargs = self._read_arguments()
-                epilogue = Epilogue(reader, self._call(args, kwargs))
+                reader.mutables.clear()  # A function reaches the arguments only through variables.
+                epilogue = Epilogue.of(reader, self._call(args, kwargs), self.request.every_result)
             guards.close(reader, epilogue)
             trace.outcomes.close(trace.script, trace.names)
             graph, numbers = self._graph(epilogue)
@@ -90,6 +94,7 @@ class _Attempt:
             trace.script,
             input_names=[trace.names[value] for value in inputs],
             input_expressions=", ".join(trace.inputs[value].expression for value in inputs),
+            fast_expressions=", ".join(trace.inputs[x].as_number or trace.inputs[x].expression for x in inputs),
             array_count=len(reader.arrays),
             devices=[is_cupy_array(read.array) for read in reader.arrays] + [False] * len(numbers),
             epilogue=epilogue.lines,
@@ -142,7 +147,8 @@ class _Attempt:
             raise ShapeError(f"dynamic_axes names the argument `{name}`, which holds no array.")
         if key in request.donated:
             self.donated += range(first, len(reader.arrays))
-        return seen
+        is_private = self.trace.is_ported and not request.eager and key not in request.static
+        return as_jax_passes(seen) if is_private else seen
 
     def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         handlers = Handlers(sys._getframe())
@@ -168,12 +174,11 @@ class _Attempt:
             raise UnsupportedError("A result depends on a value that belongs to an inner function's trace.")
         reusable = [n for n in self.donated if not (reads[n].tracer.storage.written or reads[n].members)]
         aliases = _aliases(graph, reusable, epilogue.result_count)
-        # An argument that is written back may as well be computed where it is.
-        written = enumerate(epilogue.written, epilogue.result_count)
-        aliases |= {n: arrays.index(read.value) for n, read in written if read.members is None}
+        numbered = {value: number for number, value in enumerate(arrays)}
+        writes = {n: numbered[read.value] for n, read in enumerate(epilogue.written, epilogue.result_count)}
         if trace.dynamic:
             trace.dynamic.close()
-        return Graph(graph.inputs, graph.nodes, graph.outputs, aliases), numbers
+        return Graph(graph.inputs, graph.nodes, graph.outputs, aliases | writes, frozenset(writes)), numbers
 
 
 @contextmanager

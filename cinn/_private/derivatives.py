@@ -17,6 +17,7 @@ from cinn.tracer.core import pytrees
 from cinn.tracer.core.following import followed
 from cinn.tracer.core.frames import active_frame, current_frame
 from cinn.tracer.core.locations import user_location
+from cinn.tracer.core.ported import as_jax_passes, is_ported
 from cinn.tracer.transforms import jacobians, transforms
 
 Function = Callable[..., Any]
@@ -88,7 +89,8 @@ def checkpoint(
 
     @functools.wraps(fun, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = pytrees.tree_map(lambda leaf: leaf, (args, kwargs))  # The containers are its own.
+        if is_ported(fun):
+            args, kwargs = as_jax_passes(args), {name: as_jax_passes(x) for name, x in kwargs.items()}
         if current_frame.get() is None:
             return fun(*args, **kwargs)
         if policy is everything_saveable:

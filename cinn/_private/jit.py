@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import pkgutil
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from itertools import starmap
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import numpy as np
 
@@ -25,6 +27,7 @@ from cinn.tracer.core.following import followed
 from cinn.tracer.core.frames import current_frame
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.core.operands import is_cupy_array, static
+from cinn.tracer.core.ported import as_jax_passes, is_ported
 from cinn.tracer.core.script import MISS
 from cinn.tracer.driver import trace_call
 from cinn.tracer.eager import run_eagerly
@@ -87,8 +90,12 @@ class Jitted:
         frame = _tracing()
         assert frame is not None
         keys = self._options.static(len(args))
-        args = tuple(static(x, "A static argument") if n in keys else x for n, x in enumerate(args))
-        kwargs = {name: static(x, "A static argument") if name in keys else x for name, x in kwargs.items()}
+        ported = is_ported(self._function)
+
+        def passed(key: int | str, x: Any) -> Any:
+            return static(x, "A static argument") if key in keys else as_jax_passes(x) if ported else x
+
+        args, kwargs = tuple(starmap(passed, enumerate(args))), {name: passed(name, x) for name, x in kwargs.items()}
         with frame.trace.checking_bounds(self._options.check_bounds):
             return followed(self._function)(*args, **kwargs)
 
@@ -108,14 +115,24 @@ class Jitted:
                 if all(entry.run in tried for entry in self._entries.get(signature, ())):
                     entry, executable = self._compile(signature, args, kwargs)
                     break
-        result = entry.run(args, kwargs)
-        if result is MISS:  # Code that is not followed has changed something that the trace read.
-            result = entry.traced.runner(executable, guarded=False)(args, kwargs)
+        try:
+            result = entry.run(args, kwargs)
+            if result is MISS:  # Code that is not followed has changed something that the trace read.
+                result = entry.traced.runner(executable, guarded=False)(args, kwargs)
+        finally:
+            entry.traced.script.let_go(functools.partial(_expire, ref(self), signature, ref(entry.traced)))
         if result is MISS:
             raise UnsupportedError(
                 "An array changed its shape or dtype while the function was traced.", user_location()
             )
         return result
+
+    def _forget(self, signature: Any, traced: TracedCall) -> None:
+        """Drops a trace that can serve no more calls. The collector may call this in the middle of another method."""
+        self._last = _miss
+        if entries := self._entries.get(signature):
+            self._entries[signature] = [entry for entry in entries if entry.traced is not traced]
+        self._watch.forget(traced)
 
     def _signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         static, dynamic = self._options.static(len(args)), self._options.dynamic(len(args))
@@ -142,9 +159,10 @@ class Jitted:
         self._watch.note(traced, args, kwargs, self._options.static(len(args)))
         return entry, executable
 
-    def _trace_types(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TracedCall:
+    def _trace_types(self, args: tuple[Any, ...], kwargs: dict[str, Any], every_result: bool = False) -> TracedCall:
         """Traces a call in which a `ShapeDtypeStruct` may stand for an array."""
-        return trace_call(self._options.request(tuple(map(with_arrays, args)), with_arrays(kwargs)))
+        request = self._options.request(tuple(map(with_arrays, args)), with_arrays(kwargs))
+        return trace_call(dataclasses.replace(request, every_result=every_result))
 
     def lower(self, /, *args: Any, target: str | None = None, arch: str | None = None, **kwargs: Any) -> Lowered:
         """The program for these arguments, which is not run. It needs no device."""
@@ -171,6 +189,11 @@ class Jitted:
 
     def __repr__(self) -> str:
         return f"<cinn.jit of {self._function!r}>"
+
+
+def _expire(function: ref[Jitted], signature: Any, trace: ref[TracedCall], _: Any) -> None:
+    if (jitted := function()) is not None and (traced := trace()) is not None:
+        jitted._forget(signature, traced)
 
 
 def _run_known(function: Callable[..., Any], target: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -247,4 +270,4 @@ def jit(
 def make_graph(fun: Callable[..., Any], static_argnums: int | Iterable[int] | None = None) -> Callable[..., Graph]:
     """A function that gives the Graph of `fun` for its arguments. Its inputs are the arrays, then the numbers used."""
     jitted = fun if isinstance(fun, Jitted) and static_argnums is None else jit(fun, static_argnums=static_argnums)
-    return lambda *args, **kwargs: jitted._trace_types(args, kwargs).graph
+    return lambda *args, **kwargs: jitted._trace_types(args, kwargs, every_result=True).graph

@@ -43,6 +43,13 @@ class RetraceWatch:
         self._latest: deque[TracedCall] = deque(maxlen=_COMPARED)
         self._reasons: Counter[str] = Counter()
         self._warned = False
+        self._expired: str | None = None
+
+    def forget(self, traced: TracedCall) -> None:
+        """For a trace whose guard on a function or an object can never hold again, which is then why it misses."""
+        if traced in list(self._latest):
+            self._latest = deque((each for each in list(self._latest) if each is not traced), _COMPARED)
+            self._expired = traced.script.expired
 
     def note(self, traced: TracedCall, args: tuple[Any, ...], kwargs: dict[str, Any], static: set[int | str]) -> None:
         """Takes each new trace, with the arguments that it was made for."""
@@ -51,6 +58,8 @@ class RetraceWatch:
         # The trace that came closest to serving the call does not blame a flag that merely alternates.
         misses = [(earlier, earlier.difference(args, kwargs)) for earlier in self._latest]
         before, reason = max(misses, key=lambda miss: miss[0].guards_before(miss[1]), default=(None, "nothing"))
+        if self._expired:
+            before, reason, self._expired = traced, self._expired, None
         self._latest.appendleft(traced)
         if before is None or reason == "nothing" or reason.startswith("the variable CINN_"):
             return

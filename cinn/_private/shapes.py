@@ -14,7 +14,7 @@ from cinn.prim.core.ir import ArrayType
 from cinn.prim.ops.constants import full
 from cinn.prim.symbolic.sizes import Size
 from cinn.tracer.core import pytrees
-from cinn.tracer.core.following import followed
+from cinn.tracer.core.following import followed, follower
 from cinn.tracer.core.frames import current_frame
 from cinn.tracer.core.interfaces import Interceptor
 from cinn.tracer.core.locations import located
@@ -93,7 +93,15 @@ def eval_shape(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         inner = followed(fun)
         leaves, tree = pytrees.flatten((args, kwargs))
         parameters = list(map(_abstract, leaves))
-        traced = trace_function(lambda a, k: inner(*a, **k), tree, parameters, "eval_shape", True, only_arrays=False)
+        journal = follower().journal(inner, *leaves)
+        try:
+            traced = trace_function(
+                lambda a, k: inner(*a, **k), tree, parameters, "eval_shape", True, only_arrays=False
+            )
+        finally:
+            for change in journal.changes():
+                change.undo()
+            journal.close()
         types = iter(traced.graph.output_types)
         found.extend([traced.tree, [ShapeDtypeStruct(*next(types)) if is_data(x) else x for x in traced.leaves]])
 

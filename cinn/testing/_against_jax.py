@@ -42,7 +42,7 @@ def assert_matches_jax(f: Callable[..., Any], *args: Any, order: int = 2, rtol: 
             state.autodiff = autodiff or state.autodiff
             return followed(f)(*given)
 
-        traced = trace_call(Request(function, args))
+        traced = trace_call(Request(function, args, every_result=True))
         arrays = [np.asarray(host_array(x), y.dtype) for x, y in zip(traced.inputs(args, {}), traced.graph.inputs)]
         # Python's numbers are held still: a derivative inside `f` may leave the two graphs needing different ones.
         graph, count = traced.graph, traced.array_count

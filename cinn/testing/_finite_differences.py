@@ -11,8 +11,8 @@ from cinn._private.compiling import staged
 from cinn._private.transforms import jvp, vjp
 from cinn.testing._comparing import difference, direction, is_inexact, magnitude, precision
 from cinn.tracer.core import pytrees
-from cinn.tracer.core.following import followed, follower
-from cinn.tracer.core.operands import host_array
+from cinn.tracer.core.following import followed
+from cinn.tracer.core.operands import host_array, wrap
 
 Flat = Callable[..., list[Any]]
 
@@ -40,7 +40,8 @@ def check_grads(
 
     def flat(*point: Any) -> list[Any]:
         moved = dict(zip(varied, point))
-        given = pytrees.unflatten(tree, follower().private([moved.get(n, leaf) for n, leaf in enumerate(leaves)]))
+        copies = [moved[n].private_copy() if n in moved else wrap(leaf) for n, leaf in enumerate(leaves)]
+        given = pytrees.unflatten(tree, copies)
         results = [y for y in pytrees.flatten(followed(f)(*given))[0] if is_inexact(y)]
         if not results:
             raise ValueError("The function has no floating-point result, so there is no derivative to check.")

@@ -109,6 +109,9 @@ TWINS: dict[str, Callable[..., Any]] = {
     "iota": lambda shape, axis: lax.broadcasted_iota(jnp.int64, shape, axis),
     "broadcast": lambda x, shape, axes: lax.broadcast_in_dim(x, shape, axes),
     "slice": lambda x, starts, steps, shape: x[_window(starts, steps, shape)],
+    "masked_update": lambda x, update, mask, starts, steps: x.at[_window(starts, steps, update.shape)].set(
+        jnp.where(mask, update, x[_window(starts, steps, update.shape)])
+    ),
     "update_slice": lambda x, update, starts, steps: x.at[_window(starts, steps, update.shape)].set(update),
     "concatenate": lambda *parts, axis: jnp.concatenate(parts, axis),
     "gather": _gather,

@@ -31,6 +31,8 @@ from cinn.prim.base.errors import DTypeError, ShapeError
 class CpuExecutable:
     """A compiled program. `work` is what it runs, and `arena_bytes` the memory that a call needs besides outputs."""
 
+    handles_donors = True
+
     def __init__(self, program: Program) -> None:
         threads = thread_count()
         self.program, self._inputs = program, program.inputs

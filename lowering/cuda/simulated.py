@@ -17,6 +17,7 @@ from cinn.lowering.cuda.schedule.steps import Grid
 from cinn.lowering.cuda.simulator.simulator import GlobalArray
 from cinn.lowering.ir.program import Buffer, Program, View
 from cinn.lowering.library import registry
+from cinn.lowering.memory.donation import store_back
 from cinn.lowering.memory.workspace import Placed
 from cinn.prim.base import dtypes
 
@@ -25,6 +26,8 @@ _GAP = 64
 
 
 class SimulatedProgram:
+    handles_donors = False
+
     def __init__(self, program: Program, arch: str) -> None:
         self._program, self._arch = program, arch
         self._steps = steps.plan(program)
@@ -46,11 +49,16 @@ class SimulatedProgram:
         arguments.check(self._program.inputs, given)
         memory = _Memory({buffer: _allocate(buffer, array) for buffer, array in zip(self._program.inputs, given)})
         memory.slots = numbers.slots(self._program)
+
+        def held(buffer: Buffer) -> np.ndarray:
+            return memory[buffer].view(buffer.dtype).reshape(buffer.shape)
+
+        donors = {donation: held(self._program.inputs[donation.input]) for donation in self._program.donations.values()}
+        before = {donation: array.copy() for donation, array in donors.items() if donation.is_partial}
         self._run(self._steps, memory)
-        for buffer, array in zip(self._program.inputs, given):
-            if buffer in self._program.donated:
-                array[...] = memory[buffer].view(buffer.dtype).reshape(buffer.shape)
-        results = (memory[buffer].view(buffer.dtype).reshape(buffer.shape) for buffer in self._program.outputs)
+        for donation, after in donors.items():
+            store_back(given[donation.input], donation, before.get(donation), after)
+        results = map(held, self._program.outputs)
         return tuple(result if result.ndim else result[()] for result in results)
 
     def _run(self, sequence: Sequence[steps.Step], memory: _Memory) -> None:

@@ -71,7 +71,7 @@ def gather_position(use: Use, term: Gathered) -> Index:
 
 
 def _uses(nest: Nest) -> Iterator[Use]:
-    stack = [use for sink in nest.sinks for use in (sink.use, *(index[0] for index in sink.indices))][::-1]
+    stack = [use for sink in nest.sinks for use in sink.uses][::-1]
     seen = set(stack)
     while stack:
         use = stack.pop()

@@ -19,6 +19,7 @@ from cinn.lowering.ir.kernel_text import without_literals
 from cinn.lowering.ir.nodes import Const
 from cinn.lowering.ir.program import Buffer, Launch, LibraryCall, Pointer, Program, View
 from cinn.lowering.passes.complex_pairs import OnPairs, complex_views
+from cinn.lowering.passes.stores import may_fail
 from cinn.prim.core.ir import Value
 from cinn.prim.ops.literals import Literal
 from cinn.prim.symbolic.algebra import dense_strides
@@ -94,10 +95,11 @@ def _library_call(call: Unfused, plan: Plan) -> LibraryCall:
 
     node = call.node
     inputs = tuple(map(view, node.inputs, call.inputs))
-    outputs = tuple(view(y, Strided(y, 0, dense_strides(y.shape))) for y in node.outputs)
+    outputs = tuple(
+        View(Pointer(buffer), y.dtype, y.shape, dense_strides(y.shape)) for y, buffer in zip(node.outputs, call.outputs)
+    )
     if isinstance(node.primitive, OnPairs):
         original = node.primitive.original
         inputs, outputs = complex_views(inputs, original.inputs), complex_views(outputs, original.outputs)
     locations = (node.location,) if node.location else ()
-    ordered = node.primitive.has_effects(node.params)
-    return LibraryCall(node.primitive.name, node.params, inputs, outputs, locations, ordered)
+    return LibraryCall(node.primitive.name, node.params, inputs, outputs, locations, may_fail(node))

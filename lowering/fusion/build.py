@@ -35,6 +35,7 @@ from cinn.prim.base.errors import Location, UnsupportedError
 from cinn.prim.core.ir import Node
 from cinn.prim.ops.literals import FULL, IOTA, Literal
 from cinn.prim.symbolic.algebra import Expr, Index, Symbol, bounds, flatten, substitute, symbols
+from cinn.prim.symbolic.sizes import is_symbolic
 
 # The value of each unrolled loop.
 Binding: TypeAlias = tuple[int, ...]
@@ -144,10 +145,10 @@ class _KernelWriter:
         value = self.b.cast(self._scalar(use, at), dtype)
         if params.get("parts"):
             position += layout.part * size
-        if not sink.indices:
+        if not sink.indices and not sink.condition:
             return Store(*self._pointer(sink.buffer, True, dtype, position), value)
         offset: Scalar = self.b.const(0, dtypes.int64)
-        inside: Scalar = self.b.const(True, dtypes.bool_)
+        inside = self._scalar(sink.condition, at) if sink.condition else self.b.const(True, dtypes.bool_)
         for index_use, extent, step in sink.indices:
             index = self._scalar(index_use, at)
             low, high = interval(index)
@@ -160,7 +161,8 @@ class _KernelWriter:
             else:
                 offset = self._plus(offset, index, step)
         combine = combiner(sink.op, (dtype,)) if sink.op else None
-        return Scatter(*self._pointer(sink.buffer, True, dtype, position), value, offset, inside, combine)
+        collides = any(is_symbolic(x.value.size) or x.value.size > 1 for x, _, _ in sink.indices)
+        return Scatter(*self._pointer(sink.buffer, True, dtype, position), value, offset, inside, combine, collides)
 
     def _plus(self, total: Scalar, index: Scalar, step: int) -> Scalar:
         term = index if step == 1 else self.b.apply("mul", index, self.b.const(step, dtypes.int64))

@@ -10,12 +10,13 @@ from cinn.lowering.fusion.loops import Loops, nested
 from cinn.lowering.fusion.prepare import SHORT, is_short, starves
 from cinn.lowering.fusion.terms import Sink, Strided
 from cinn.lowering.ir.nodes import points
+from cinn.lowering.ir.program import Buffer
 from cinn.lowering.ir.target import Budget
+from cinn.lowering.passes.chains import SMALL
 from cinn.prim.core.ir import Node, Value
 from cinn.prim.symbolic.algebra import Index, Symbol
 from cinn.prim.symbolic.sizes import typical
 
-SMALL = 4096  # Points below which the order of memory accesses does not matter.
 _SEARCH_LIMIT = 256  # Steps that a search for a dependency may visit before it assumes one.
 _ACROSS_LENGTH = 256  # The longest columns that are read again while still in cache.
 
@@ -60,6 +61,7 @@ class Unfused(Planned):
 
     node: Node
     inputs: list[Strided]
+    outputs: list[Buffer]
 
 
 class Loose(NamedTuple):

@@ -3,39 +3,44 @@
 The graph is visited once, from its outputs back. When a node is reached, every use of it is known: which kernel
 needs it, and at which index. The node is then either computed inside those kernels, which makes uses of its inputs,
 or stored by a new kernel. Kernels that need the same value are joined where their loops allow.
+
+An update writes over its base once that has been read. Where a reader must run later, something is copied first: the
+few elements that it needs, or else the whole array.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
-from cinn.lowering.fusion import access
+from cinn.lowering.fusion import access, hazards
 from cinn.lowering.fusion.access import CHOICES, VIEWS
 from cinn.lowering.fusion.costs import Costs, follows_reduction
 from cinn.lowering.fusion.loops import Loops, nested
-from cinn.lowering.fusion.nests import SMALL, Joiner, Loose, Nest, Planned, Unfused
+from cinn.lowering.fusion.nests import Joiner, Loose, Nest, Planned, Unfused
 from cinn.lowering.fusion.prepare import COMBINE, is_across, is_short, is_unrolled
 from cinn.lowering.fusion.terms import Chosen, Computed, Gathered, Loaded, Looped, Same, Sink, Strided, Unrolled, Use
 from cinn.lowering.ir.nodes import points
 from cinn.lowering.ir.program import Buffer
 from cinn.lowering.ir.target import Budget
+from cinn.lowering.passes.chains import MOST_SELECTED, SMALL, UPDATES, chain, is_patch, updated_input
+from cinn.lowering.passes.stores import may_fail
 from cinn.prim.control.bodies import Control
 from cinn.prim.core.graph import Graph
 from cinn.prim.core.ir import Node, Value
 from cinn.prim.ops.elementwise import Elementwise
 from cinn.prim.ops.indexing import GATHER, SCATTER
-from cinn.prim.ops.layout import CONCATENATE, RESHAPE, UPDATE_SLICE
+from cinn.prim.ops.layout import CONCATENATE, RESHAPE, SLICE, UPDATE_SLICE, before_reshapes
 from cinn.prim.ops.literals import CONSTANT, FULL, IOTA
+from cinn.prim.ops.masked import MASKED_UPDATE
 from cinn.prim.ops.reductions import MATMUL, kept_axes
-from cinn.prim.symbolic.algebra import Index, bounds, dense_strides, flatten, symbols
+from cinn.prim.symbolic.algebra import Index, dense_strides, flatten, symbols
 
-_FUSIBLE = {*VIEWS, *CHOICES, FULL, IOTA, GATHER, SCATTER, COMBINE}
+_FUSIBLE = {*VIEWS, *CHOICES, FULL, IOTA, GATHER, SCATTER, MASKED_UPDATE, COMBINE}
 _MAX_CASES = 8  # of a concatenation that its readers select from in place
-_MAX_UPDATES = 3  # of a chain of updates that its readers select from in place
 _MAX_SERIAL = 32  # Points of a reduction that runs as a plain loop inside another.
 _JOIN_ATTEMPTS = 3  # Earlier kernels that one kernel is tried against; it keeps planning linear.
 
@@ -44,30 +49,50 @@ def is_library_call(node: Node) -> bool:
     return not (isinstance(node.primitive, Elementwise) or node.primitive in _FUSIBLE or node.primitive is CONSTANT)
 
 
-class Plan:
-    """`steps` are the future instructions, in no order, and `buffers` says where the stored values are."""
+class _Updater(NamedTuple):
+    """A step that needs a value in `buffer`, and then changes it there."""
 
-    def __init__(self, graph: Graph, budget: Budget) -> None:
+    step: Planned
+    buffer: Buffer
+
+
+class Plan:
+    """`steps` are the future instructions, in no order, and `buffers` says where the stored values are.
+
+    The outputs that are `pinned` have the buffers of the inputs that they alias.
+    """
+
+    def __init__(self, graph: Graph, budget: Budget, pinned: Collection[int] = ()) -> None:
         self.budget, self.loops = budget, Loops()
         self.joiner = Joiner(self.loops, budget)
         self.steps: list[Planned] = []
         self.refusals: list[str] = []
         self.buffers = {x: Buffer("input", x.shape, x.dtype) for x in graph.inputs}
         self.inputs = tuple(self.buffers.values())
-        self.outputs = tuple(Buffer("output", y.shape, y.dtype) for y in graph.outputs)
+        self.outputs = tuple(
+            self.inputs[graph.aliases[number]] if number in pinned else Buffer("output", y.shape, y.dtype)
+            for number, y in enumerate(graph.outputs)
+        )
+        chains = {self.outputs[number]: chain(graph.outputs[number]) for number in pinned}
+        self._homes = {x: buffer for buffer, values in chains.items() for x in values}
+        self._overwriters = {old: new.node for values in chains.values() for old, new in itertools.pairwise(values)}
+        self._first_stores: list[Planned] = []  # The steps that begin to update an input.
+        self._awaited = len(self._overwriters)  # How many of the pinned updates are yet to be visited.
+        self.buffers |= self._homes
         self._uses: dict[Value, list[Use]] = defaultdict(list)
         self._readers: dict[Value, list[Planned]] = defaultdict(list)  # Those that need the value in memory.
-        self._updaters: dict[Value, list[tuple[Nest, Sink]]] = defaultdict(list)  # Those that would write over it.
+        self._updaters: dict[Value, list[_Updater]] = defaultdict(list)
         self._position = len(graph.nodes)
         self._next_ordered: Planned | None = None
         self._update_depths: dict[Value, int] = {}
-        self._stored = set(graph.inputs)  # What is known to be in memory, whoever else reads it.
+        self._stored = set(self.buffers)  # What is known to be in memory, whoever else reads it.
         self.costs = Costs(graph, self._stored, self.loops, budget)
 
         for node in graph.nodes:
             self._survey(node)
         for value, buffer in zip(graph.outputs, self.outputs):
-            self._return(value, buffer)
+            if buffer.role == "output":
+                self._return(value, buffer)
         for self._position, node in reversed(list(enumerate(graph.nodes))):
             self._visit(node)
         for x in graph.inputs:
@@ -83,8 +108,7 @@ class Plan:
             self._stored.update(node.outputs)
 
     def _return(self, value: Value, buffer: Buffer) -> None:
-        while value.node and value.node.primitive is RESHAPE:
-            value = value.node.inputs[0]
+        value = before_reshapes(value)
         if value.size and (value in self.buffers or value.made_by(CONSTANT)):
             self._copy(value, buffer)
         elif value.size:
@@ -118,6 +142,16 @@ class Plan:
             self.buffers[value] = Buffer("internal", value.shape, value.dtype)
         return self.buffers[value]
 
+    def _home(self, value: Value) -> Buffer:
+        """Where it is written. Its readers may have been given a copy."""
+        return self._homes.get(value) or self._buffer(value)
+
+    def _placed(self, like: Value, buffer: Buffer) -> Value:
+        """A value of its own for what `buffer` holds."""
+        value = Value(like.type)
+        self.buffers[value] = buffer
+        return value
+
     def _in_memory(self, view: Strided, reader: Planned) -> Strided:
         self._buffer(view.root)
         self._readers[view.root].append(reader)
@@ -149,8 +183,10 @@ class Plan:
             self._settle_updates(y)
         uses = self._distinct(use for y in node.outputs for use in self._uses.pop(y, ()))
         wanted = any(y in self.buffers and y.size for y in node.outputs)
+        if primitive in (SLICE, GATHER):
+            uses = self._before_update(node, uses)
         if is_library_call(node):
-            if uses or wanted or primitive.has_effects(node.params):
+            if uses or wanted or any(y in self._homes for y in node.outputs) or primitive.has_effects(node.params):
                 self._call(node, self._share(uses))
         elif primitive in VIEWS or primitive in (FULL, IOTA):
             for use in uses:
@@ -188,7 +224,7 @@ class Plan:
             return "the kernel would be too large"
         if node.primitive in CHOICES:
             most = max(len(access.cases(node, use.index)) for use in uses[:_MAX_CASES])
-            if most > _MAX_CASES or (most > 1 and self._update_depths.get(node.outputs[0], 0) > _MAX_UPDATES):
+            if most > _MAX_CASES or (most > 1 and self._update_depths.get(node.outputs[0], 0) > MOST_SELECTED):
                 return "it has too many pieces"
         return self.costs.why_store(node, uses)
 
@@ -262,9 +298,14 @@ class Plan:
     # Storing values.
 
     def _call(self, node: Node, uses: Sequence[Use]) -> None:
-        call = Unfused(position=self._position, node=node, inputs=[])
+        call = Unfused(position=self._position, node=node, inputs=[], outputs=list(map(self._home, node.outputs)))
         self.steps.append(call)
-        for x in node.inputs:
+        updated = {updated_input(node, number): buffer for number, buffer in enumerate(call.outputs)}
+        for number, x in enumerate(node.inputs):
+            if number in updated:
+                self._will_update(x, _Updater(call, updated[number]))
+                call.inputs.append(Strided(self._placed(x, updated[number]), 0, dense_strides(x.shape)))
+                continue
             view: Strided | None = access.strided(x, self._stored)
             if node.primitive is MATMUL and view:
                 dense = Strided(x, 0, dense_strides(x.shape))
@@ -273,9 +314,11 @@ class Plan:
                 view = access.as_dense(view, x)
             assert view is not None
             call.inputs.append(self._in_memory(view, call))
-        for y in node.outputs:
-            self._buffer(y)
         self._load(uses, node.outputs, [call])
+        is_earlier_effect = node.primitive.has_effects(node.params) and self._next_ordered is not None
+        if not self._awaited and not is_earlier_effect and (isinstance(node.primitive, Control) or may_fail(node)):
+            for step in self._first_stores:  # A call that fails leaves its arguments alone.
+                step.producers += [call] * (step is not call)
         if node.primitive.has_effects(node.params):
             if self._next_ordered:
                 self._next_ordered.producers.append(call)
@@ -285,7 +328,8 @@ class Plan:
         if node.primitive is CONCATENATE:
             self._store_pieces(node, uses)
             return
-        if node.primitive is SCATTER or (node.primitive is UPDATE_SLICE and self._is_patch(node)):
+        result = node.outputs[0]
+        if node.primitive in UPDATES and (result in self._homes or is_patch(node, self._update_depths.get(result, 0))):
             self._store_update(node, uses)
             return
         nest, index = self._nest(node.outputs[0].shape)
@@ -363,7 +407,7 @@ class Plan:
             return False
         use = uses[0]
         around = self.loops.order(use.space)
-        if not is_short(prod(lengths), _MAX_SERIAL) or points(around) > use.value.size or use.value.size <= 64 * SMALL:
+        if not _is_serial(node) or points(around) > use.value.size or use.value.size <= 64 * SMALL:
             return False
         if not is_across(shape, axes):
             # A loop would gather each vector anew. Written out, the loads move out of the loops around.
@@ -389,67 +433,141 @@ class Plan:
             writers.append(nest)
         self._load(uses, [result], writers)
 
-    def _is_patch(self, node: Node) -> bool:
-        """Whether an `update_slice` is better done in place than by one pass over the whole array."""
-        base, update = node.inputs
-        if base.size <= SMALL and self._update_depths[node.outputs[0]] <= _MAX_UPDATES:
-            return False
-        return 2 * update.size <= base.size
+    # Updating in place.
 
     def _store_update(self, node: Node, uses: Sequence[Use]) -> None:
-        base, update, *indices = node.inputs
-        nest = self._copy(update, self._buffer(node.outputs[0]))
+        base, update, *rest = node.inputs
+        nest, index = self._nest(update.shape)
         nest.overwrites = nest.sealed = True
-        sink = nest.sinks[0]
-        index, strides = sink.use.index, dense_strides(base.shape)
-        if node.primitive is UPDATE_SLICE:
-            sink.position = flatten(access.in_window(node, index), base.shape)
+        if node.primitive is SCATTER:
+            axes, rank = node.params["axes"], rest[0].ndim
+            position = flatten(_merged(index[rank:], axes, [0] * len(axes)), base.shape)
         else:
-            axes, rank = node.params["axes"], indices[0].ndim
-            sink.position = flatten(_merged(index[rank:], axes, [0] * len(axes)), base.shape)
-            picks = [self._need(x, index[:rank], nest, nest.whole) for x in indices]
-            sink.indices = [(use, base.shape[axis], strides[axis]) for use, axis in zip(picks, axes)]
-            sink.op = node.params["op"]
-        self._updaters[base].append((nest, sink))
+            position = flatten(access.in_window(node, index), base.shape)
+        reads = [(x, index[: x.ndim]) for x in (update, *rest)]
+        given = [self._need(x, at, nest, nest.whole) for x, at in reads]
+        for use, read in zip(given, reads):
+            if use.term is None and self._would_clash(node, position, read):
+                self._uses[use.value].remove(use)
+                self._set_aside(use.value, [use])
+        sink = Sink(self._home(node.outputs[0]), position, given[0])
+        if node.primitive is SCATTER:
+            strides, sink.op = dense_strides(base.shape), node.params["op"]
+            sink.indices = [(use, base.shape[axis], strides[axis]) for use, axis in zip(given[1:], axes)]
+        elif rest:
+            sink.condition = given[1]
+        nest.sinks.append(sink)
+        self._will_update(base, _Updater(nest, sink.buffer))
         self._load(uses, node.outputs, [nest])
+
+    def _will_update(self, base: Value, updater: _Updater) -> None:
+        base = before_reshapes(base)
+        updaters = self._updaters[base]
+        is_pinned = self._homes.get(base) is updater.buffer
+        updaters.insert(0 if is_pinned else len(updaters), updater)
+        self._awaited -= is_pinned
+        if is_pinned and base.node is None:
+            self._first_stores.append(updater.step)
+
+    def _would_clash(self, node: Node, position: Index, operand: hazards.Read) -> bool:
+        """Whether an operand of an update should be computed beforehand, since it reads what may be overwritten."""
+        base = before_reshapes(node.inputs[0])
+        if node.outputs[0] not in self._homes:
+            can_be_overwritten = base not in self.buffers and (base in self._stored or base in self._update_depths)
+            if not can_be_overwritten or not _is_small_part(node.inputs[1], base, 4):
+                return False
+
+        def is_hazard(read: hazards.Read) -> bool:
+            value, index = read
+            if value is not base:
+                overwriter = self._overwriters.get(value)
+                return overwriter is not None and overwriter.serial < node.serial
+            if index is None or node.primitive is SCATTER:
+                return True
+            return hazards.may_meet(flatten(index, value.shape), position, value.shape)
+
+        def is_stored(x: Value) -> bool:
+            reduced = x.made_by(COMBINE)
+            is_long = reduced is not None and not _is_serial(reduced)
+            return is_long or x in self._stored or x is base
+
+        return hazards.may_load([operand], is_stored, is_hazard)
+
+    def _set_aside(self, value: Value, uses: Sequence[Use]) -> None:
+        """Lets a kernel of its own store `value` for these uses, and for them alone."""
+        copy = self._placed(value, Buffer("internal", value.shape, value.dtype))
+        for use in uses:
+            use.value = copy
+        self._load(uses, [], [self._copy(value, self.buffers[copy])])
+
+    def _before_update(self, node: Node, uses: list[Use]) -> list[Use]:
+        """Has a small part of an array read before an update of that array. Gives the uses that are left to plan."""
+        source = node.inputs[0]
+        while source.node and source.node.primitive in VIEWS:
+            source = source.node.inputs[0]
+        updaters, part = self._updaters.get(source), node.outputs[0]
+        if not updaters or not (self._is_pinned(source) or source.size > SMALL) or not _is_small_part(part, source, 8):
+            return uses
+        writer, early, late = updaters[0].step, [], []
+        for use in uses:
+            if use.nest is not writer and use.nest.may_follow([writer]):
+                late.append(use)
+            else:
+                early.append(use)
+                writer.producers += [use.nest] * (use.nest is not writer)
+        if late:
+            self._set_aside(part, late)
+            early += self._uses.pop(part)
+            writer.producers.append(early[-1].nest)
+        return early
+
+    def _is_pinned(self, base: Value) -> bool:
+        return base in self._overwriters
 
     def _settle_updates(self, base: Value) -> None:
         """Lets one updater of `base` write over it, if all its readers can run first. The others get a copy."""
-        if base not in self._updaters:
+        if base not in self._updaters or not base.size:
             return
-        updaters = self._updaters.pop(base)
-        for nest, sink in updaters[1:]:
-            nest.producers.append(self._copy(base, sink.buffer))
-        nest, sink = updaters[0]
-        readers = {reader.find() for reader in self._readers[base]}
-        others = [step for step in {*readers, *(use.nest.find() for use in self._uses[base])} if step is not nest]
-        if nest not in readers and self._can_overwrite(base, nest, sink, others):
-            self.buffers[base] = sink.buffer
-            self._readers[base].append(nest)
-            nest.producers += others
+        first, *others = self._updaters.pop(base)
+        for updater in others:
+            updater.step.producers.append(self._copy(base, updater.buffer))
+        step = first.step
+        in_memory = {reader.find() for reader in self._readers[base]}
+        readers = [
+            reader for reader in {*in_memory, *(use.nest.find() for use in self._uses[base])} if reader is not step
+        ]
+        is_free = self._is_pinned(base) or base not in self.buffers
+        if is_free and step not in in_memory and self._can_overwrite(base, step, readers):
+            self.buffers[base] = first.buffer
+            self._readers[base].append(step)
+            step.producers += readers
+        elif self._is_pinned(base):  # The array stays where it is, and its readers get the copy.
+            self.buffers[base] = Buffer("internal", base.shape, base.dtype)
+            copy = self._copy(original := self._placed(base, first.buffer), self.buffers[base])
+            self._load(self._uses.pop(original), [], [])
+            self._load(self._distinct(self._uses.pop(base)), [base], [copy])
+            self._readers[base] = [copy]
+            step.producers.append(copy)
         else:
-            nest.producers.append(self._copy(base, sink.buffer))
+            step.producers.append(self._copy(base, first.buffer))
 
-    def _can_overwrite(self, base: Value, nest: Nest, sink: Sink, readers: Sequence[Planned]) -> bool:
-        if base in self.buffers or any(self._clashes(use, sink) for use in self._uses[base] if use.nest is nest):
-            return False
-        return not any(reader.may_follow([nest]) for reader in readers)
+    def _can_overwrite(self, base: Value, step: Planned, readers: Sequence[Planned]) -> bool:
+        for use in self._uses[base]:
+            if use.nest is step:
+                sink = use.nest.sinks[0]
+                written = self.loops.resolve(sink.position)
+                if sink.indices or hazards.may_meet(self._position_of(use), written, base.shape):
+                    return False
+        return not any(reader.may_follow([step]) for reader in readers)
 
-    def _clashes(self, use: Use, sink: Sink) -> bool:
-        """Whether a kernel's read might meet what another of its points writes."""
-        read, written = self._position_of(use), self.loops.resolve(sink.position)
-        (low, high), (first, last) = bounds(read), bounds(written)
-        if sink.indices:
-            return True
-        if read == written or high < first or last < low:
-            return False
-        # Otherwise they are apart if they are apart along some axis, as the first and the last column are.
-        size = prod(use.value.shape)
-        for step, extent in zip(dense_strides(use.value.shape), use.value.shape):
-            (low, high), (first, last) = (bounds(place % size // step % extent) for place in (read, written))
-            if high < first or last < low:
-                return False
-        return True
+
+def _is_small_part(part: Value, whole: Value, ratio: int) -> bool:
+    return bool(ratio * part.size <= whole.size)
+
+
+def _is_serial(node: Node) -> bool:
+    """Whether a reduction is short enough to run as a plain loop inside another kernel."""
+    return is_short(prod(node.inputs[0].shape[axis] for axis in node.params["axes"]), _MAX_SERIAL)
 
 
 def _is_broadcast(use: Use, loops: Loops) -> bool:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 
 import numpy as np
 
 from cinn.lowering.ir.target import Budget
+from cinn.lowering.passes.chains import chain
 from cinn.prim.base import dtypes
 from cinn.prim.core.graph import Graph, rebind, rewrite
 from cinn.prim.core.ir import ArrayType, Node, Primitive, Shape, Value
 from cinn.prim.ops.constants import full, iota
 from cinn.prim.ops.elementwise import Elementwise, bitcast, cast, eq, ne, nextafter, select, stop_gradient
 from cinn.prim.ops.layout import RESHAPE, TRANSPOSE, Axes, broadcast, reshape
+from cinn.prim.ops.masked import MASKED_UPDATE, as_select
 from cinn.prim.ops.reductions import ARG_REDUCE, MATMUL, REDUCE, kept_axes
 from cinn.prim.symbolic.sizes import is_symbolic, typical
 
@@ -64,9 +66,14 @@ def starves(rows: int, length: int, across: bool, budget: Budget) -> bool:
     return rows < budget.parallel_rows * width and length * width > 2 * budget.split_points
 
 
-def prepare(graph: Graph, budget: Budget) -> Graph:
+def prepare(graph: Graph, budget: Budget, pinned: Iterable[int] = ()) -> Graph:
+    """A masked update stays one only in the chain of an output that is `pinned`."""
+    in_place = {x for number in pinned for x in chain(graph.outputs[number])}
+
     def rule(node: Node, inputs: list[Value]) -> Sequence[Value]:
         primitive, params = node.primitive, node.params
+        if primitive is MASKED_UPDATE and node.outputs[0] not in in_place:
+            return [as_select(inputs[0], inputs[1], inputs[2], **params)]
         if primitive is stop_gradient:
             return inputs
         if primitive is REDUCE:

@@ -86,7 +86,8 @@ Term: TypeAlias = Same | Loaded | Computed | Chosen | Gathered | Unrolled | Loop
 class Sink:
     """Writes `use` to element `position` of `buffer`, at each point of the use's space.
 
-    A scatter adds `stride * index` for each of its `indices`, which are `(index, extent, stride)`.
+    A scatter adds `stride * index` for each of its `indices`, which are `(index, extent, stride)`. With a
+    `condition`, it writes only where that holds.
     """
 
     buffer: Buffer
@@ -94,6 +95,11 @@ class Sink:
     use: Use
     indices: Sequence[tuple[Use, int, int]] = ()
     op: str | None = None
+    condition: Use | None = None
+
+    @property
+    def uses(self) -> list[Use]:
+        return [self.use, *(use for use, _, _ in self.indices), *([self.condition] if self.condition else [])]
 
 
 def operands(term: Term | None) -> Sequence[Use]:

@@ -67,7 +67,8 @@ def _statement(store: Store, names: dict[Scalar, str]) -> str:
         return f"{place} + {store.size}*part] {store.combiner.name}= {value}"
     if isinstance(store, Scatter):
         op = store.combiner.name if store.combiner else ""
-        return f"{place} + {names[store.offset]}] {op}= {value} if {names[store.condition]}"
+        text = f"{place} + {names[store.offset]}] {op}= {value} if {names[store.condition]}"
+        return text if store.collides else f"{text} (distinct)"
     return f"{place}] = {value}"
 
 

@@ -146,14 +146,15 @@ class Accumulate(Store):
 
 @dataclass(frozen=True)
 class Scatter(Store):
-    """Writes, or with a combiner combines, `value` at `index + offset`, where `condition` holds. Points may collide.
+    """Writes, or with a combiner combines, `value` at `index + offset`, where `condition` holds.
 
-    Without a combiner any of the colliding points may win.
+    If it `collides`, several points may name one element. Without a combiner any of those may win.
     """
 
     offset: Scalar
     condition: Scalar
     combiner: Combiner | None
+    collides: bool
 
     @property
     def operands(self) -> tuple[Scalar, ...]:

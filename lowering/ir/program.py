@@ -87,7 +87,7 @@ class LibraryCall:
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     locations: tuple[Location, ...] = ()
-    ordered: bool = False  # It has effects, and keeps its order among the calls that have.
+    ordered: bool = False  # It has effects or may fail, and keeps its order among such calls.
     overwrites = False
 
     @property
@@ -151,9 +151,19 @@ class Loop(Nested):
 Instruction: TypeAlias = Launch | LibraryCall | Branch | Loop
 
 
+class Donation(NamedTuple):
+    """An input that holds a result. If that `is_write`, it must reach the caller's array, and not just a copy of it."""
+
+    input: int
+    is_write: bool
+    is_partial: bool  # Only some of the elements are stored to.
+
+
 @dataclass(eq=False)
 class Program:
-    """Instructions in an order that is valid to run. The outputs are distinct buffers, and none is an input.
+    """Instructions in an order that is valid to run. The outputs are distinct buffers.
+
+    An output that is also an input is updated in place. In the outermost program, `donations` then takes its place.
 
     `refusals` says why values that might have been fused were stored.
     """
@@ -162,13 +172,19 @@ class Program:
     outputs: tuple[Buffer, ...]
     instructions: tuple[Instruction, ...]
     refusals: list[str] = field(default_factory=list)
-    # For each result of the graph that is computed in place, and so is not among the outputs, the input's number.
-    donations: Mapping[int, int] = field(default_factory=dict)
+    # For each result of the graph that is computed in place, and so is not among the outputs, the input that holds it.
+    donations: Mapping[int, Donation] = field(default_factory=dict)
 
     @cached_property
     def donated(self) -> frozenset[Buffer]:
         """The inputs that it updates in place."""
-        return frozenset(self.inputs[number] for number in self.donations.values())
+        return frozenset(self.inputs[donation.input] for donation in self.donations.values())
+
+    @property
+    def results(self) -> list[Buffer]:
+        """Where each result of the graph is: in an output, or in an input that was donated."""
+        fresh, numbers = iter(self.outputs), range(len(self.outputs) + len(self.donations))
+        return [self.inputs[self.donations[n].input] if n in self.donations else next(fresh) for n in numbers]
 
     @property
     def programs(self) -> list[Program]:

@@ -41,5 +41,9 @@ class Executable(Protocol):
     def try_call(self) -> Callable[..., tuple[Any, ...] | None]:
         """The fast way in: as calling it, but gives None unless every argument can be used just as it is."""
 
+    @property
+    def handles_donors(self) -> bool:
+        """Whether it checks the inputs that it updates in place, and gives them in their places among the results."""
+
     def __call__(self, *arrays: Any) -> tuple[Any, ...]:
         """Runs on arrays of the inputs' shapes and dtypes, in any layout. NumPy results of rank 0 are scalars."""

@@ -20,9 +20,9 @@ _ON_HALVES = ("cast", "bitcast", "select")
 def verify(program: Program) -> None:
     """Raises AssertionError. It asks nothing about a symbolic size, since the answer would become a condition."""
     faults = [f"kernel {kernel.name} {fault}" for kernel in program.kernels for fault in _kernel_faults(kernel)]
-    if len({*program.outputs}) < len(program.outputs) or {*program.outputs} & {*program.inputs}:
-        faults.append("an output is an input or another output")
-    faults += _program_faults(program, set(program.inputs) - program.donated)
+    if len({*program.outputs}) < len(program.outputs):
+        faults.append("an output is another output")
+    faults += _program_faults(program, set(program.inputs) - program.donated - set(program.outputs))
     if faults:
         raise AssertionError("\n".join(dict.fromkeys(faults)))
 

@@ -1,4 +1,4 @@
-"""Computes a result in the memory of an input that the caller has given up, where that changes no value."""
+"""Results in the memory of inputs: those that the caller has given up, and those that the function writes to."""
 
 from __future__ import annotations
 
@@ -8,77 +8,100 @@ from typing import Any
 
 import numpy as np
 
-from cinn.lowering.ir.program import Launch, LibraryCall, Pointer, Program
+from cinn.lowering.ir.program import Donation, Launch, LibraryCall, Program
 from cinn.lowering.ir.target import Executable
-from cinn.lowering.memory.in_place import Uses, redirected
+from cinn.lowering.memory.in_place import shared
+from cinn.prim.base.bits import bits_differ
 from cinn.prim.base.dlpack import is_writable
+from cinn.prim.core.graph import Graph
 
 _WORTH_REUSING = 1 << 14  # Bytes below which a fresh array costs less than the checks that reuse needs.
 
 
-def donate(program: Program, aliases: Mapping[int, int]) -> Program:
-    """The program with some outputs replaced by writes to inputs, for those of the `aliases` where that is safe."""
-    steps = program.instructions
+def donate(program: Program, graph: Graph) -> Program:
+    """The program of `graph`, with the outputs that are in the memory of inputs turned into `donations`."""
+    pinned = set(program.inputs).intersection(program.outputs)
+    aliases = {
+        output: input_
+        for output, input_ in graph.aliases.items()
+        if output in graph.writes or program.outputs[output].nbytes >= _WORTH_REUSING
+    }
     # Only these cannot fail, and a call that fails must leave its arguments alone.
-    safe = [isinstance(step, Launch) or (isinstance(step, LibraryCall) and step.op == "matmul") for step in steps]
+    safe = [
+        type(step) is Launch or (type(step) is LibraryCall and step.op == "matmul") for step in program.instructions
+    ]
     last_risk = max((number for number, flag in enumerate(safe) if not flag), default=-1)
-    uses, honoured, dropped = Uses(steps if aliases else ()), {}, set()
-    for output, input_ in aliases.items():
-        new, old = program.outputs[output], program.inputs[input_]
-        writes = uses.writers[new]
-        if new.nbytes < _WORTH_REUSING or writes[0] <= last_risk:
-            continue
-        if all(isinstance(steps[n], Launch) for n in writes) and uses.can_share(old, new, pointwise=True):
-            honoured[output] = input_
-            dropped.update(uses.first_copy(old, new))
-    if not honoured:
-        return program
-    moves = {program.outputs[output]: Pointer(program.inputs[input_]) for output, input_ in honoured.items()}
-    kept = redirected([step for number, step in enumerate(steps) if number not in dropped], moves)
-    outputs = tuple(y for y in program.outputs if y not in moves)
-    return replace(program, outputs=outputs, instructions=kept, donations=honoured)
+    program = shared(program, aliases, graph.writes, last_risk + 1)
+    donations = {
+        output: Donation(input_, output in graph.writes, program.inputs[input_] in pinned)
+        for output, input_ in sorted(graph.aliases.items())
+        if program.outputs[output] is program.inputs[input_]
+    }
+    outputs = tuple(y for number, y in enumerate(program.outputs) if number not in donations)
+    return replace(program, outputs=outputs, donations=donations)
+
+
+def store_back(array: Any, donation: Donation, before: Any, after: Any) -> None:
+    """Brings an array up to date from the copy that a program has updated. `before` is what that copy began as."""
+    if not donation.is_partial:
+        array[...] = after
+    else:  # Another thread or process may have written to the other elements meanwhile.
+        np.copyto(array, after, where=bits_differ(before, after))
 
 
 def with_donations(executable: Executable, program: Program) -> Any:
-    """The executable of `program`, made to give every result of the graph."""
+    """The executable of `program`, made to give every result of the graph and to take donors of any layout."""
     return _Donating(executable, program.donations) if program.donations else executable
 
 
 class _Donating:
-    """Runs a program that `donate` has changed as if it had not been. A donor that is not fit for it is copied."""
+    """A donor that kernels cannot write to is copied."""
 
-    def __init__(self, inner: Executable, honoured: Mapping[int, int]) -> None:
-        self._inner, self._honoured = inner, sorted(honoured.items())
+    def __init__(self, inner: Executable, donations: Mapping[int, Donation]) -> None:
+        self._inner, self._donations = inner, donations
+        self.try_call = inner.try_call if inner.handles_donors else self._try_call
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
 
-    def try_call(self, *arrays: Any) -> tuple[Any, ...] | None:
+    def _try_call(self, *arrays: Any) -> tuple[Any, ...] | None:
         results = None if self._unfit(arrays) else self._inner.try_call(*arrays)
         return None if results is None else self._completed(results, arrays)
 
     def __call__(self, *arrays: Any) -> tuple[Any, ...]:
-        ready = list(arrays)
-        for number in self._unfit(arrays):
-            if number < len(ready):
-                ready[number] = _dense_copy(ready[number])
-        return self._completed(self._inner(*ready), ready)
+        ready, given = list(arrays), list(arrays)
+        unfit = [donation for donation in self._unfit(arrays) if donation.input < len(arrays)]
+        for number, _, _ in unfit:
+            ready[number] = _dense_copy(arrays[number])
+        before = {
+            number: _dense_copy(ready[number]) for number, is_write, is_partial in unfit if is_write and is_partial
+        }
+        results = self._inner(*ready)
+        for donation in unfit:
+            number = donation.input
+            if donation.is_write:
+                store_back(arrays[number], donation, before.get(number), ready[number])
+            else:
+                given[number] = ready[number]
+        return self._completed(results, given)
 
     def _completed(self, results: Sequence[Any], arrays: Sequence[Any]) -> tuple[Any, ...]:
-        every = list(results)
-        for output, input_ in self._honoured:
-            every.insert(output, arrays[input_])
-        return tuple(every)
+        donations = self._donations
+        if self._inner.handles_donors:
+            results = [y for n, y in enumerate(results) if n not in donations]
+        fresh = iter(results)
+        numbers = range(len(results) + len(donations))
+        return tuple([arrays[donations[n].input] if n in donations else next(fresh) for n in numbers])
 
-    def _unfit(self, arrays: Sequence[Any]) -> list[int]:
+    def _unfit(self, arrays: Sequence[Any]) -> list[Donation]:
         """The donors that kernels cannot write as they are, or that may share memory with another argument."""
         owners = [_owner(x) for x in arrays]
         private = None not in owners and len(set(owners)) == len(owners)
         unfit = []
-        for _, number in self._honoured:
-            x = arrays[number] if number < len(arrays) else None
-            if not _is_writable(x) or not (private or _is_alone(number, arrays, owners)):
-                unfit.append(number)
+        for donation in self._donations.values():
+            x = arrays[donation.input] if donation.input < len(arrays) else None
+            if not _is_writable(x) or not (private or _is_alone(donation.input, arrays, owners)):
+                unfit.append(donation)
         return unfit
 
 

@@ -1,9 +1,9 @@
-"""Renames buffers, so that loops, branches and donated arguments are updated where they are instead of being copied."""
+"""Puts a result that is computed whole in the memory of the input that it replaces, where that changes no value."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -15,7 +15,6 @@ from cinn.lowering.ir.nodes import Load, Param, Reduced, Stage, Store, walk
 from cinn.lowering.ir.program import Buffer, Instruction, Launch, LibraryCall, Pointer, Program, View
 from cinn.lowering.ir.scalars import Builder
 from cinn.lowering.ir.traffic import instruction_bytes
-from cinn.lowering.memory.workspace import dependencies
 from cinn.prim.symbolic.algebra import Index, Symbol, flatten
 
 
@@ -61,20 +60,6 @@ def renamed(step: Instruction, places: Mapping[Buffer, Pointer]) -> Instruction:
     return replace(step, bindings=tuple(binding._replace(start=moved(binding.start)) for binding in step.bindings))
 
 
-def without_last_copies(steps: Sequence[Instruction], copies: set[Instruction]) -> list[Instruction]:
-    """Drops each of the `copies` that is the last use of an internal buffer, whose writers then fill the target."""
-    last_use = {buffer: step for step in steps for buffer in (*step.reads, *step.writes)}
-    places: dict[Buffer, Pointer] = {}
-    dropped = set()
-    for step in reversed(steps):
-        source = copied(step) if step in copies else None
-        if source and source.role == "internal" and last_use[source] is step:
-            (target,) = step.writes
-            places[source] = places.get(target, Pointer(target))
-            dropped.add(step)
-    return [renamed(step, places) for step in steps if step not in dropped]
-
-
 class Uses:
     """The numbers of the steps that read and write each buffer."""
 
@@ -91,14 +76,14 @@ class Uses:
         """The step, if there is one, that starts `new` as a copy of `old`. It has no work left once they are one."""
         return [number for number in self.writers[new][:1] if copied(self.steps[number]) is old]
 
-    def can_share(self, old: Buffer, new: Buffer, pointwise: bool = False) -> bool:
+    def can_share(self, old: Buffer, new: Buffer) -> bool:
         """Whether `new` may be in the memory of `old`: all reads of that come before the first real write.
 
-        With `pointwise`, the kernel that makes this write may also read each element just before it replaces it.
+        The kernel that makes this write may also read each element just before it replaces it.
         """
         writes = self.writers[new][len(self.first_copy(old, new)) :]
         first, last = writes[0] if writes else len(self.steps), max(self.readers[old], default=-1)
-        return last < first or (pointwise and last == first and _reads_first(self.steps[first], old, new))
+        return last < first or (last == first and _reads_first(self.steps[first], old, new))
 
 
 def _place(launch: Launch, access: Load | Store) -> tuple[Buffer, Index, int]:
@@ -113,6 +98,8 @@ def _reads_first(step: Instruction, old: Buffer, new: Buffer) -> bool:
     writes = [(n, s) for n, stage in enumerate(stages) for s in stage.stores if _place(step, s)[0] is new]
     if any(type(store) is not Store for _, store in writes):
         return False
+    if any(stage.columns for stage in stages) and not all(stages[number].columns for number, _ in writes):
+        return False  # On a GPU, every thread of a row loads what only one of them stores.
     early: set[Any] = set()
     for number, store in writes:
         later = set(walk(root for stage in stages[number + 1 :] for root in stage.roots))
@@ -124,56 +111,32 @@ def _reads_first(step: Instruction, old: Buffer, new: Buffer) -> bool:
     return all(x in early for x in step.kernel.scalars if isinstance(x, Load) and _place(step, x)[0] is old)
 
 
-def redirected(steps: Sequence[Instruction], places: Mapping[Buffer, Pointer]) -> tuple[Instruction, ...]:
-    """The steps, renamed to places that already hold a value. Kernels that write there are marked as overwriting."""
-    moved, shared = tuple(renamed(step, places) for step in steps), {start.buffer for start in places.values()}
-    for step in moved:
-        if isinstance(step, Launch) and not shared.isdisjoint(step.writes):
-            step.overwrites = True
-    return moved
+def shared(program: Program, aliases: Mapping[int, int], required: Container[int], first: int = 0) -> Program:
+    """The program with outputs in the memory of the inputs that they alias, and not written before the step `first`.
 
-
-def sharing_copies(program: Program, pairs: Mapping[Buffer, Buffer]) -> Program:
-    """Puts each output of the `pairs` that starts as a copy of its input in that input's memory, where it can."""
-    uses = Uses(program.instructions)
-    wanted = {old: new for old, new in pairs.items() if uses.first_copy(old, new)}
-    # Most are in a good order already, and are done together so that the time stays linear.
-    easy = {old: new for old, new in wanted.items() if uses.can_share(old, new)}
-    dropped = {uses.writers[new][0] for new in easy.values()}
-    program = _shared(program, [step for number, step in enumerate(uses.steps) if number not in dropped], easy)
-    for old, new in wanted.items():
-        if old not in easy:
-            program = sharing(program, old, new) or program
-    return program
-
-
-def _shared(program: Program, steps: Sequence[Instruction], pairs: Mapping[Buffer, Buffer]) -> Program:
-    moved = redirected(steps, {old: Pointer(new) for old, new in pairs.items()})
-    return replace(program, inputs=tuple(pairs.get(buffer, buffer) for buffer in program.inputs), instructions=moved)
-
-
-def sharing(program: Program, source: Buffer, target: Buffer) -> Program | None:
-    """The program with its output `target` in the memory of its input `source`, or None if it needs both at once.
-
-    The steps that read `source`, and those that they wait for, move ahead of the first write.
+    One that is `required` and cannot be computed there is computed elsewhere, and copied at the end.
     """
-    dropped = Uses(program.instructions).first_copy(source, target)
-    steps = [step for number, step in enumerate(program.instructions) if number not in dropped]
-    uses, after = Uses(steps), dependencies(steps)
-    early, writers = set(uses.readers[source]), uses.writers[target]
-    for number in reversed(range(len(steps))):
-        if number in early:
-            early |= after[number]
-    if not early.isdisjoint(writers):
-        return None
-    first = writers[0] if writers else len(steps)
-    order = sorted(range(len(steps)), key=lambda number: number >= first and number not in early)
-    return _shared(program, [steps[number] for number in order], {source: target})
-
-
-def sharing_by_copy(program: Program, source: Buffer, target: Buffer) -> Program:
-    """As `sharing`, for a program that does need both: the result is made elsewhere, and then copied."""
-    spare = Buffer("internal", target.shape, target.dtype)
-    steps = [renamed(step, {target: Pointer(spare), source: Pointer(target)}) for step in program.instructions]
-    inputs = tuple(target if buffer is source else buffer for buffer in program.inputs)
-    return replace(program, inputs=inputs, instructions=(*steps, *copy(Pointer(spare), target)))
+    steps, outputs = program.instructions, list(program.outputs)
+    uses = Uses(steps if aliases else ())
+    places: dict[Buffer, Pointer] = {}
+    dropped: set[int] = set()
+    copies: list[Instruction] = []
+    for output, input_ in aliases.items():
+        new, old = outputs[output], program.inputs[input_]
+        if new is old:
+            continue
+        if all(n >= first and isinstance(steps[n], Launch) for n in uses.writers[new]) and uses.can_share(old, new):
+            places[new] = Pointer(old)
+            dropped.update(uses.first_copy(old, new))
+        elif output in required:
+            places[new] = Pointer(Buffer("internal", new.shape, new.dtype))
+            copies += copy(places[new], old)
+        else:
+            continue
+        outputs[output] = old
+    moved = (*(renamed(step, places) for number, step in enumerate(steps) if number not in dropped), *copies)
+    updated = set(program.inputs).intersection(outputs)
+    for step in moved if places else ():
+        if isinstance(step, Launch) and not updated.isdisjoint(step.writes):
+            step.overwrites = True
+    return replace(program, outputs=tuple(outputs), instructions=moved)

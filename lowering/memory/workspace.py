@@ -29,7 +29,7 @@ class Step(Protocol):
 
     @property
     def ordered(self) -> bool:
-        """Whether it has effects, and keeps its order among the steps that have."""
+        """Whether it has effects or may fail, and keeps its order among such steps."""
 
 
 def dependencies(steps: Sequence[Step]) -> list[set[int]]:
@@ -37,6 +37,7 @@ def dependencies(steps: Sequence[Step]) -> list[set[int]]:
     writers: dict[Buffer, list[int]] = defaultdict(list)
     readers: dict[Buffer, list[int]] = defaultdict(list)
     last_ordered: list[int] = []
+    loops: list[int] = []  # and branches, which Ctrl-C may end
     after = []
     for number, step in enumerate(steps):
         reads, writes = step.reads, step.writes
@@ -44,6 +45,10 @@ def dependencies(steps: Sequence[Step]) -> list[set[int]]:
         for buffer in writes:
             if readers[buffer] or step.overwrites:
                 earlier.update(readers.pop(buffer), writers.pop(buffer, ()))
+        if any(buffer.role == "input" for buffer in writes):  # A call that fails leaves its arguments alone.
+            earlier.update(last_ordered, loops)
+        if isinstance(step, Nested | Placed):
+            loops.append(number)
         if step.ordered:
             earlier.update(last_ordered)
             last_ordered = [number]

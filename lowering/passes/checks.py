@@ -30,7 +30,7 @@ class Status(NamedTuple):
 
 
 class RaiseFault(Primitive):
-    """Raises if its Status has a fault. The CPU's executor calls its routine only then."""
+    """Raises if its Status has a fault. The CPU's executor tests that natively."""
 
     name = "report"
     multiple = True
@@ -45,7 +45,7 @@ class RaiseFault(Primitive):
 RAISE_FAULT = RaiseFault()
 
 
-@registry.register(RAISE_FAULT.name, ["cpu", "cuda", "cuda-sim"], [dtypes.uint64])
+@registry.register(RAISE_FAULT.name, ["cuda", "cuda-sim"], [dtypes.uint64])
 def _report(inputs: Sequence[Any], outputs: Sequence[Any], complaints: tuple[Complaint, ...]) -> None:
     if fault := inputs[0].item():  # On a GPU this is the one wait.
         raise complaints[inputs[1].item()].about(fault)
@@ -66,7 +66,7 @@ def gather_checks(graph: Graph) -> Graph:
         RAISE_FAULT.bind(*status, complaints=tuple(sites))
         return outputs
 
-    return replace(build(reporting, graph.input_types), aliases=graph.aliases)
+    return build(reporting, graph.input_types).in_place_of(graph)
 
 
 def _with_status(

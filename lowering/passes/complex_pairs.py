@@ -7,7 +7,6 @@ caller and its library calls see as complex again.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -23,6 +22,7 @@ from cinn.prim.ops import layout
 from cinn.prim.ops.constants import constant, full
 from cinn.prim.ops.indexing import GATHER, SCATTER
 from cinn.prim.ops.literals import CONSTANT, FULL
+from cinn.prim.ops.masked import MASKED_UPDATE
 from cinn.prim.ops.reductions import MATMUL, REDUCE, kept_axes, matmul
 from cinn.prim.passes.simplify import simplify
 
@@ -42,6 +42,7 @@ class OnPairs(Primitive):
     def __init__(self, original: Node) -> None:
         self.original, self.name = original, original.primitive.name
         self.takes_dense = original.primitive.takes_dense
+        self.needs_valid_inputs = original.primitive.needs_valid_inputs
 
     def infer(self, *inputs: ArrayType, **params: Any) -> list[ArrayType]:
         return [_packed_type(y.type) for y in self.original.outputs]
@@ -81,7 +82,7 @@ def as_pairs(graph: Graph) -> Graph:
     def real(*inputs: Value) -> list[Value]:
         return list(map(_packed, interpret(graph, _received(inputs, graph.inputs), _rule)))
 
-    return simplify(replace(build(real, map(_packed_type, graph.input_types)), aliases=graph.aliases))
+    return simplify(build(real, map(_packed_type, graph.input_types)).in_place_of(graph))
 
 
 def _packed_type(x: ArrayType) -> ArrayType:
@@ -143,6 +144,10 @@ def _rule(node: Node, inputs: list[Any]) -> Sequence[Any]:
         raise UnsupportedError("Complex numbers cannot be multiplied in at indices that may repeat.", node.location)
     if primitive is SCATTER or (primitive is layout.UPDATE_SLICE and inputs[0].packed is not None):
         return [_split(primitive.bind(*map(_packed, inputs), **_packed_params(node)))]
+    if primitive is MASKED_UPDATE:
+        base, update, mask = map(_packed, inputs)
+        both = layout.broadcast(mask, update.shape, range(mask.ndim))
+        return [_split(primitive.bind(base, update, both, **_packed_params(node)))]
     if primitive is REDUCE and params["op"] == "mul":
         return [_Split(_product(inputs[0].parts, params["axes"]))]
     if primitive in (layout.UPDATE_SLICE, layout.CONCATENATE, GATHER, REDUCE):

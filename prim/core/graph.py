@@ -20,13 +20,19 @@ T = TypeVar("T")
 class Graph(Keyed):
     """A function from arrays to arrays, in SSA form.
 
-    `aliases` maps the number of an output to the number of an input whose memory it may take over.
+    `aliases` maps the number of an output to the number of an input whose memory it may take over. The outputs in
+    `writes` must do so. If such an output is a chain of updates of its input, only those updates may be stored.
     """
 
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     aliases: Mapping[int, int] = field(default_factory=dict)
+    writes: frozenset[int] = frozenset()
+
+    def in_place_of(self, original: Graph) -> Graph:
+        """This graph, with the `aliases` and `writes` of one that it was made from."""
+        return Graph(self.inputs, self.nodes, self.outputs, original.aliases, original.writes)
 
     @property
     def input_types(self) -> list[ArrayType]:
@@ -53,7 +59,7 @@ class Graph(Keyed):
     def key(self) -> str:
         """A digest of the structure: graphs with one key compute the same results. Locations are left out."""
         numbers = {value: number for number, value in enumerate(self.inputs)}
-        parts: list[Any] = [self.input_types, sorted(self.aliases.items())]
+        parts: list[Any] = [self.input_types, sorted(self.aliases.items()), sorted(self.writes)]
         for node in self.nodes:
             params = [(name, _identity(param)) for name, param in sorted(node.params.items())]
             parts.append((node.primitive.name, [numbers[value] for value in node.inputs], params))
@@ -200,8 +206,7 @@ def rebind(node: Node, inputs: Sequence[Value]) -> list[Value]:
 
 def rewrite(graph: Graph, rule: Callable[[Node, list[Value]], Sequence[Value]]) -> Graph:
     """A graph of the same type, in which `rule` has replaced each node. Unused nodes are dropped."""
-    result = build(lambda *inputs: interpret(graph, inputs, rule), graph.input_types)
-    return Graph(result.inputs, result.nodes, result.outputs, graph.aliases)
+    return build(lambda *inputs: interpret(graph, inputs, rule), graph.input_types).in_place_of(graph)
 
 
 def map_subgraphs(params: dict[str, Any], transform: Callable[[Graph], Graph]) -> dict[str, Any]:

@@ -103,7 +103,8 @@ def _check_window(x: ArrayType, starts: Shape, steps: Axes, shape: Shape) -> Non
         raise ShapeError(f"A window of shape {shape}, from {starts} in steps of {steps}, does not fit in {x}.")
 
 
-def _window(starts: Shape, steps: Axes, shape: Shape) -> tuple[Any, ...]:
+def key_of(starts: Shape, steps: Axes, shape: Shape) -> tuple[Any, ...]:
+    """NumPy's key for a window."""
     stops = [start + size * step for start, step, size in zip(starts, steps, shape)]
     slices = (slice(start, stop if stop >= 0 else None, step) for start, stop, step in zip(starts, stops, steps))
     return (*(window if size else slice(0) for window, size in zip(slices, shape)), ...)
@@ -119,7 +120,7 @@ class Slice(Linear):
         return ArrayType(shape, x.dtype)
 
     def evaluate(self, x: Any, starts: Shape, steps: Axes, shape: Shape) -> Any:
-        return x[_window(starts, steps, shape)]
+        return x[key_of(starts, steps, shape)]
 
     def fold(self, x: Value, starts: Shape, steps: Axes, shape: Shape) -> Value | None:
         if shape == x.shape and set(steps) <= {1}:
@@ -154,7 +155,7 @@ class UpdateSlice(Primitive):
 
     def evaluate(self, base: Any, update: Any, starts: Shape, steps: Axes) -> Any:
         result = base.copy()
-        result[_window(starts, steps, update.shape)] = update
+        result[key_of(starts, steps, update.shape)] = update
         return result
 
     def fold(self, base: Value, update: Value, starts: Shape, steps: Axes) -> Value | None:
@@ -260,6 +261,13 @@ def broadcast_to(x: Value, shape: Shape) -> Value:
 
 def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     return RESHAPE.bind(x, shape=tuple(shape))
+
+
+def before_reshapes(x: Value) -> Value:
+    """The value that has the same elements in the same order, and is no reshape."""
+    while node := x.made_by(RESHAPE):
+        x = node.inputs[0]
+    return x
 
 
 def transpose(x: Value, axes: Sequence[int]) -> Value:

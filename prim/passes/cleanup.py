@@ -29,7 +29,7 @@ def prune(graph: Graph) -> Graph:
 
 def _pruned(graph: Graph) -> Graph:
     pruned = build(lambda *inputs: _Pruner().replay(graph, [True] * len(graph.outputs), inputs), graph.input_types)
-    return Graph(pruned.inputs, pruned.nodes, pruned.outputs, graph.aliases)
+    return pruned.in_place_of(graph)
 
 
 class _Pruner:

@@ -6,7 +6,6 @@ This is what keeps forward mode from needing memory for each step: its rule make
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from cinn.prim.control.bodies import Control
@@ -87,7 +86,7 @@ def _replayed(graph: Graph, order: Sequence[Node | tuple[Node, Node]]) -> Graph:
                 current_location.reset(token)
         return [env[y] for y in graph.outputs]
 
-    return replace(build(replay, graph.input_types), aliases=graph.aliases)
+    return build(replay, graph.input_types).in_place_of(graph)
 
 
 def _together(first: Node, second: Node, env: Mapping[Value, Value]) -> Iterator[tuple[Value, Value]]:

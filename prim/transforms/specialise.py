@@ -73,7 +73,7 @@ class Substitution:
             return results
 
         result = build(lambda *inputs: interpret(graph, inputs, rule), self(graph.input_types))
-        return Graph(result.inputs, result.nodes, result.outputs, graph.aliases)
+        return result.in_place_of(graph)
 
 
 def specialise(graph: Graph, values: Mapping[str, Any]) -> Graph:

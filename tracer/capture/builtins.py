@@ -14,7 +14,8 @@ import numpy as np
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError
-from cinn.prim.ops.elementwise import complex_
+from cinn.prim.core.ir import Value
+from cinn.prim.ops.elementwise import complex_, select
 from cinn.prim.symbolic.sizes import Size, applied, at_least_zero, is_symbolic, least
 from cinn.tracer.capture.callees import facts
 from cinn.tracer.capture.current import active_reader
@@ -200,9 +201,24 @@ def _extreme(python: Callable[..., Any], beats: Callable[..., Any]) -> Callable[
         if any(not is_number(x) and x.dtype != dtype for x in items):
             return python(items)
         best = functools.reduce(lambda best, x: TABLE["where"](beats(x, best), x, best)[()], items)
-        return weakened(best) if all(map(is_number, items)) else best
+        if all(map(is_number, items)):
+            return weakened(best)
+        if dtype in dtypes.INTEGER and dtype != dtypes.int64:
+            best.storage.python_wins = _python_wins(items, best)
+        return best
 
     return call
+
+
+def _python_wins(items: list[Any], best: Tracer) -> Value | None:
+    """Whether the first of the items that equals `best` is a Python number."""
+    flags = [as_value(True) if is_number(x) else x.storage.python_wins if type(x) is Tracer else None for x in items]
+    if all(flag is None for flag in flags):
+        return None
+    wins = as_value(False)
+    for x, flag in zip(items[::-1], flags[::-1]):
+        wins = select(as_value(best == x), False if flag is None else flag, wins)
+    return wins
 
 
 # These replace the built-ins wherever they are loaded,

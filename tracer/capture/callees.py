@@ -74,6 +74,7 @@ class _Facts(NamedTuple):
     compares_identities: bool
     compares_to_bools: bool  # as in `flag is True`
     assigned: frozenset[str]  # the free variables that it assigns to
+    identity_names: frozenset[str]  # the globals, attributes and free variables that stand beside an `is`
 
 
 def _start(step: dis.Instruction) -> Any:
@@ -108,6 +109,8 @@ def facts(code: CodeType) -> _Facts:
     within = [facts(inner_code) for inner_code in code.co_consts if isinstance(inner_code, CodeType)]
     compares = any(b.opname == "IS_OP" and a.opname not in _CONSTANT_LOADS for a, b in itertools.pairwise(steps))
     to_bools = any(b.opname == "IS_OP" and type(a.argval) is bool for a, b in itertools.pairwise(steps))
+    beside = (x for n, step in enumerate(steps) if step.opname == "IS_OP" for x in steps[max(n - 4, 0) : n])
+    named = {step.argval for step in beside if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF")}
     assigned = {step.argval for step in steps if step.opname == "STORE_DEREF"}.union(*(x.assigned for x in within))
     return _Facts(
         frozenset(tested),
@@ -116,4 +119,5 @@ def facts(code: CodeType) -> _Facts:
         compares or any(x.compares_identities for x in within),
         to_bools or any(x.compares_to_bools for x in within),
         frozenset(assigned.intersection(code.co_freevars)),
+        frozenset(named.union(*(x.identity_names for x in within))),
     )

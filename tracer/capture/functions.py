@@ -30,7 +30,7 @@ class Globals(dict[str, Any]):
         super().__init__({name: real[name] for name in _PRESET if name in real})
         self.reader, self.real = reader, real
         self.codes: list[CodeType] = []
-        self._seen: dict[str, Any] = {}
+        self.seen: dict[str, Any] = {}
         self["__builtins__"] = _Builtins(self)
 
     def __missing__(self, name: str) -> Any:
@@ -50,20 +50,20 @@ class Globals(dict[str, Any]):
         reader = self.reader
         if not reader.trace.root.open:  # A function that was made in the trace has outlived it.
             return self.real[name] if name in self.real else vars(builtins)[name]
-        if name not in self._seen:
+        if name not in self.seen:
             space = reader.script.pin(self.real)
             if name in self.real:
                 source = reader.script.let(f"{space}[{name!r}]")
-                self._seen[name] = reader.variable(self.real[name], source, f"the global `{name}`")
+                self.seen[name] = reader.variable(self.real[name], source, f"the global `{name}`")
             else:
                 reader.script.require(f"{name!r} not in {space}", f"the global `{name}`")
                 found = vars(builtins)[name]
                 if getattr(found, "__module__", None) not in ("builtins", "io", "_io") or found is open:
                     source = reader.script.let(f"{reader.script.pin(vars(builtins))}[{name!r}]")
-                    self._seen[name] = reader.variable(found, source, f"the built-in `{name}`")
+                    self.seen[name] = reader.variable(found, source, f"the built-in `{name}`")
                 else:
-                    self._seen[name] = our_builtins.FUNCTIONS.get(found, found)
-        found = self._seen[name]
+                    self.seen[name] = our_builtins.FUNCTIONS.get(found, found)
+        found = self.seen[name]
         if found is super:
             return Super(reader)
         return self._class(found, frame) if isinstance(found, type) else found
@@ -79,7 +79,7 @@ class Globals(dict[str, Any]):
 
     def check_unassigned(self) -> None:
         for name in self.keys() - {*_PRESET, "__builtins__", "__warningregistry__"}:
-            if self[name] is self._seen.get(name, _EMPTY):  # `+=` on an array assigns that very array.
+            if self[name] is self.seen.get(name, EMPTY):  # `+=` on an array assigns that very array.
                 continue
             raise UnsupportedError(
                 f"The traced function assigns to the global `{name}`, which a compiled call would not do again.",
@@ -135,7 +135,7 @@ class UserModule(ModuleType):
         return self._cinn_globals if name == "__dict__" else super().__getattribute__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if getattr(self, name, _EMPTY) is value:
+        if getattr(self, name, EMPTY) is value:
             return
         problem = f"The traced function assigns to the global `{self.__name__}.{name}`."
         refuse(problem, "Return the value, or keep it in an attribute of an argument.")
@@ -148,6 +148,7 @@ class FunctionCopier:
         self.copies: dict[FunctionType, FunctionType] = {}
         self.cells: dict[int, tuple[CellType, CellType]] = {}  # by the real cell's id: that cell, and its copy
         self.contents: dict[int, Any] = {}  # what each copy held at first
+        self.free_variables: dict[str, Any] = {}  # by name, the latest that was read
         self._unread: dict[FunctionType, FunctionType] = {}  # the originals of copies whose attributes are not followed
 
     def globals(self, real: dict[str, Any]) -> Globals:
@@ -165,7 +166,7 @@ class FunctionCopier:
         script.require(f"{script.pin(function)}.__code__ is {script.pin(code)}", f"the code of `{function.__name__}`")
         cells, unfilled = [], []
         for name, real in zip(code.co_freevars, function.__closure__ or ()):
-            held = _held(real)
+            held = held_by(real)
             if name == "__class__":
                 cells.append(real)
                 continue
@@ -181,14 +182,16 @@ class FunctionCopier:
         if isinstance(space, Globals):
             space.codes.append(code)
         for name, real, cell, called in unfilled:
-            if (held := _held(real)) is not _EMPTY:
+            if (held := held_by(real)) is not EMPTY:
+                self.free_variables[name] = held
                 role = Role.STATE if name in facts(code).assigned else Role.CONSTANT  # A counter is an input.
                 source = script.let(f"{script.pin(real)}.cell_contents")
                 found = reader.variable(held, source, f"the variable `{name}`", role)
                 cell.cell_contents = reader.callee(found) if called else found
                 if isinstance(found, type) and not called:
                     reader.watcher.whole_class(found)
-            self.contents[id(cell)] = _held(cell)
+            self.contents[id(cell)] = held_by(cell)
+            reader.track(cell, f"the variable `{name}`")
         self._unread[copy] = function
         if set(function.__dict__) - {"__wrapped__"}:
             self.follow_attributes(copy)
@@ -216,20 +219,20 @@ class FunctionCopier:
     def assigned_cells(self) -> list[tuple[CellType, Any]]:
         """The real cells that `nonlocal` assignments were meant for, with their new contents."""
         changed = [
-            (real, _held(cell)) for real, cell in self.cells.values() if _held(cell) is not self.contents[id(cell)]
+            (real, held_by(cell)) for real, cell in self.cells.values() if held_by(cell) is not self.contents[id(cell)]
         ]
-        return [(real, held) for real, held in changed if held is not _EMPTY]
+        return [(real, held) for real, held in changed if held is not EMPTY]
 
 
-_EMPTY = object()
+EMPTY = object()
 
 
 def _assigned_attributes(copy: FunctionType, function: FunctionType) -> dict[str, Any]:
-    return {name: item for name, item in vars(copy).items() if item is not vars(function).get(name, _EMPTY)}
+    return {name: item for name, item in vars(copy).items() if item is not vars(function).get(name, EMPTY)}
 
 
-def _held(cell: CellType) -> Any:
+def held_by(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
-        return _EMPTY
+        return EMPTY

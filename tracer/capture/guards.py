@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
+
+import numpy as np
 
 from cinn.prim.base.errors import UnsupportedError
 from cinn.tracer.capture import objects
 from cinn.tracer.capture.callees import facts
 from cinn.tracer.capture.logs import LogIsRead
-from cinn.tracer.capture.overlaps import overlaps_itself, placement, spans_for
-from cinn.tracer.capture.reader import Reader
-from cinn.tracer.capture.results import Epilogue, can_write, overlapping, written_first
+from cinn.tracer.capture.overlaps import can_write, overlapping, overlaps_itself, placement, spans_for
+from cinn.tracer.capture.reader import ArrayRead, Reader
+from cinn.tracer.capture.results import Epilogue
 from cinn.tracer.capture.strategy import Retry
 from cinn.tracer.core.frames import refuse
 
@@ -27,12 +30,26 @@ def close(reader: Reader, epilogue: Epilogue) -> None:
     compares = any(facts(code).compares_identities for code in codes if code.co_filename != "<string>")
     if compares or reader.uses_identities:
         _guard_identities(reader)
+    _guard_sentinels(reader, {name for code in codes for name in facts(code).identity_names})
     _check_spans(reader)
-    if epilogue.written:
-        _guard_written_arrays(reader, len(epilogue.written))
+    if any(read.tracer.storage.written for read in reader.arrays):
+        _guard_written_arrays(reader, epilogue.written)
     if epilogue.changed:
         _guard_changed_objects(reader, epilogue)
     _guard_layouts(reader)
+
+
+def _guard_sentinels(reader: Reader, names: set[str]) -> None:
+    """A traced number is not the object that was passed, so `p is np.inf` is right only if `p` is another object."""
+    spaces = [vars(np), vars(math), *(space.real for space in reader.functions.spaces.values())]
+    found = [space.get(name) for space in spaces for name in names]
+    found += [reader.functions.free_variables.get(name) for name in names]
+    sentinels = {id(x): x for x in found if type(x) in (int, float, complex)}
+    numbers = {source: pair for source, pair in reader.numbers.items() if type(pair[0]) in map(type, found)}
+    if any(id(number) in sentinels for number, _ in numbers.values()):
+        raise Retry(reader.strategy, sentinels=reader.strategy.sentinels | sentinels.keys())
+    for source, (_, about) in numbers.items() if sentinels else ():
+        reader.script.require(f"id({source}) not in {reader.script.pin(sentinels)}", f"the value of {about}")
 
 
 def _check_spans(reader: Reader) -> None:
@@ -42,11 +59,12 @@ def _check_spans(reader: Reader) -> None:
         refuse("The function writes to arrays that overlap in memory, and makes views of them anew on each run.")
 
 
-def _guard_written_arrays(reader: Reader, count: int) -> None:
+def _guard_written_arrays(reader: Reader, stored: list[ArrayRead]) -> None:
     """A write to one array must not change another that the trace took to be separate."""
-    reads, script = written_first(reader.arrays), reader.script
-    arrays = [read.array for read in reads]
-    for read in reads[:count]:
+    reads, script = [read for read in reader.arrays if not read.tracer.scalar], reader.script
+    reads.sort(key=lambda read: (not read.is_changed, not read.tracer.storage.written))
+    arrays, count = [read.array for read in reads], sum(read.tracer.storage.written for read in reads)
+    for read in stored:
         if overlaps_itself(read.array):
             refuse(f"The function writes to {read.about}, whose elements overlap in memory.", "Pass a copy.")
     if pair := overlapping(arrays, count):
@@ -61,7 +79,11 @@ def _guard_written_arrays(reader: Reader, count: int) -> None:
             advice="Pass the array that holds both and take the views inside the function, or pass a copy.",
         )
     listed = "".join(f"{read.source}, " for read in reads)
-    script.require(f"{script.pin(can_write)}(({listed}), {count})", "the memory of an array that is written to")
+    about = "the memory of an array that is written to"
+    if stored:
+        script.require_late(f"{script.pin(can_write)}(({listed}), {len(stored)})", about)
+    if count > len(stored) and len(reads) > 1:  # A transform has kept some writes to itself.
+        script.require(f"not {script.pin(overlapping)}(({listed}), {count})", about)
 
 
 def _guard_changed_objects(reader: Reader, epilogue: Epilogue) -> None:
@@ -83,7 +105,8 @@ def _guard_layouts(reader: Reader) -> None:
         script.require(f"{read.source}.dtype.isnative", f"the byte order of {read.about}")
     if reader.trace.layout_matters:
         for read in reader.arrays:
-            script.require(f"{read.source}.strides == {read.array.strides}", f"the memory layout of {read.about}")
+            layout = "flags.c_contiguous" if read.array.flags.c_contiguous else f"strides == {read.array.strides}"
+            script.require(f"{read.source}.{layout}", f"the memory layout of {read.about}")
 
 
 def _containers_and_objects(reader: Reader) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from cinn.tracer.capture.callees import facts, is_callee
 from cinn.tracer.capture.draws import RandomFunction, generator_classes, is_generator
 from cinn.tracer.capture.surroundings import file_reader
 from cinn.tracer.core import pytrees
-from cinn.tracer.core.frames import current_frame, refuse
+from cinn.tracer.core.frames import active_frame, current_frame, refuse
 from cinn.tracer.core.handlers import is_handled
 from cinn.tracer.core.locations import located, user_location
 from cinn.tracer.core.operands import has_tracer, static
@@ -44,6 +44,9 @@ _MATH_NAMES = {
     **{"pow": "power", "erf": "scipy.special.erf", "erfc": "scipy.special.erfc", "gamma": "scipy.special.gamma"},
     "lgamma": "scipy.special.gammaln",
 }
+# These raise for no finite argument.
+_TOTAL = {"sin", "cos", "tan", "tanh", "cbrt", "fabs", "copysign", "atan", "atan2", "asinh", "erf", "erfc", "radians"}
+_TOTAL |= {"degrees", "nextafter", "isnan", "isinf", "isfinite"}
 
 
 def _as_numpy(path: str) -> str:
@@ -270,7 +273,8 @@ def _math_function(name: str) -> Callable[..., Any]:
     @functools.wraps(theirs)
     def checked(*args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
-        if type(result) is Tracer and type(result.weak) is Weak and name in _MATH_NAMES and is_handled():
+        is_checked = type(result) is Tracer and type(result.weak) is Weak and name in _MATH_NAMES.keys() - _TOTAL
+        if is_checked and (active_frame().trace.check_bounds or is_handled()):
             _require_finite(name, result, args)
         return result
 
@@ -290,7 +294,7 @@ class _RangeError(CinnError, OverflowError):
 
 
 def _has_stand_in(cls: type) -> bool:
-    if cls in (np.vectorize, np.poly1d, np.ndenumerate, np.errstate, np.nditer) or is_series_class(cls):
+    if cls in (np.ndarray, np.vectorize, np.poly1d, np.ndenumerate, np.errstate, np.nditer) or is_series_class(cls):
         return True
     if issubclass(cls, np.generic) and cls.__name__ == "bfloat16":
         return True
@@ -314,6 +318,16 @@ class _ScalarType:
         return array if array.ndim else array[()]
 
 
+class _ArrayClass(_ScalarType):
+    """`np.ndarray` where it is called."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("shape", "dtype", "buffer", "offset", "strides", "order"), args)) | kwargs
+        if not current_frame.get() or any(given.get(name) is not None for name in ("buffer", "strides")):
+            return untraceable("ndarray", np.ndarray)(*args, **kwargs)
+        return TABLE["empty"](given.get("shape"), given.get("dtype") or float, order=given.get("order") or "C")
+
+
 def _nditer(*args: Any, **kwargs: Any) -> Any:
     if has_tracer(args):
         refuse("`np.nditer` cannot walk a traced array.", "Use np.ndindex, np.ndenumerate or `.flat`.")
@@ -328,6 +342,8 @@ def class_stand_in(cls: type) -> Any:
         return RandomFunction(cls)
     if cls is np.nditer:
         return _nditer
+    if cls is np.ndarray:
+        return _ArrayClass(cls)
     if cls is np.errstate:
         return _error_state(cls)
     if is_series_class(cls):

@@ -18,11 +18,10 @@ from typing import TYPE_CHECKING, Any
 from cinn.tracer.capture.callees import facts, is_callee
 from cinn.tracer.capture.current import active_reader
 from cinn.tracer.capture.ownership import Role, is_users, is_users_function
-from cinn.tracer.core.frames import Frame, check_can_change, current_frame
+from cinn.tracer.core.frames import current_frame
 from cinn.tracer.core.interfaces import StandIn
 from cinn.tracer.core.operands import static
 from cinn.tracer.core.pytrees import CUSTOM_NODES
-from cinn.tracer.core.tracer import Tracer
 
 if TYPE_CHECKING:
     from cinn.tracer.capture.reader import Reader
@@ -80,7 +79,6 @@ class State:
 
     def __init__(self, reader: Reader, cls: type) -> None:
         self.reader, self.cls = reader, cls
-        self.frame = current_frame.get() or reader.trace.root
         self.fetched: dict[str, Any] = {}
 
     def names(self) -> list[str]:
@@ -96,7 +94,7 @@ class State:
 class Outside(State):
     def __init__(self, reader: Reader, real: Any, source: str, about: str, role: Role) -> None:
         super().__init__(reader, type(real))
-        self.real, self.source, self.about, self.frame = real, source, about, reader.trace.root
+        self.real, self.source, self.about = real, source, about
         self.role = role if is_node(self.cls) else min(role, Role.STATE)
         self._names = attribute_names(real)
 
@@ -117,21 +115,6 @@ class Outside(State):
     def identity(self) -> Any:
         self.reader.script.require(f"{self.source} is {self.reader.script.pin(self.real)}", self.about)
         return self.real
-
-
-class Private(State):
-    """A copy of another proxy, whose attributes are copied as they are read."""
-
-    def __init__(self, reader: Reader, parent: Proxy) -> None:
-        super().__init__(reader, class_of(parent))
-        self.parent = parent
-
-    def names(self) -> list[str]:
-        return list(vars(self.parent))
-
-    def fetch(self, name: str) -> Any:
-        found = getattr(self.parent, name, ABSENT)
-        return found if found is ABSENT else self.reader.private(found)
 
 
 _own = object.__getattribute__
@@ -243,10 +226,6 @@ def assign(proxy: Proxy, name: str, value: Any) -> None:
     state = state_of(proxy)
     owner, found = _find(state.cls.__mro__, name)
     if not _takes_assignments(found):
-        if _own(proxy, "__dict__").get(name, ABSENT) is not value:
-            check_can_change(state.frame, f"the attribute `{name}` of an object")
-            if current_frame.get() is not state.frame and state.frame.open:
-                _hand_over(value, state.frame)
         _own(proxy, "__dict__")[name] = value
     elif not isinstance(found, property):
         assert owner is not None
@@ -257,13 +236,15 @@ def assign(proxy: Proxy, name: str, value: Any) -> None:
         state.reader.callable(found.fset)(proxy, value)
 
 
-def _hand_over(thing: Any, owner: Frame) -> None:
-    """Lets the arrays that a differentiated function stores in an outer object outlive that function."""
-    if isinstance(thing, tuple | list | dict):
-        for item in thing.values() if isinstance(thing, dict) else thing:
-            _hand_over(item, owner)
-    elif type(thing) is Tracer:
-        thing.storage.hand_over(owner)
+def held(proxy: Proxy) -> dict[str, Any]:
+    """The attributes that have been read or assigned so far."""
+    return _own(proxy, "__dict__")
+
+
+def refill(container: Any, items: Any) -> Any:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(items)
+    return container
 
 
 def changes(proxy: Proxy) -> dict[str, Any]:
@@ -294,8 +275,6 @@ def _guard_unhidden(state: State, owner: type, name: str) -> None:
     script, about = state.reader.script, f"`{state.cls.__name__}.{name}`"
     for cls in state.cls.__mro__[: state.cls.__mro__.index(owner)]:
         script.require(f"{name!r} not in {script.pin(vars(cls))}", about)
-    while isinstance(state, Private):
-        state = state_of(state.parent)
     can_hide = not name.endswith("__") and not _takes_assignments(vars(owner)[name])
     if can_hide and isinstance(state, Outside) and hasattr(state.real, "__dict__"):
         script.require(f"{name!r} not in {state.source}.__dict__", about)
@@ -305,10 +284,6 @@ def _shadowed(state: State, name: str, found: Any) -> bool:
     """Whether the instance has an attribute of its own that hides the class's."""
     if _takes_assignments(found):
         return False
-    while isinstance(state, Private):
-        if name in _own(state.parent, "__dict__"):
-            return True
-        state = state_of(state.parent)
     return isinstance(state, Outside) and name in getattr(state.real, "__dict__", ())
 
 

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
-from numpy.lib.stride_tricks import as_strided
 
 from cinn.prim.base import dtypes
+from cinn.prim.base.dlpack import is_writable
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full, iota
 from cinn.prim.ops.indexing import gather, scatter
 from cinn.prim.symbolic.algebra import dense_strides
-from cinn.tracer.core.views import Strides
+from cinn.tracer.core.operands import is_cupy_array
+from cinn.tracer.core.views import RealStep, Strides
 
 
 class Span(NamedTuple):
@@ -61,13 +63,17 @@ def spans_for(arrays: Sequence[Any], pair: Sequence[Any]) -> dict[tuple[Any, ...
 
 
 def stretch(array: np.ndarray, offset: int, length: int) -> np.ndarray:
-    """The memory that has `array` at `offset`. It may be read only once the guards have placed the other members."""
-    first = as_strided(array, (2,), (-offset * array.itemsize,))[1:]
-    return as_strided(first, (length,), (array.itemsize,))
+    """The memory that has `array` at `offset`. It may be used only once the guards have placed the other members.
+
+    It is writable even if `array` is not, since a program stores only to the members that are.
+    """
+    start = address(array) - offset * array.itemsize
+    interface = {"version": 3, "data": (start, False), "shape": (length,), "typestr": f"|V{array.itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)).view(array.dtype)
 
 
 class StridedMap(NamedTuple):
-    """One member as a view of the span. It has the interface of an IndexMap."""
+    """One member as a view of the span. It is a ViewMap."""
 
     offset: int
     shape: tuple[int, ...]
@@ -93,3 +99,52 @@ class StridedMap(NamedTuple):
 
     def strides(self, _: Strides) -> Strides:
         return self.steps
+
+    def real_steps(self) -> list[RealStep]:
+        raise AssertionError("a member is an array of the caller's, and is not made again")
+
+
+def _extent(array: Any) -> tuple[int, int]:
+    if not is_cupy_array(array):
+        return byte_bounds(array)
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides)]
+    start = array.data.ptr
+    return start + sum(min(n, 0) for n in reaches), start + sum(max(n, 0) for n in reaches) + array.itemsize
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    if is_cupy_array(a) or is_cupy_array(b):
+        return bool(a.size and b.size)
+    try:
+        effort: Any = 10_000  # Some versions of NumPy's stubs allow only -1 and 0.
+        return np.shares_memory(a, b, max_work=effort)
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _owns_memory(array: Any) -> bool:
+    """A CuPy array that came through DLPack has no base either."""
+    if type(array) is not np.ndarray and is_cupy_array(array) and type(array.data.mem).__name__ != "PooledMemory":
+        return False
+    return array.base is None
+
+
+def overlapping(arrays: Sequence[Any], written: int) -> tuple[int, int] | None:
+    """The positions of two arrays that share memory, one of which is among the first `written`."""
+    if len(set(map(id, arrays))) == len(arrays) and all(map(_owns_memory, arrays)):
+        return None
+    reaching: list[tuple[int, int]] = []  # the end and the position of each array that reaches the present address
+    for (start, end), number in sorted((_extent(x), number) for number, x in enumerate(arrays)):
+        reaching = [pair for pair in reaching if pair[0] > start]
+        for _, other in reaching:
+            if min(number, other) < written and _overlap(arrays[number], arrays[other]):
+                return min(number, other), max(number, other)
+        reaching.append((end, number))
+    return None
+
+
+def can_write(arrays: Sequence[Any], written: int) -> bool:
+    for x in arrays[:written]:
+        if not is_writable(x) or (not x.flags.c_contiguous and overlaps_itself(x)):
+            return False
+    return not overlapping(arrays, written)

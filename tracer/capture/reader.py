@@ -8,7 +8,7 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.symbolic.sizes import Size, is_symbolic
 from cinn.tracer.capture import builtins, draws, libraries, objects, overlaps, surroundings, weak
 from cinn.tracer.capture.functions import FunctionCopier, Globals, UserModule
+from cinn.tracer.capture.journal import Journal
 from cinn.tracer.capture.logs import Log
 from cinn.tracer.capture.objects import Proxy, UserClass
 from cinn.tracer.capture.ownership import Role, is_users, is_users_function
@@ -27,7 +28,7 @@ from cinn.tracer.capture.watcher import Watcher, refuse_assignment
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.frames import Trace, current_frame, refuse
 from cinn.tracer.core.locations import is_ours, user_location
-from cinn.tracer.core.operands import host_array, is_array, is_cupy_array, plain_array, static, wrap
+from cinn.tracer.core.operands import host_array, is_array, is_cupy_array, plain_array, static
 from cinn.tracer.core.promotion import as_dtype
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, PythonScalar, equality, identical
 from cinn.tracer.core.tracer import Tracer
@@ -48,6 +49,10 @@ class ArrayRead(NamedTuple):
     value: Value
     members: list[tuple[Any, str, Tracer]] | None = None  # if it is a span: each array in it, its name and its view
 
+    @property
+    def is_changed(self) -> bool:
+        return self.tracer.storage.value is not self.value
+
 
 class ContainerRead(NamedTuple):
     real: Any
@@ -67,9 +72,14 @@ class Reader:
         self.met_tuple_methods = self.has_traced_bools = self.uses_identities = False
         self.functions = FunctionCopier(self)
         self.arrays: list[ArrayRead] = []
+        self.numbers: dict[
+            str, tuple[Any, str]
+        ] = {}  # those that are traced, by their sources, with their descriptions
         self.containers: list[ContainerRead] = []
         self.proxies: list[Proxy] = []
         self.logs: list[Log] = []
+        self.mutables: list[tuple[Any, str]] = []  # what a function might reach with no path that a journal can find
+        self._journals: list[Journal] = []
         self._spans: dict[overlaps.Span, ArrayRead] = {}
         self.on_device = False  # whether one of the arrays is CuPy's
         self.sources: dict[int, str] = {}  # for the id of each thing that was handed out, the original's name
@@ -84,17 +94,23 @@ class Reader:
             self.containers,
             self.proxies,
             self.logs,
+            self.mutables,
             self._spans,
             self._by_source,
             self._reals,
             self._by_id,
         ):
             held.clear()
+        self.functions.free_variables.clear()
 
     def read(self, thing: Any, source: str, about: str, role: Role = Role.CONSTANT) -> Any:
         """What the trace sees of `thing`, which the script calls `source`."""
         kind = type(thing)
         if kind in DEFAULT_DTYPES and role and kind is not bool:  # A bool stays real, so `flag is True` works.
+            if id(thing) in self.strategy.sentinels:
+                self.script.require(f"{source} is {self.script.pin(thing)}", about)
+                return thing
+            self.numbers[source] = thing, about
             return Tracer.of_weak(PythonScalar(self.trace, source, thing, about))
         if _is_atom(thing) or issubclass(kind, np.dtype) or (issubclass(kind, np.generic) and not role):
             self.script.require(equality(source, thing, self.script.pin), about)
@@ -175,7 +191,7 @@ class Reader:
             return types.MethodType(function, self.callee(owner) if type(thing.__self__) is type else owner)
         if kind is np.vectorize:
             script.require(f"{source} is {script.pin(thing)}", about)
-            names = ("pyfunc", "otypes", "excluded", "signature")
+            names = ("pyfunc", "otypes", "excluded", "signature", "cache")
             return Vectorized(
                 *(self.read(getattr(thing, name), script.let(f"{source}.{name}"), about) for name in names)
             )
@@ -196,6 +212,7 @@ class Reader:
             script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
             proxy = objects.make_proxy(objects.Outside(self, thing, source, about, role))
             self.proxies.append(proxy)
+            self.track(proxy, about)
             self._by_id[id(thing)] = source, proxy
             return proxy
         if kind in pytrees.CUSTOM_NODES:
@@ -212,7 +229,7 @@ class Reader:
         if is_sparse(thing):  # It is guarded by its content, and not by its identity.
             self.watcher.content(source, thing, about)
             return thing
-        script.require(f"{source} is {script.pin(thing)}", about)
+        script.require_same(source, thing, about, weakly=_may_hold_arrays(thing))
         return self._code(thing, source, about)
 
     def _library_method(self, method: Any, source: str, about: str) -> Any:
@@ -291,14 +308,20 @@ class Reader:
         dynamic = self.trace.dynamic
         shape = dynamic.shape(array.shape, name, about) if dynamic and dynamic.axes else array.shape
         value = self.trace.add_input(
-            ArrayType(shape, dtype), about, expression, specialise if knowable else None, array if scalar else None
+            ArrayType(shape, dtype),
+            about,
+            expression,
+            specialise if knowable else None,
+            None if is_cupy_array(array) or not knowable else array,
         )
         tracer = Tracer(value, scalar, self.trace.root)
+        tracer.storage.is_callers = True
         if not array.flags.c_contiguous:
             if not is_symbolic(*shape):
                 tracer.storage.strides = tuple(stride // array.itemsize for stride in array.strides)
             tracer.permuted = array.ndim > 1
         tracer.readonly = not is_writable(array)
+        tracer.immutable = tracer.readonly and not isinstance(thing, np.ndarray) and array is not thing
         if tracer.readonly and not scalar:
             unwritable = f"not {script.pin(is_writable)}({name})"
             tracer.storage.on_refusal = lambda: script.require(unwritable, f"the flags of {about}")
@@ -319,6 +342,7 @@ class Reader:
             type_ = ArrayType(whole.shape, as_dtype(whole.dtype))
             value = self.trace.add_input(type_, about, name, (lambda: whole) if self.trace.eager else None)
             self._spans[span] = ArrayRead(whole, name, about, Tracer(value, False, self.trace.root), value, [])
+            self._spans[span].tracer.storage.is_callers = True
             self.arrays.append(self._spans[span])
         read = self._spans[span]
         distance = f"{pin(overlaps.address)}({source}) - {pin(overlaps.address)}({read.source})"
@@ -339,6 +363,7 @@ class Reader:
         script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
         if kind is list and about in self.strategy.logs:
             self.logs.append(Log(thing, source))
+            self.track(self.logs[-1], about)
             return self.logs[-1]
         if kind not in (tuple, list, dict):
             self.watcher.whole_class(kind)
@@ -402,6 +427,7 @@ class Reader:
 
     def _tracked(self, thing: Any, source: str, about: str, result: Any) -> Any:
         self.containers.append(ContainerRead(thing, source, result, contents(result), about))
+        self.track(result, about)
         return result
 
     def _node(self, thing: Any, source: str, about: str, role: Role) -> Any:
@@ -479,26 +505,19 @@ class Reader:
         attributes = {name: self.adopt(getattr(tree, name)) for name in objects.attribute_names(tree)}
         return objects.local_proxy(self, kind, attributes)
 
-    def private(self, thing: Any, copies: dict[int, Any] | None = None) -> Any:
-        """A deep copy of the arrays, containers and objects in `thing`, so that writes to it stay in the copy."""
-        copies = {} if copies is None else copies
-        if id(thing) in copies:
-            return copies[id(thing)]
-        kind = type(thing)
-        if kind is Tracer:
-            result = thing.private_copy()
-        elif issubclass(kind, Proxy):
-            result = objects.make_proxy(objects.Private(self, thing))
-        elif isinstance(thing, tuple):
-            result = tuple.__new__(kind, [self.private(item, copies) for item in thing])
-        elif isinstance(thing, list | dict):
-            result = copies[id(thing)] = copy.copy(thing)
-            for key in list(thing) if isinstance(thing, dict) else range(len(thing)):
-                result[key] = self.private(thing[key], copies)
-        else:
-            result = wrap(thing) if kind is np.ndarray else thing
-        copies[id(thing)] = result
-        return result
+    def track(self, thing: Any, about: str) -> None:
+        """Notes a thing from outside that the traced code could change."""
+        self.mutables.append((thing, about))
+        for journal in self._journals:
+            journal.note([(thing, about)])
+
+    def journal(self, *roots: Any) -> Journal:
+        journal = Journal(self._journals)
+        journal.note([*((root, "an argument") for root in roots), *self.mutables])
+        return journal
+
+    def real_globals(self, names: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        return names.real if isinstance(names, Globals) else None
 
     def refuse_global(self, name: str) -> None:
         refuse_assignment(name)
@@ -513,6 +532,12 @@ def _are_keys(things: Iterable[Any]) -> bool:
     return all(
         _are_keys(x) if type(x) is tuple else _is_atom(x) or isinstance(x, np.generic | np.dtype) for x in things
     )
+
+
+def _may_hold_arrays(thing: Any) -> bool:
+    if type(thing) is types.FunctionType:
+        return bool(thing.__closure__ or thing.__defaults__ or thing.__kwdefaults__ or vars(thing))
+    return not isinstance(thing, types.ModuleType | types.BuiltinFunctionType | np.ufunc | type)
 
 
 def _is_module(owner: Any) -> bool:

@@ -24,6 +24,8 @@ class Strategy:
     logs: frozenset[str] = frozenset()
     # A comparison of Python numbers gives a real bool, for code that tests with `is True`. Its outcome is guarded.
     real_bools: bool = False
+    # Numbers, by their ids, that the code tests for with `is`. An argument that is one of them is not traced.
+    sentinels: frozenset[int] = frozenset()
 
 
 class Retry(Exception):

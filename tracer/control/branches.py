@@ -18,6 +18,7 @@ from cinn.tracer.core.following import followed
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value
 from cinn.tracer.core.subtrace import Traced, trace_function
+from cinn.tracer.core.tracer import Tracer
 
 Function = Callable[..., Any]
 
@@ -77,4 +78,7 @@ def checkpoint(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) 
     count = len(outputs) - len(traced.written)
     for storage, value in zip(traced.written, outputs[count:]):
         storage.store(value)
-    return pytrees.unflatten(traced.tree, refilled(traced, outputs[:count]))
+    # An array from outside, or a view of one, is given back as that.
+    pairs = zip(traced.leaves, refilled(traced, outputs[:count]))
+    leaves = [old if type(old) is Tracer and old.storage.frame.open and not old.scalar else new for old, new in pairs]
+    return pytrees.unflatten(traced.tree, leaves)

@@ -16,13 +16,15 @@ from cinn.prim.symbolic.sizes import at_least_zero, distinct, is_symbolic
 from cinn.tracer.control.agreement import Side, agreed, as_leaves, converted, leaf_names, same_structure
 from cinn.tracer.control.custom import derivatives_ahead
 from cinn.tracer.core import pytrees
+from cinn.tracer.core.aliases import may_overlap
 from cinn.tracer.core.axes import as_integer
 from cinn.tracer.core.following import followed
-from cinn.tracer.core.frames import is_known
+from cinn.tracer.core.frames import is_known, refuse
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_operand, as_value, static, wrap
 from cinn.tracer.core.promotion import result_type
-from cinn.tracer.core.subtrace import Parameter, is_data, is_weak, trace_function
+from cinn.tracer.core.subtrace import Parameter, Traced, is_data, is_weak, trace_function
+from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.transforms import transforms
 
 Function = Callable[..., Any]
@@ -49,7 +51,7 @@ class _Body:
         paths = [path[1:] if kind == "fori_loop" else path for path in self.tree.paths()]
         names = leaf_names(paths, f"the carry of `{kind}`")
         while True:
-            self.parameters = [Parameter(side.value.type, side.weak) for side in before]
+            self.parameters = [Parameter(side.value.type, side.weak, origin=x) for side, x in zip(before, leaves)]
             traced = self.traced = trace_function(function, tree, [*self.parameters, *rows], kind)
             same_structure(own(self.tree), own(traced.tree.child(0)), f"The carry of `{kind}`", _SIDES)
             after = map(Side.of, traced.leaves, traced.graph.outputs)
@@ -57,6 +59,7 @@ class _Body:
             if found == [(side.value.type, side.weak) for side in before]:
                 break
             before = [Side(Value(type_), weak) for type_, weak in found]
+        _check_aliases(kind, traced, len(leaves))
         self.init = [converted(leaf, x, side.value.dtype) for leaf, x, side in zip(leaves, values, before)]
 
     def step(self, state: Sequence[Value], rows: Sequence[Value] = ()) -> list[Value]:
@@ -66,6 +69,17 @@ class _Body:
 
     def carry(self, values: Sequence[Value]) -> Any:
         return pytrees.unflatten(self.tree, as_leaves(values, [parameter.weak for parameter in self.parameters]))
+
+
+def _check_aliases(kind: str, traced: Traced, count: int) -> None:
+    """One trace serves every step, so the carries that are written to must overlap in the same way before each."""
+    aliases, after = traced.aliases, traced.leaves[:count]
+    arrays = {n: x for n, x in enumerate(after) if type(x) is Tracer and not x.scalar and n not in aliases.joined}
+    parted = any(after[n] is not aliases.inner[n] for n in aliases.joined)
+    written = [n for n in aliases.written | aliases.joined if n < count and type(after[n]) is Tracer]
+    if parted or any(may_overlap(after[n], x) for n in written for other, x in arrays.items() if other != n):
+        problem = f"The function given to `{kind}` writes to a carry that overlaps another in some steps only."
+        refuse(problem, "Use `.copy()` to keep the carries apart.")
 
 
 def _count(given: Any, what: str) -> int:

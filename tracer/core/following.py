@@ -2,10 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from cinn.tracer.core.frames import active_frame
+
+
+class Change(NamedTuple):
+    thing: Any
+    about: str | None  # for a message; None if the change is one that a program cannot see
+    undo: Callable[[], None]
+
+
+class Changes(Protocol):
+    """`capture.journal.Journal` provides this."""
+
+    @property
+    def has_iterators(self) -> bool: ...
+
+    def changes(self) -> list[Change]: ...
+
+    def reachable(self, root: Any, through_code: bool) -> list[Any]: ...
+
+    def close(self) -> None: ...
 
 
 class Follower(Protocol):
@@ -14,8 +34,11 @@ class Follower(Protocol):
     def callable(self, function: Any) -> Any:
         """The version of `function` to call in the trace."""
 
-    def private(self, thing: Any) -> Any:
-        """A deep copy of `thing`, so that writes to it stay in the copy."""
+    def journal(self, *roots: Any) -> Changes:
+        """Begins to watch the Python state that a call with these functions and arguments can reach."""
+
+    def real_globals(self, names: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """The module's own, if these are the globals of a function that is followed."""
 
     def adopt(self, tree: Any) -> Any:
         """A tree that has just been built, with stand-ins for the instances of the user's classes in it."""

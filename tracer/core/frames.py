@@ -20,7 +20,7 @@ from cinn.prim.symbolic.sizes import is_symbolic
 from cinn.prim.transforms import autodiff
 from cinn.tracer.core.dynamic import DynamicSizes
 from cinn.tracer.core.locations import noted, user_location
-from cinn.tracer.core.outcomes import Outcomes
+from cinn.tracer.core.outcomes import Outcomes, is_worth_guarding
 from cinn.tracer.core.script import Script
 
 if TYPE_CHECKING:
@@ -39,7 +39,8 @@ class Input(NamedTuple):
 
     expression: str  # of the script
     specialise: Callable[[], Any] | None  # guards its value and gives it; None if the trace may not depend on it
-    number: Any = None  # its value in this call, if it is a lone number that the script has on the host
+    held: Any = None  # its value in this call, if the script has it on the host and the trace may depend on it
+    as_number: str | None = None  # the script's name for it as a Python number, if that has its dtype
 
 
 class Trace:
@@ -59,6 +60,7 @@ class Trace:
         self.derivatives = 0  # how many have been begun
         self.outcomes = Outcomes()
         self.layout_matters = False
+        self.is_ported = False  # whether the outermost function is ported from JAX
         self.operations = 0
         self.root = Frame("jit", self)
 
@@ -81,11 +83,10 @@ class Trace:
         finally:
             self.check_bounds = before
 
-    def add_input(
-        self, type_: ArrayType, name: str, expression: str, specialise: Callable[[], Any] | None, number: Any = None
-    ) -> Value:
+    def add_input(self, type_: ArrayType, name: str, *source: Any) -> Value:
+        """`source` has the fields of an Input."""
         value = Value(type_)
-        self.inputs[value], self.names[value] = Input(expression, specialise, number), name
+        self.inputs[value], self.names[value] = Input(*source), name
         return value
 
 
@@ -148,11 +149,18 @@ def check_can_change(owner: Frame, what: str) -> None:
     frame = current_frame.get()
     while frame is not None and frame is not owner and owner.open:
         if not frame.writes_outside:
-            refuse(
-                f"The function given to `{frame.kind}` writes to {what} from outside it.",
-                "Write to a copy and return it; in a loop, make it a part of the carry.",
-            )
+            refuse_change(frame, f"writes to {what}")
         frame = frame.parent
+
+
+class ChangesOutside(UnsupportedError):
+    """A function that may run many times, or not at all, has changed something that outlives it."""
+
+
+def refuse_change(frame: Frame, deed: str) -> NoReturn:
+    problem = f"The function given to `{frame.kind}` {deed} from outside it."
+    advice = "Change a copy and return it; in a loop, make it a part of the carry."
+    raise noted(ChangesOutside(problem, user_location(), advice))
 
 
 def _obstacle(value: Value, trace: Trace, guard: bool = True) -> Value | None:
@@ -196,17 +204,22 @@ def concrete(value: Value, need: str, advice: str = _WAY_OUT) -> np.ndarray:
         cause = trace.names.get(source, "a value known only at run time")
         problem = f"{need} needs the value of {value.type}, which depends on {cause}."
         raise noted(ConcretizationError(problem, user_location(), advice))
-    array = np.asarray(_evaluated(value, trace)).view()
+    small = _needs_guard(value) and is_worth_guarding(value, trace.aliases, trace.known)
+    outcome = trace.outcomes.add(value, trace.inputs, trace.aliases) if small else None
+    array = np.asarray(_evaluated(value, trace) if outcome is None else outcome).view()
     array.flags.writeable = False
     return array
 
 
 def decided(value: Value, need: str) -> np.ndarray:
-    """`concrete` for a truth value or a count. If it comes from lone numbers, it is guarded and they are not."""
+    """`concrete` for a truth value or a count. Where that is cheap, it is guarded and its inputs are not."""
     trace = active_frame().trace
-    needs_guard = not trace.dynamic and not is_known(value, guard=False) and is_known(value)
-    outcome = trace.outcomes.add(value, trace.inputs, trace.aliases) if needs_guard else None
+    outcome = trace.outcomes.add(value, trace.inputs, trace.aliases) if _needs_guard(value) else None
     return concrete(value, need) if outcome is None else outcome
+
+
+def _needs_guard(value: Value) -> bool:
+    return not active_frame().trace.dynamic and not is_known(value, guard=False) and is_known(value)
 
 
 def _evaluated(value: Value, trace: Trace) -> Any:

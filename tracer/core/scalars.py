@@ -12,9 +12,11 @@ import numpy as np
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
+from cinn.prim.base.errors import CinnError
 from cinn.prim.core.ir import ArrayType, Value
+from cinn.prim.ops.checks import require
 from cinn.prim.ops.elementwise import cast
-from cinn.tracer.core.frames import Trace
+from cinn.tracer.core.frames import Trace, active_frame
 from cinn.tracer.core.handlers import is_handled
 
 DEFAULT_DTYPES: dict[type, DType] = {
@@ -40,7 +42,16 @@ class Weak:
         self.value = cast(value, self.dtype)
 
     def to(self, dtype: DType) -> Value:
+        narrows = self.python_type is int and dtype in dtypes.INTEGER and dtype != dtypes.int64
+        if narrows and self.converted and active_frame().trace.check_bounds:
+            least, greatest = dtypes.limits(dtype)
+            fits = (self.value >= least) & (self.value <= min(greatest, 2**63 - 1))
+            require(fits, f"A Python integer is out of bounds for {dtype}.", _NarrowingError)
         return cast(self.value, dtype)
+
+
+class _NarrowingError(CinnError, OverflowError):
+    pass
 
 
 class PythonScalar(Weak):
@@ -69,7 +80,12 @@ class PythonScalar(Weak):
                 self.trace.script.let(f"{pin(np.asarray)}({self.name}, {pin(dtype)})")
             expression = f"{pin(np.asarray)}({self.name}, {pin(dtype)})"
             self._inputs[dtype] = self.trace.add_input(
-                ArrayType((), dtype), self.about, expression, lambda: np.asarray(self.specialise(), dtype), self.number
+                ArrayType((), dtype),
+                self.about,
+                expression,
+                lambda: np.asarray(self.specialise(), dtype),
+                self.number,
+                self.name if dtype == self.dtype and self.python_type is not complex else None,
             )
         return self._inputs[dtype]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
@@ -16,7 +17,10 @@ class Script:
     def __init__(self) -> None:
         self.namespace: dict[str, Any] = {"MISS": MISS}
         self._prologue: list[tuple[str, str | None]] = []  # (statement, the fault if it is a guard)
+        self.late_guards: list[tuple[str, str]] = []  # (condition, fault)
         self._pins: dict[int, str] = {}
+        self._borrowed: list[tuple[Any, str]] = []
+        self._watching: list[tuple[weakref.ref[Any], str]] = []
         self._names: dict[str, str] = {}
         self._required: set[str] = set()
         self._lengths: dict[str, tuple[str, str]] = {}  # the guard that an unpacking implies
@@ -25,7 +29,7 @@ class Script:
         """A name for this very object."""
         name = self._pins.get(id(thing))
         if name is None:
-            name = self._pins[id(thing)] = f"c{len(self._pins)}"
+            name = self._pins[id(thing)] = f"c{len(self.namespace)}"
             self.namespace[name] = thing
         return name
 
@@ -51,6 +55,29 @@ class Script:
             self._required.add(condition)
             self._prologue.append((condition, about))
 
+    def require_same(self, source: str, thing: Any, about: str, weakly: bool) -> None:
+        """Guards that `source` is `thing`. With `weakly`, the script does not keep that alive."""
+        if weakly and id(thing) not in self._pins and type(thing).__weakrefoffset__:
+            self._pins[id(thing)] = self.let(f"{self.pin(weakref.ref(thing))}()")
+            self._borrowed.append((thing, about))
+        self.require(f"{source} is {self.pin(thing)}", about)
+
+    def let_go(self, expire: Callable[[Any], None]) -> None:
+        """Stops keeping alive what is guarded weakly. `expire` is called when one of those things dies."""
+        self._watching = [(weakref.ref(thing, expire), about) for thing, about in self._borrowed]
+        for thing, _ in self._borrowed:
+            del self._pins[id(thing)]
+        self._borrowed.clear()
+
+    @property
+    def expired(self) -> str | None:
+        """The subject of a guard whose object has died."""
+        return next((about for reference, about in self._watching if reference() is None), None)
+
+    def require_late(self, condition: str, about: str) -> None:
+        """A guard that the fast way into compiled code implies, and that is tested only if that way is refused."""
+        self.late_guards.append((condition, about))
+
     def function(self, parameters: Sequence[str], body: Sequence[str], guarded: bool = True) -> Callable[..., Any]:
         """The prologue and then `body`. A prologue that raises is a miss: tracing again reports the user's line."""
         lines = [
@@ -66,7 +93,7 @@ class Script:
         """A function that names what made a call miss, or gives None if every guard holds."""
         lines = [
             f" {line}" if about is None else f" if not ({line}): return {self.pin(about)}"
-            for entry in self._prologue
+            for entry in (*self._prologue, *self.late_guards)
             for line, about in filter(None, (self._lengths.get(entry[0]), entry))
         ]
         return self._define(

@@ -9,9 +9,11 @@ from cinn.prim.base.errors import DTypeError
 from cinn.prim.core.graph import Graph
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.tracer.core import pytrees
-from cinn.tracer.core.following import followed
-from cinn.tracer.core.frames import Frame, active_frame
+from cinn.tracer.core.aliases import Aliases
+from cinn.tracer.core.following import Changes, followed, follower
+from cinn.tracer.core.frames import Frame, active_frame, refuse_change
 from cinn.tracer.core.operands import as_value, has_tracer, is_array, wrap
+from cinn.tracer.core.ported import as_jax_passes, is_running_ported_code
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, Weak
 from cinn.tracer.core.tracer import Storage, Tracer
 
@@ -24,12 +26,13 @@ class Parameter(NamedTuple):
     equals: Value | None = None  # The outer value that it always has, so that it is known whenever that is.
     like: Tracer | None = None  # The array whose layout and mutability it has.
     differentiated: bool = False
+    origin: Any = None  # The leaf that it stands for, which may share memory with others.
 
     @staticmethod
     def standing_for(leaf: Any, differentiated: bool = False) -> Parameter:
         value = as_value(leaf)
         like = leaf if type(leaf) is Tracer else None
-        return Parameter(value.type, is_weak(leaf), value, like, differentiated)
+        return Parameter(value.type, is_weak(leaf), value, like, differentiated, leaf)
 
 
 class Traced(NamedTuple):
@@ -40,6 +43,7 @@ class Traced(NamedTuple):
     tree: pytrees.TreeDef
     leaves: list[Any]  # of the result, as the function gave them; only their kinds may be used
     written: list[Storage]
+    aliases: Aliases
 
     @property
     def weak(self) -> list[bool]:
@@ -73,16 +77,26 @@ def trace_function(
     kind: str,
     writes_outside: bool = False,
     only_arrays: bool = True,
+    keeps: tuple[Any, Callable[..., Any]] | None = None,
 ) -> Traced:
     """Traces `function(*arguments)`, where the tuple of arguments is `tree` filled with `leaves`.
 
     A leaf that is a `Parameter` becomes an input. Any other is passed as it is, an array as a private copy.
-    `kind` names the caller in messages. Writes to captured arrays are refused unless `writes_outside`.
+    `kind` names the caller in messages. Changes to what is outside the function are refused unless `writes_outside`.
+    With `keeps=(arguments, inner)`, those to the `arguments` are undone, apart from what `inner` also captures.
     Without `only_arrays`, the result may have leaves such as strings, which the graph leaves out.
     """
     trace = active_frame().trace
     function = followed(function)
     inputs: list[Value] = []
+    made: dict[int, Any] = {}
+
+    def once_each(leaf: Any) -> Any:
+        if not isinstance(leaf, Parameter) or leaf.origin is None:
+            return argument(leaf)
+        if id(leaf) not in made:
+            made[id(leaf)] = argument(leaf)
+        return made[id(leaf)]
 
     def argument(leaf: Any) -> Any:
         if not isinstance(leaf, Parameter):
@@ -99,17 +113,57 @@ def trace_function(
         return wrap(value) if leaf.like is None else leaf.like.private_copy(value)
 
     frame = Frame(kind, trace, writes_outside)
+    journal = follower().journal(function, *(leaf for leaf in leaves if not isinstance(leaf, Parameter | Tracer)))
     try:
         with frame:
-            results, result_tree = pytrees.flatten(function(*pytrees.unflatten(tree, list(map(argument, leaves)))))
+            given = list(map(once_each, leaves))
+            aliases = Aliases(frame, [x.origin if isinstance(x, Parameter) else x for x in leaves], given)
+            arguments = pytrees.unflatten(tree, given)
+            if is_running_ported_code():
+                arguments = as_jax_passes(arguments, copies=False)
+            results, result_tree = pytrees.flatten(function(*arguments))
             for leaf in results if only_arrays else ():
                 if not is_data(leaf):
                     raise DTypeError(f"The function given to `{kind}` returned {type(leaf).__name__}, not an array.")
             outputs = [as_value(leaf) for leaf in results if is_data(leaf)]
+            _settle(frame, journal, keeps)
             outputs += [storage.value for storage in frame.overwritten]
+    except BaseException:
+        for change in () if writes_outside else journal.changes():
+            change.undo()
+        raise
     finally:
+        journal.close()
         trace.differentiated.difference_update(inputs)
         for storage, before in frame.overwritten.items():
             storage.value = before
     graph, captured = frame.scope.close(inputs, outputs)
-    return Traced(graph, captured, result_tree, results, list(frame.overwritten))
+    return Traced(graph, captured, result_tree, results, list(frame.overwritten), aliases)
+
+
+def _settle(frame: Frame, journal: Changes, keeps: tuple[Any, Callable[..., Any]] | None) -> None:
+    """Refuses, undoes or keeps each change that the frame's function has made outside it."""
+    changes = journal.changes()
+    if not frame.writes_outside:
+        for change in changes:
+            if change.about:
+                refuse_change(frame, f"changes {change.about}")
+            change.undo()
+        return
+    own: set[int] = set()
+    if keeps and (changes or frame.overwritten):
+        own = _identities(journal.reachable(keeps[0], False)) - _identities(journal.reachable(keeps[1], True))
+        for storage in [storage for storage in frame.overwritten if id(storage) in own]:
+            storage.value = frame.overwritten.pop(storage)
+    for change in changes:
+        if id(change.thing) in own:
+            follower().note_identities()  # The trace depends on which of the arguments are one object.
+            change.undo()
+    kept = [change.thing for change in changes if id(change.thing) not in own]
+    for thing in journal.reachable(kept, True) if kept else ():
+        if type(thing) is Tracer and thing.storage.frame is frame:
+            thing.storage.hand_over()
+
+
+def _identities(things: Sequence[Any]) -> set[int]:
+    return {id(thing.storage if type(thing) is Tracer else thing) for thing in things}

@@ -12,9 +12,10 @@ from cinn.prim.base.errors import DTypeError, ShapeError, UnsupportedError
 from cinn.prim.core.ir import Shape, Value
 from cinn.prim.symbolic.algebra import dense_strides
 from cinn.prim.symbolic.sizes import Dim
+from cinn.tracer.core import patches
 from cinn.tracer.core.frames import Frame, active_frame, check_can_change, escaped, refuse
 from cinn.tracer.core.scalars import PythonScalar, Weak
-from cinn.tracer.core.views import IndexMap, Strides, model
+from cinn.tracer.core.views import IndexMap, Strides, ViewMap, model
 
 
 class Storage:
@@ -22,13 +23,18 @@ class Storage:
 
     __slots__ = (
         "__weakref__",
+        "before_write",
         "frame",
+        "is_callers",
         "maybe_shared",
         "on_refusal",
+        "origin",
+        "python_wins",
         "regrouped",
         "reinterpreted",
         "strides",
         "value",
+        "views",
         "written",
     )
 
@@ -38,7 +44,13 @@ class Storage:
         frame.trace.count_operation()
         self.value, self.frame = value, frame
         self.strides: Strides | None = None  # in elements, if they are known not to be those of C order
-        self.written = False
+        self.written = False  # even if a transform has kept the write to itself
+        self.views: list[weakref.ref[Tracer]] = []
+        self.origin: Storage | None = None  # for a transform's copy of an array, the outermost original
+        self.before_write: Callable[[], None] | None = None  # is called once
+        # For `max(x, 1)` and the like: whether Python would have a plain int here, which cannot wrap around.
+        self.python_wins: Value | None = None
+        self.is_callers = False  # whether it is an array from outside, to which each write will really be made
         self.reinterpreted = False  # whether its bytes have been seen as another dtype
         self.regrouped = False  # whether strides have decided between a view of it and a copy
         self.maybe_shared: tuple[weakref.ref[Storage], ...] = ()  # copies that in NumPy may have been views
@@ -50,12 +62,11 @@ class Storage:
         for storage in filter(None, (twin() for twin in self.maybe_shared)):
             storage.maybe_shared = (*(twin for twin in storage.maybe_shared if twin()), weakref.ref(self))
 
-    def hand_over(self, owner: Frame) -> None:
-        """Makes it an outer frame's. The frames between give its value out, as they do for an array written to."""
-        frame = self.frame
-        while frame.open and frame.depth > owner.depth and frame.parent is not None:
-            frame.overwritten.setdefault(self, self.value)
-            frame = self.frame = frame.parent
+    def hand_over(self) -> None:
+        """Makes it the enclosing frame's. Its own gives its value out, as for an outer array that was written to."""
+        assert self.frame.parent is not None
+        self.frame.overwritten.setdefault(self, self.value)
+        self.frame, self.before_write = self.frame.parent, None
 
     def store(self, value: Value) -> None:
         frame = active_frame()
@@ -78,7 +89,19 @@ class Storage:
 class Tracer:
     """An array, a view of one, a NumPy scalar (`scalar`) or a Python number (`weak`). `methods` adds NumPy's API."""
 
-    __slots__ = ("__weakref__", "_seen", "_value", "map", "parent", "permuted", "readonly", "scalar", "storage", "weak")
+    __slots__ = (
+        "__weakref__",
+        "_seen",
+        "_value",
+        "immutable",
+        "map",
+        "parent",
+        "permuted",
+        "readonly",
+        "scalar",
+        "storage",
+        "weak",
+    )
     __array_priority__ = 1000
 
     def __init__(self, value: Value, scalar: bool = False, frame: Frame | None = None) -> None:
@@ -87,9 +110,10 @@ class Tracer:
         self.scalar = scalar
         self.weak: Weak | None = None
         self.parent: Tracer | None = None
-        self.map: IndexMap | None = None
+        self.map: ViewMap | None = None
         self.permuted = False  # whether its axes may lie in memory in another order than C's
         self.readonly = False
+        self.immutable = False  # as JAX's arrays are, whose `+=` makes a new one
 
     @staticmethod
     def of_weak(weak: Weak) -> Tracer:
@@ -136,18 +160,32 @@ class Tracer:
                 view._value, view._seen = value, storage.value
         return value
 
-    def write(self, value: Value) -> None:
-        """Replaces all its elements by those of a Value of its own type."""
+    def write(self, value: Value, where: Value | None = None) -> None:
+        """Stores a Value of its own type, in the places `where` if that is given.
+
+        A value that is an `update_slice` or a `scatter` of what it holds stores only the elements of that update.
+        """
         if self.scalar:
             raise DTypeError(f"A {self.dtype} scalar cannot be written to.")
         if self.readonly:
             if self.storage.on_refusal:  # The traced code may catch the error.
                 self.storage.on_refusal()
             raise ShapeError("The assignment destination is read-only.")
-        view = self
-        while view.parent is not None and view.map is not None:
-            value, view = view.map.write(view.parent.read(), value), view.parent
+        if hook := self.storage.before_write:
+            self.storage.before_write = None
+            hook()
+        base, maps = self.path()
+        if maps or where is not None:
+            value = patches.written(base.read(), maps, self.read(), value, where, self.storage.is_callers)
         self.storage.store(value)
+
+    def path(self) -> tuple[Tracer, list[Any]]:
+        """The array that owns its storage, and the maps that lead from there to it."""
+        maps, base = [], self
+        while base.parent is not None:
+            maps.append(base.map)
+            base = base.parent
+        return base, maps[::-1]
 
     def viewed(self, index_map: IndexMap, if_contiguous: bool = False) -> Tracer:
         """The view that `index_map` describes, or a copy where NumPy would make one."""
@@ -162,12 +200,39 @@ class Tracer:
         result.readonly |= not index_map.writable
         return result
 
-    def viewed_at(self, value: Value, index_map: Any) -> Tracer:
+    def viewed_at(self, value: Value, index_map: ViewMap) -> Tracer:
         """The view through `index_map`, which at present holds `value`."""
         view = Tracer(value)
         view.storage, view._seen, view.parent, view.map = self.storage, self.storage.value, self, index_map
         view.permuted, view.readonly = self.permuted and view.ndim > 1, self.readonly
+        self.storage.views.append(weakref.ref(view))
         return view
+
+    def become_view(self, parent: Tracer, index_map: IndexMap) -> None:
+        """Moves an array that owns its storage, and its views with it, to the memory of `parent`."""
+        moved = [self, *(view for reference in self.storage.views if (view := reference()) is not None)]
+        self.parent, self.map = parent, index_map
+        for tracer in moved:
+            tracer.storage = parent.storage
+            parent.storage.views.append(weakref.ref(tracer))
+            tracer.forget()
+
+    def become_reshaped(self, index_map: IndexMap) -> None:
+        """What assigning to `shape` does. Its views go on showing what they did."""
+        if self.storage.frame is not active_frame():
+            refuse(f"The function given to `{active_frame().kind}` assigns to the shape of an array from outside it.")
+        before = object.__new__(Tracer)
+        for name in Tracer.__slots__[1:]:
+            setattr(before, name, getattr(self, name))
+        after = before.viewed(index_map)
+        if after.storage is not self.storage:
+            raise AttributeError("This shape cannot be assigned without a copy. Use `reshape`.")
+        self.storage.frame.trace.layout_matters |= self.storage.regrouped
+        for view in (reference() for reference in self.storage.views):
+            if view is not None and view.parent is self:
+                view.parent = before
+        self.parent, self.map, self._value, self._seen = before, index_map, after._value, after._seen
+        self.storage.views += map(weakref.ref, (self, before))
 
     def stand_for_foreign_memory(self) -> None:
         """In NumPy it would be a view of another object's memory, which a write to it would not reach here."""
@@ -194,14 +259,11 @@ class Tracer:
 
     def element_strides(self) -> Strides | None:
         """The strides that NumPy's array would have, in elements, or None if they are not known."""
-        maps, base = [], self
-        while base.parent is not None and base.map is not None:
-            maps.append(base.map)
-            base = base.parent
+        base, maps = self.path()
         strides = base.storage.strides
         if strides is None and not base.permuted and all(type(size) is int for size in base.shape):
             strides = dense_strides(base.shape)
-        for index_map in reversed(maps):
+        for index_map in maps:
             strides = None if strides is None else index_map.strides(strides)
         return strides
 
@@ -216,7 +278,7 @@ class Tracer:
         if self.weak:
             return self if value is None else Tracer.of_weak(Weak(value))
         copy = Tracer(self.read() if value is None else value, self.scalar)
-        copy.permuted = self.permuted
+        copy.permuted, copy.immutable = self.permuted, self.immutable
         if self.parent is not None or self.storage.strides is not None:
             copy.storage.strides = self.element_strides()
         return copy

@@ -1,19 +1,34 @@
-"""The index maps from an array to its views: short chains of layout nodes, replayed to read and undone to write."""
+"""The index maps from an array to its views: short chains of layout nodes, which are replayed to read."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from cinn.prim.core.graph import rebind
-from cinn.prim.core.ir import Node, Shape, Value
+from cinn.prim.core.graph import ancestors, rebind
+from cinn.prim.core.ir import ArrayType, Node, Shape, Value
 from cinn.prim.ops import layout
-from cinn.prim.ops.elementwise import complex_, imag, real
-from cinn.prim.symbolic.sizes import structural
+from cinn.prim.ops.elementwise import imag, real
+from cinn.prim.symbolic.sizes import is_symbolic, structural
 
 Strides = tuple[int, ...]
+# A function and its arguments after the first, which is one of NumPy's or CuPy's arrays. An argument may be traced.
+RealStep = tuple[Any, ...]
+
+
+class ViewMap(Protocol):
+    """The way from an array to one of its views. One that is no IndexMap may also have `write(parent, update)`."""
+
+    def read(self, parent: Value) -> Value: ...
+
+    def strides(self, strides: Strides) -> Strides | None:
+        """The view's strides from its parent's, or None if they are not known or NumPy would have to copy."""
+
+    def real_steps(self) -> list[RealStep]:
+        """What takes the same view of a real array."""
 
 
 class IndexMap(NamedTuple):
@@ -23,18 +38,21 @@ class IndexMap(NamedTuple):
     nodes: Sequence[Node]
     result: Value
 
-    def _replayed(self, parent: Value) -> dict[Value, Value]:
+    @staticmethod
+    def of(function: Callable[[Value], Value], type_: ArrayType) -> IndexMap:
+        source = Value(type_)
+        result = function(source)
+        return IndexMap(source, ancestors([result])[0], result)
+
+    def read(self, parent: Value) -> Value:
         values = {self.source: parent}
         for node in self.nodes:
             values.update(zip(node.outputs, rebind(node, [values[x] for x in node.inputs])))
-        return values
-
-    def read(self, parent: Value) -> Value:
-        return self._replayed(parent)[self.result]
+        return values[self.result]
 
     @property
     def writable(self) -> bool:
-        return all(node.primitive in _UNDO for node in self.nodes)
+        return all(node.primitive in _WRITABLE for node in self.nodes)
 
     @property
     def permutes(self) -> bool:
@@ -45,15 +63,7 @@ class IndexMap(NamedTuple):
         """Whether it merges axes, which NumPy can do without a copy only for some strides."""
         return any(node.primitive is layout.RESHAPE and _merges(node) for node in self.nodes)
 
-    def write(self, parent: Value, update: Value) -> Value:
-        """`parent` with the elements that the view shows replaced."""
-        before = self._replayed(parent) if len(self.nodes) > 1 else {self.source: parent}
-        for node in reversed(self.nodes):
-            update = _UNDO[node.primitive](before[node.inputs[0]], update, **node.params)
-        return update
-
     def strides(self, strides: Strides) -> Strides | None:
-        """The view's strides from its parent's, or None if NumPy would have to copy."""
         for node in self.nodes:
             params = node.params
             if node.primitive is layout.SLICE:
@@ -74,22 +84,34 @@ class IndexMap(NamedTuple):
                 return None
         return strides
 
+    def real_steps(self) -> list[RealStep]:
+        return [_real_step(node) for node in self.nodes] or [(operator.getitem, ...)]
 
-def real_view(index_map: IndexMap, array: Any) -> Any:
-    """The same view of one of NumPy's or CuPy's arrays."""
-    for node in index_map.nodes:
-        params = node.params
-        if node.primitive is layout.SLICE:
-            for axis, (start, step, size) in enumerate(zip(params["starts"], params["steps"], params["shape"])):
-                whole = (slice(None),) * axis
-                array = array[(*whole, slice(start, None, step))][(*whole, slice(size))]
-        elif node.primitive is layout.TRANSPOSE:
-            array = array.transpose(params["axes"])
-        elif node.primitive is layout.RESHAPE:
-            array = array.reshape(params["shape"])
-        else:
-            array = array.real if node.primitive is real else array.imag
-    return array
+
+def _real_step(node: Node) -> RealStep:
+    params = node.params
+    if node.primitive is layout.SLICE:
+        window = params["starts"], params["steps"], params["shape"]
+        return (_sliced, *window) if is_symbolic(*window[0], *window[2]) else (operator.getitem, layout.key_of(*window))
+    if node.primitive is layout.TRANSPOSE:
+        return (operator.methodcaller("transpose", params["axes"]),)
+    if node.primitive is layout.RESHAPE:
+        return _reshaped, params["shape"]
+    if node.primitive is layout.BROADCAST:
+        return _broadcast, params["shape"], params["axes"]
+    return (operator.attrgetter(node.primitive.name),)
+
+
+def _sliced(array: Any, starts: Shape, steps: Strides, shape: Shape) -> Any:
+    return array[layout.key_of(starts, steps, shape)]
+
+
+def _reshaped(array: Any, shape: Shape) -> Any:
+    return array.reshape(shape)
+
+
+def _broadcast(array: Any, shape: Shape, axes: Strides) -> Any:
+    return np.broadcast_to(array[(*(slice(None) if axis in axes else None for axis in range(len(shape))), ...)], shape)
 
 
 def model(shape: Shape, strides: Strides) -> Any:
@@ -103,10 +125,4 @@ def _merges(node: Node) -> bool:
     return len(before) > 1 and before != after and 0 not in before
 
 
-_UNDO: dict[Any, Any] = {
-    layout.SLICE: lambda old, new, starts, steps, shape: layout.update_slice(old, new, starts, steps),
-    layout.RESHAPE: lambda old, new, shape: layout.reshape(new, old.shape),
-    layout.TRANSPOSE: lambda old, new, axes: layout.transpose(new, [axes.index(axis) for axis in range(old.ndim)]),
-    real: lambda old, new: complex_(new, imag(old)),
-    imag: lambda old, new: complex_(real(old), new),
-}
+_WRITABLE = (layout.SLICE, layout.RESHAPE, layout.TRANSPOSE, real, imag)

@@ -264,7 +264,7 @@ def store_result(name: str, out: Any, result: Value, casting: str, where: Value 
     if not can_cast(result.dtype, out.dtype, casting):
         raise DTypeError(f"Cannot cast the result of `{name}` from {result.dtype} to {out.dtype} by rule {casting!r}.")
     result = layout.broadcast_to(convert(result, out.dtype), out.shape)
-    out.write(result if where is None else select(layout.broadcast_to(where, out.shape), result, out.read()))
+    out.write(result, None if where is None else layout.broadcast_to(where, out.shape))
     return out
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cinn.prim.base.bits import bits_differ
 from cinn.prim.base.errors import ConcretizationError, UnsupportedError
 from cinn.tracer.core.frames import carries_derivative, concrete, current_frame, escaped, is_known
 from cinn.tracer.core.interfaces import Deferred
@@ -31,11 +32,11 @@ def on_known_values(theirs: Callable[..., Any], args: Sequence[Any], kwargs: dic
 
     known_args, known_kwargs = _substituted([args, kwargs], known)
     result = theirs(*known_args, **known_kwargs)
-    changed = [(x, copy) for x, copy, array in copies.values() if copy.tobytes() != array.tobytes()]
+    changed = [(x, copy, array) for x, copy, array in copies.values() if copy.tobytes() != array.tobytes()]
     if (changed or not _discrete(result)) and any(carries_derivative(x.read()) for x in found):
         return NotImplemented
-    for x, copy in changed:
-        x.write(as_value(copy))
+    for x, copy, array in changed:
+        x.write(as_value(copy), as_value(bits_differ(copy, array)))
     return _adopted(result, list(copies.values()))
 
 

@@ -26,7 +26,7 @@ from cinn.tracer.core.operands import as_operand, as_value, wrap
 from cinn.tracer.core.promotion import convert
 from cinn.tracer.core.scalars import Weak
 from cinn.tracer.core.tracer import Tracer
-from cinn.tracer.dispatch.entries import Function, Ufunc
+from cinn.tracer.dispatch.entries import TABLE, Function, Ufunc
 
 WAY_OUT = (
     "A selection by a traced mask can be used elementwise, assigned through the same mask, and reduced, as by sum, "
@@ -275,23 +275,30 @@ def looked_up(x: Tracer, items: Sequence[Any]) -> Selection | None:
 
 
 def scattered(x: Tracer, items: Sequence[Any], update: Any) -> Value | None:
-    """`x` after `x[items] = update` for such indices, and otherwise None. What is not selected goes to a spare row."""
+    """`x` after `x[items] = update` for such indices, and otherwise None."""
     if not _are_selected_indices(x, items) or len(items) > x.ndim:
         return None
-    mask, rows, trailing = items[0].mask, x.shape[0], x.ndim - len(items)
+    mask, trailing = items[0].mask, x.ndim - len(items)
     if type(update) is Selection:
         if update.ndim != 1 + trailing or not update.matches(mask, 0, update.full.shape):
             return None
         update = wrap(update.full)
     elif as_value(update).ndim > trailing:
         return None
-    first = convert(items[0].full, dtypes.int64)
-    if active_frame().trace.check_bounds:
-        require(~mask | ((first >= -rows) & (first < rows)), "A selected index is out of bounds.", IndexingError)
-    first = minimum(maximum(select(first < 0, first + rows, first), 0), rows - 1)
-    spare = wrap(layout.pad(x.read(), layout.with_size(((0, 0),) * x.ndim, 0, (0, 1))))
-    spare[tuple(map(wrap, (select(mask, first, rows), *(select(mask, item.full, 0) for item in items[1:]))))] = update
-    return spare[:rows].read()
+    return TABLE["at.set"].implementation(x.read(), out_of_range_elsewhere(x, items), as_operand(update), mode="drop")
+
+
+def out_of_range_elsewhere(x: Tracer, items: Sequence[Selection]) -> tuple[Any, ...]:
+    """Selected indices into `x` at their full length. Those that are not selected lie outside `x`."""
+    key = []
+    for item, size in zip(items, x.shape):
+        index = convert(item.full, dtypes.int64)
+        if active_frame().trace.check_bounds:
+            inside = (index >= -size) & (index < size)
+            require(~item.mask | inside, "A selected index is out of bounds.", IndexingError)
+        index = minimum(maximum(select(index < 0, index + size, index), 0), size - 1)
+        key.append(wrap(select(item.mask, index, size)))
+    return tuple(key)
 
 
 def _is_array_like(x: Any) -> bool:
@@ -304,14 +311,12 @@ def _clear_of_mask(x: Value, full: Value, mask: Value, axis: int) -> bool:
     return x.ndim <= trailing or (x.ndim == trailing + 1 and x.shape[0] == 1)
 
 
-def assigned(x: Value, mask: Value, axis: int, update: Value | Selection) -> Value | None:
-    """`x` after `x[mask] = update`, or None if that needs the mask's value."""
+def assigned(x: Value, mask: Value, axis: int, update: Value | Selection) -> tuple[Value, Value] | None:
+    """What `x[mask] = update` stores and where, at the shape of `x`, or None if that needs the mask's value."""
     if isinstance(update, Selection):
         if not update.matches(mask, axis, x.shape):
             return None
         update = convert(update.full, x.dtype)
     elif not _clear_of_mask(update, x, mask, axis):
         return None
-    return select(
-        layout.broadcast(mask, x.shape, range(axis, axis + mask.ndim)), layout.broadcast_to(update, x.shape), x
-    )
+    return layout.broadcast_to(update, x.shape), layout.broadcast(mask, x.shape, range(axis, axis + mask.ndim))

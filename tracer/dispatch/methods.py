@@ -16,20 +16,23 @@ import numpy as np
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, ShapeError
+from cinn.prim.ops import layout
 from cinn.prim.symbolic.sizes import Size
 from cinn.tracer.core.following import follower
 from cinn.tracer.core.frames import active_frame, concrete, current_frame, decided, is_known, refuse
 from cinn.tracer.core.interfaces import StandIn
 from cinn.tracer.core.locations import located, user_location
 from cinn.tracer.core.operands import as_operand, as_value, is_array, known_array, static
+from cinn.tracer.core.ported import is_running_ported_code
 from cinn.tracer.core.promotion import can_cast, convert, kind_of
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, PythonScalar, Weak, computed
 from cinn.tracer.core.tracer import Tracer
+from cinn.tracer.core.views import IndexMap
 from cinn.tracer.dispatch import sparse, subscripts
 from cinn.tracer.dispatch.entries import TABLE, MissingError, lookup
 from cinn.tracer.dispatch.fallback import untraceable
 from cinn.tracer.dispatch.masks import Selection
-from cinn.tracer.dispatch.python_numbers import as_python_int, check_as_python
+from cinn.tracer.dispatch.python_numbers import as_python_int, carry_python_wins, check_as_python
 
 _ARITHMETIC = {
     **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"},
@@ -103,11 +106,11 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[...,
         if type(x) is not Tracer or x.weak is None:
             if special == "pow" and x.dtype is dtypes.bool_ and not reflected and _is_two(other):
                 return TABLE["square"](x)  # NumPy's shortcut, whose dtype differs from that of `power`.
-            return TABLE[name](*operands)
+            return carry_python_wins(special, name, operands, TABLE[name](*operands))
         if isinstance(other, list | tuple):  # Python repeats or compares the sequence.
             return python(*(static(item) if item is x else item for item in operands))
         if not is_number(other):
-            return TABLE[name](*operands)
+            return carry_python_wins(special, name, operands, TABLE[name](*operands))
         if (result := in_python(python, *operands)) is not NotImplemented:
             return result
         if counts:  # Python's bools are ints.
@@ -150,9 +153,9 @@ def _is_array_like(x: Any) -> bool:
 
 def _in_place(special: str, name: str) -> Callable[..., Any]:
     def method(x: Any, other: Any) -> Any:
-        if type(x) is Selection:
-            return _update_selection(x, name, other)
-        return getattr(operator, f"__{special}__")(x, other) if x.scalar else TABLE[name](x, other, out=x)
+        if (type(x) is Tracer and (x.scalar or x.immutable)) or is_running_ported_code():
+            return getattr(operator, f"__{special}__")(x, other)
+        return _update_selection(x, name, other) if type(x) is Selection else TABLE[name](x, other, out=x)
 
     return method
 
@@ -343,8 +346,12 @@ def _refuse_pickling(x: Tracer, _: int) -> None:
     refuse(f"{x!r} has no data to pickle.")
 
 
-def _refuse_reshaping(x: Tracer, _: Any) -> None:
-    refuse("Assigning to `shape` is not supported.", "Use `x = x.reshape(...)`.")
+@located
+def _assign_shape(x: Tracer, shape: Any) -> None:
+    if x.scalar:
+        raise AttributeError("The shape of a scalar cannot be assigned.")
+    sizes = x.reshape(shape).shape
+    x.become_reshaped(IndexMap.of(lambda source: layout.reshape(source, sizes), x.read().type))
 
 
 def _forwarded(special: str) -> Callable[..., Any]:
@@ -379,7 +386,7 @@ def _install() -> None:
         "__complex__": _inexact(complex),
     }
     own: dict[str, Any] = {
-        "shape": vars(Tracer)["shape"].setter(_refuse_reshaping),
+        "shape": vars(Tracer)["shape"].setter(_assign_shape),
         "flat": property(lambda x: TABLE["ndarray.flat"](x), lambda x, new: x.flat.__setitem__(slice(None), new)),
         "__index__": _index,
         "__hash__": _hash,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import CinnError, UnsupportedError
+from cinn.prim.core.ir import Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops.checks import require
 from cinn.tracer.core.frames import active_frame
@@ -53,6 +55,27 @@ def check_as_python(special: str, operands: tuple[Any, ...], result: Any) -> Non
         a, b = (TABLE["asarray"](x, dtypes.float64) for x in operands)
         problem = "A fractional power of a negative Python number is complex."
         require(as_value(~((a < 0) & (b % 1 > 0))), problem, UnsupportedError, "Use np.power, or a complex base.")
+
+
+def carry_python_wins(special: str, name: str, operands: tuple[Any, ...], result: Any) -> Any:
+    """`result`, checked not to have wrapped around in the calls in which Python would have had plain ints."""
+    flags: list[Any] = [x.storage.python_wins for x in operands if type(x) is Tracer and not x.weak]
+    if not flags or None in flags or type(result) is not Tracer or result.shape or result.dtype not in dtypes.INTEGER:
+        return result
+    if any(type(x) not in (Tracer, int, bool) for x in operands) or not active_frame().trace.check_bounds:
+        return result
+    wins = result.storage.python_wins = functools.reduce(e.and_, flags)
+    if special in ("add", "sub", "mul", "pow", "lshift", "neg", "abs", "invert"):
+        _require_unwrapped(name, operands, result.read(), wins)
+    return result
+
+
+@located
+def _require_unwrapped(name: str, operands: tuple[Any, ...], result: Value, wins: Value) -> None:
+    exact = as_value(TABLE[name](*(TABLE["asarray"](x, dtypes.int64) for x in operands)))
+    problem = f"`max` or `min` has given a Python integer, and a result from it does not fit in {result.dtype}."
+    advice = "Apply `int` to the other candidate too, or use np.maximum or np.minimum."
+    require(~wins | e.eq(exact, e.cast(result, dtypes.int64)), problem, UnsupportedError, advice)
 
 
 class _NanError(CinnError, ValueError):

@@ -10,19 +10,19 @@ import numpy as np
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, IndexingError, ShapeError, UnsupportedError
-from cinn.prim.core.graph import ancestors
 from cinn.prim.core.ir import ArrayType, Shape, Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import constant
+from cinn.prim.ops.elementwise import maximum, minimum
 from cinn.prim.symbolic.sizes import Dim, Size, at_least_zero, by_formula, is_certainly, is_symbolic, least
 from cinn.tracer.core.axes import as_integer
 from cinn.tracer.core.frames import concrete, is_known
 from cinn.tracer.core.locations import located
-from cinn.tracer.core.operands import as_operand, as_value, static, wrap
+from cinn.tracer.core.operands import as_operand, as_value, is_array, static, wrap
 from cinn.tracer.core.promotion import convert, kind_of
 from cinn.tracer.core.scalars import PythonScalar
 from cinn.tracer.core.tracer import Tracer
-from cinn.tracer.core.views import IndexMap
+from cinn.tracer.core.views import IndexMap, RealStep, Strides
 from cinn.tracer.dispatch import masks
 from cinn.tracer.dispatch.entries import TABLE
 
@@ -212,11 +212,11 @@ def getitem(x: Tracer, key: Any) -> Any:
             return masks.Selection(value, *found)
         result = wrap(_advanced("getitem")(value, expand_masks(value, items)), True, x.permuted or len(items) > 1)
         if (
-            result.shape
+            (result.shape or any(item is Ellipsis for item in items))
             and not copies
             and not any(isinstance(n, Value) and (n.shape or n.dtype == bool) for n in items)
         ):
-            return x.viewed_at(result.read(), _RunTimeMap(items))
+            return x.viewed_at(result.read(), _RunTimeMap(items, value.shape))
         return result
     if len(items) == x.ndim and all(type(item) in (int, Size) for item in items):
         return Tracer(basic_get(value, items), scalar=True)
@@ -229,16 +229,15 @@ def getitem(x: Tracer, key: Any) -> Any:
 @functools.lru_cache(1024)
 def _index_map(type_: ArrayType, *items: Any) -> IndexMap:
     """A slice comes as a tuple, which can be hashed."""
-    source = Value(type_)
-    result = basic_get(source, [slice(*item) if type(item) is tuple else item for item in items])
-    return IndexMap(source, ancestors([result])[0], result)
+    key = [slice(*item) if type(item) is tuple else item for item in items]
+    return IndexMap.of(lambda source: basic_get(source, key), type_)
 
 
 class _RunTimeMap:
-    """The view `x[i]`, where `i` is a traced integer. It has the interface of an IndexMap."""
+    """The view `x[i]`, where `i` is a traced integer. It is a ViewMap."""
 
-    def __init__(self, items: Sequence[Any]) -> None:
-        self.items = items
+    def __init__(self, items: Sequence[Any], shape: Shape) -> None:
+        self.items, self._shape = items, shape
 
     def read(self, parent: Value) -> Value:
         return _advanced("getitem")(parent, self.items)
@@ -246,8 +245,24 @@ class _RunTimeMap:
     def write(self, parent: Value, update: Value) -> Value:
         return _advanced("setitem")(parent, self.items, update)
 
-    def strides(self, strides: Any) -> None:
-        return None
+    def strides(self, strides: Strides) -> Strides | None:
+        if is_symbolic(*self._shape):
+            return None
+        key = [0 if isinstance(item, Value) else item for item in self.items]
+        return IndexMap.of(lambda source: basic_get(source, key), ArrayType(self._shape, dtypes.uint8)).strides(strides)
+
+    def real_steps(self) -> list[RealStep]:
+        key = list(self.items)
+        for number, axis in enumerate(first_axes(len(self._shape), key)):
+            if isinstance(index := key[number], Value):  # Without `check_bounds`, it is clamped.
+                key[number] = minimum(maximum(convert(index, dtypes.int64), -self._shape[axis]), self._shape[axis] - 1)
+        return [(_viewed, tuple(key))]
+
+
+def _viewed(array: Any, key: tuple[Any, ...]) -> Any:
+    """An index that the program has computed comes as an array, which would give a copy."""
+    items = [int(item) if is_array(item) else item for item in key]
+    return array[tuple(items) if Ellipsis in items else (*items, ...)]
 
 
 @located
@@ -265,8 +280,8 @@ def setitem(x: Tracer, key: Any, update: Any) -> None:
         return
     if found := _lone_mask(value, items):
         given = update if isinstance(update, masks.Selection) else _assigned(update, x)
-        if (result := masks.assigned(value, *found, given)) is not None:
-            x.write(result)
+        if stores := masks.assigned(value, *found, given):
+            x.write(*stores)
             return
     x.write(_advanced("setitem")(value, expand_masks(value, items), _assigned(update, x)))
 

@@ -9,12 +9,13 @@ from typing import Any
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import LinAlgError, ShapeError, UnsupportedError
+from cinn.prim.control.while_loop import while_loop
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import checks, layout
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops.constants import full, iota
 from cinn.prim.ops.elementwise import cast, eq, ne, select
-from cinn.prim.ops.reductions import matmul, matrix_transpose
+from cinn.prim.ops.reductions import matmul, matrix_transpose, reduce
 from cinn.prim.routines import linalg as primitives
 from cinn.prim.routines.factorizations import LU, ROW_ORDER, permuted_rows
 from cinn.prim.routines.fourier import conjugate, scaled
@@ -28,7 +29,7 @@ from cinn.tracer.numpy.numerics import linalg
 from cinn.tracer.numpy.numerics.linalg import from_triangle, in_both_styles, matrices, solution, system
 
 _TRANSPOSITIONS = {0: "N", 1: "T", 2: "C", "N": "N", "T": "T", "C": "C"}
-_MOST_SQUARINGS = 16
+_MOST_SQUARINGS = 64
 
 
 def _entry(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -307,7 +308,7 @@ def expm(strict: bool, A: Value, *, upper_triangular: bool = False, max_squaring
     size = linalg.matrix_norm(e.stop_gradient(a), ord=1, keepdims=True)
     count = e.maximum(e.ceil(e.log2(size / 5.37)), 0)  # Higham's bound for this degree in double precision.
     if strict:
-        problem = f"`expm` of a matrix whose norm is over {5.37 * 2**max_squarings:.0f} is not supported."
+        problem = f"`expm` of a matrix whose norm is over {5.37 * 2**max_squarings:.1e} is not supported."
         checks.require(~(count > max_squarings), problem, UnsupportedError)
     a = scaled(a, select(count > max_squarings, math.nan, e.exp2(-count)))
     weights = [math.comb(13, k) / math.perm(26, k) for k in range(14)]
@@ -321,7 +322,15 @@ def expm(strict: bool, A: Value, *, upper_triangular: bool = False, max_squaring
 
     even, odd = series(weights[::2]), matmul(a, series(weights[1::2]))
     result = primitives.solve(even - odd, even + odd)
-    for step in range(max_squarings):
-        wanted = select(count > step, result, 0)  # A square that is not used must not overflow into the derivative.
-        result = select(count > step, matmul(wanted, wanted), result)
-    return result
+
+    def squared(state: list[Value]) -> list[Value]:
+        _, left, x = state
+        wanted = select(left > 0, x, 0)  # A square that is not used must not overflow into the derivative.
+        return [_any(left > 1), left - 1, select(left > 0, matmul(wanted, wanted), x)]
+
+    count = select(count > max_squarings, 0, count)
+    return while_loop(squared, [_any(count > 0), count, result], max_squarings)[2]
+
+
+def _any(flags: Value) -> Value:
+    return reduce("or", flags, range(flags.ndim))

@@ -19,7 +19,7 @@ from cinn.prim.passes.simplify import simplify
 from cinn.prim.symbolic.sizes import distinct
 from cinn.prim.transforms import autodiff, batching
 from cinn.tracer.core import pytrees
-from cinn.tracer.core.following import followed, follower
+from cinn.tracer.core.following import followed
 from cinn.tracer.core.frames import active_frame
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, static, wrap
@@ -49,17 +49,17 @@ class Differentiated:
         mapped = followed(function)
 
         def call(*picked: Any) -> Any:
-            full, keywords = follower().private((others, kwargs))
+            full = list(others)
             for number, arg in zip(argnums, picked):
                 full[number] = arg
-            result = mapped(*full, **keywords)
+            result = mapped(*full, **kwargs)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise DTypeError(f"With has_aux, the function given to `{kind}` must return a pair.")
             return tuple(result) if has_aux else (result, None)
 
         trace.derivatives += 1
         count = trace.derivatives
-        self.traced: Traced = trace_function(call, self.tree, parameters, kind, True, only_arrays=False)
+        self.traced: Traced = trace_function(call, self.tree, parameters, kind, True, False, ((others, kwargs), mapped))
         self.result_tree = self.traced.tree.child(0)
         self.count = self.result_tree.num_leaves
         if not all(map(is_data, self.traced.leaves[: self.count])):
@@ -214,11 +214,15 @@ def vmap(
     leaves, tree = pytrees.flatten((tuple(args), kwargs))
     axes = pytrees.broadcast_prefix((in_axes, 0), tree, "For the in_axes of `vmap`, the call")
     mapped = []
+    parameters: dict[tuple[int, int], Parameter] = {}  # An array that is given twice is one array in the function too.
     for number, (leaf, axis) in enumerate(zip(leaves, axes)):
         if axis is not None:
             value = as_value(leaf)
-            mapped.append(layout.move_axis(value, _axis(axis, value.ndim, "in_axes"), 0))
-            leaves[number] = Parameter(ArrayType(mapped[-1].shape[1:], value.dtype))
+            key = id(leaf), _axis(axis, value.ndim, "in_axes")
+            if key not in parameters:
+                mapped.append(layout.move_axis(value, key[1], 0))
+                parameters[key] = Parameter(ArrayType(mapped[-1].shape[1:], value.dtype), origin=leaf)
+            leaves[number] = parameters[key]
     sizes = distinct([*([] if size is None else [static(size)]), *(x.shape[0] for x in mapped)])
     if len(sizes) != 1:
         found = f"the sizes {' and '.join(map(repr, sizes))}" if sizes else "none"

@@ -294,6 +294,10 @@ def _scatter(frame: LoopContext, store: Scatter) -> None:
         address = f.address(element, address_of(frame, store.param, store.index), offset)
         f.when(condition, lambda: put(address, value, frame.active))
         return
+    if frame.along and stride(store.index, frame.along) == 1 and offset.type == "i64":
+        address = f.address(element, address_of(frame, store.param, store.index), offset)
+        put(address, value, _all(f, [condition, frame.active], lanes))
+        return
     # Lanes may collide, so they go one by one, in order.
     varying = frame.along in symbols(store.index)
     base = _addresses(frame, store.param, store.index) if varying else address_of(frame, store.param, store.index)

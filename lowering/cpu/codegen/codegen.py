@@ -65,7 +65,7 @@ def generate(kernel: Kernel) -> KernelCode:
         return KernelCode(kernel.name, f.text(), f.preamble, 1, None, kernel.steps * (2 + kernel.work / 2), 0)
     schedule = ByRows(kernel) if kernel.along_rows and kernel.rows else ByColumns(kernel)
     units, rows_per_unit = schedule.units, schedule.rows_per_unit
-    if any(isinstance(store, Scatter) for store in kernel.stores):  # Its points may collide, so one thread runs all.
+    if any(isinstance(store, Scatter) and store.collides for store in kernel.stores):  # One thread runs it all.
         first, last, units, rows_per_unit = i64(0), i64(units), 1, None
     schedule.write(LoopContext(f, pointers, accesses.Patterns(kernel)), first, last)
     if any(map(accesses.streams, kernel.stores)):

@@ -133,9 +133,19 @@ def module_text(preamble: Mapping[str, str], definitions: Iterable[str]) -> str:
     return "\n\n".join(part for part in ("\n".join(preamble.values()), *definitions) if part) + "\n"
 
 
-def _translate(source: str, as_object: bool) -> bytes:
-    # A context keeps every constant and type that it has seen, so each module gets its own.
+@contextmanager
+def _context() -> Iterator[Any]:
+    """A context keeps every constant and type that it has seen, so each module gets its own."""
     with llvm.create_context() as context:
+        try:
+            yield context
+        except KeyboardInterrupt:  # A module may not have been closed, and closing it after its context would crash.
+            context.detach()
+            raise
+
+
+def _translate(source: str, as_object: bool) -> bytes:
+    with _context() as context:
         try:
             module = llvm.parse_assembly(source, context)
         except RuntimeError as error:

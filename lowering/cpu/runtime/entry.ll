@@ -53,7 +53,14 @@ check:
   %input_slots = getelementptr ptr, ptr %slots, i64 2
   %input_specs = extractvalue %TableHead %entry, $TableHead.inputs
   %usable = call i1 @accept_all(ptr %input_specs, ptr %arguments, i64 %count, ptr %input_slots, ptr %cells)
-  br i1 %usable, label %prepare, label %decline
+  br i1 %usable, label %any_donors, label %decline
+any_donors:
+  %has_donors = extractvalue %TableHead %entry, $TableHead.has_donors
+  %no_donors = icmp eq i64 %has_donors, 0
+  br i1 %no_donors, label %prepare, label %donors
+donors:
+  %fit = call i1 @donors_fit(ptr %input_specs, ptr %arguments, i64 %count, ptr %input_slots)
+  br i1 %fit, label %prepare, label %decline
 prepare:
   %results = call ptr @PyTuple_New(i64 %output_count)
   %no_results = icmp eq ptr %results, null
@@ -65,7 +72,7 @@ allocate:
   %arena_slot = getelementptr ptr, ptr %slots, i64 1
   store ptr %stack, ptr %arena_slot
   store ptr null, ptr %arena.at
-  %allocated = call i1 @allocate_with_handler(ptr %entry.at, ptr %results, ptr %arena.at, ptr %slots)
+  %allocated = call i1 @allocate_with_handler(ptr %entry.at, ptr %arguments, ptr %results, ptr %arena.at, ptr %slots)
   %arena = load ptr, ptr %arena.at
   br i1 %allocated, label %run, label %clean_up
 run:
@@ -193,7 +200,8 @@ refuse:
   ret ptr null
 }
 
-define internal i1 @allocate_with_handler(ptr %entry.at, ptr %results, ptr %arena.at, ptr %slots) nounwind {
+define internal i1 @allocate_with_handler(
+    ptr %entry.at, ptr %arguments, ptr %results, ptr %arena.at, ptr %slots) nounwind {
 start:
   %error_type.at = alloca ptr
   %error.at = alloca ptr
@@ -203,14 +211,14 @@ start:
   %plain = icmp eq ptr %handler, null
   br i1 %plain, label %without, label %install
 without:
-  %done = call i1 @allocate(ptr %entry.at, ptr %results, ptr %arena.at, ptr %slots)
+  %done = call i1 @allocate(ptr %entry.at, ptr %arguments, ptr %results, ptr %arena.at, ptr %slots)
   ret i1 %done
 install:
   %previous = call ptr @PyDataMem_SetHandler(ptr %handler)
   %refused = icmp eq ptr %previous, null
   br i1 %refused, label %fail, label %with
 with:
-  %allocated = call i1 @allocate(ptr %entry.at, ptr %results, ptr %arena.at, ptr %slots)
+  %allocated = call i1 @allocate(ptr %entry.at, ptr %arguments, ptr %results, ptr %arena.at, ptr %slots)
   call void @PyErr_Fetch(ptr %error_type.at, ptr %error.at, ptr %traceback.at)
   %ours = call ptr @PyDataMem_SetHandler(ptr %previous)
   call void @Py_DecRef(ptr %previous)
@@ -230,7 +238,7 @@ fail:
 }
 
 ; Makes the outputs, and the arena unless it is on the stack.
-define internal i1 @allocate(ptr %entry.at, ptr %results, ptr %arena.at, ptr %slots) nounwind {
+define internal i1 @allocate(ptr %entry.at, ptr %arguments, ptr %results, ptr %arena.at, ptr %slots) nounwind {
 start:
   %entry = load %TableHead, ptr %entry.at
   %input_count = extractvalue %TableHead %entry, $TableHead.input_count
@@ -247,7 +255,7 @@ next:
 output:
   %spec = getelementptr %Spec, ptr %specs, i64 %number
   %slot = getelementptr ptr, ptr %output_slots, i64 %number
-  %array = call ptr @new_array(ptr %spec, ptr %slot)
+  %array = call ptr @result_array(ptr %spec, ptr %arguments, ptr %slot)
   %failed = icmp eq ptr %array, null
   br i1 %failed, label %fail, label %keep
 keep:
@@ -267,6 +275,26 @@ succeed:
   ret i1 true
 fail:
   ret i1 false
+}
+
+; A new reference to the argument that holds the result, or else a new array.
+define internal ptr @result_array(ptr %spec.at, ptr %arguments, ptr %slot) nounwind {
+entry:
+  %donor.at = getelementptr %Spec, ptr %spec.at, i64 0, i32 $Spec.donor
+  %donor = load i64, ptr %donor.at
+  %fresh = icmp eq i64 %donor, 0
+  br i1 %fresh, label %make, label %reuse
+make:
+  %made = call ptr @new_array(ptr %spec.at, ptr %slot)
+  ret ptr %made
+reuse:
+  %number = sub i64 %donor, 1
+  %argument.at = getelementptr ptr, ptr %arguments, i64 %number
+  %argument = load ptr, ptr %argument.at
+  call void @Py_IncRef(ptr %argument)
+  %data = call ptr @data_of(ptr %argument)
+  store ptr %data, ptr %slot
+  ret ptr %argument
 }
 
 define internal ptr @new_array(ptr %spec.at, ptr %slot) nounwind {
@@ -305,14 +333,16 @@ start:
   store %Frame %frame, ptr %frame.at
   %commands = extractvalue %TableHead %entry, $TableHead.commands
   %releases = extractvalue %TableHead %entry, $TableHead.releases_gil
-  %calls_python = extractvalue %TableHead %entry, $TableHead.calls_python
-  %native = icmp eq i64 %calls_python, 0
+  %function = call ptr @PyTuple_GetItem(ptr %self, i64 1)
+  %with_function = insertvalue %Python zeroinitializer, ptr %function, 0
+  %without_owners = insertvalue %Python %with_function, ptr @_Py_NoneStruct, 1
+  store %Python %without_owners, ptr %python.at
+  %lends_memory = extractvalue %TableHead %entry, $TableHead.lends_memory
+  %native = icmp eq i64 %lends_memory, 0
   br i1 %native, label %ready, label %gather
 gather:
   %count = extractvalue %TableHead %entry, $TableHead.input_count
-  %function = call ptr @PyTuple_GetItem(ptr %self, i64 1)
   %gathered = call ptr @gather_owners(ptr %arguments, i64 %count, ptr %results, ptr %arena)
-  %with_function = insertvalue %Python zeroinitializer, ptr %function, 0
   %python = insertvalue %Python %with_function, ptr %gathered, 1
   store %Python %python, ptr %python.at
   %failed = icmp eq ptr %gathered, null
@@ -398,7 +428,7 @@ done:
   ret i1 %fine
 }
 
-; Replaces each result of rank 0 by a NumPy scalar.
+; Replaces each new result of rank 0 by a NumPy scalar.
 define internal i1 @unwrap_scalars(ptr %specs, ptr %results, i64 %count) nounwind {
 entry:
   br label %next
@@ -410,7 +440,10 @@ look:
   %next_number = add i64 %number, 1
   %rank.at = getelementptr %Spec, ptr %specs, i64 %number, i32 $Spec.rank
   %rank = load i64, ptr %rank.at
-  %is_scalar = icmp eq i64 %rank, 0
+  %donor.at = getelementptr %Spec, ptr %specs, i64 %number, i32 $Spec.donor
+  %donor = load i64, ptr %donor.at
+  %either = or i64 %rank, %donor
+  %is_scalar = icmp eq i64 %either, 0
   br i1 %is_scalar, label %unwrap, label %next
 unwrap:
   %array = call ptr @PyTuple_GetItem(ptr %results, i64 %number)

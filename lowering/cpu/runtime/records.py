@@ -28,7 +28,8 @@ class TableHead(NamedTuple):
     commands: Address
     handler: Address  # the capsule of the memory handler to allocate with, or null for NumPy's own
     releases_gil: int
-    calls_python: int
+    lends_memory: int  # whether Python is given views of the call's arrays
+    has_donors: int
 
 
 class Spec(NamedTuple):
@@ -39,6 +40,8 @@ class Spec(NamedTuple):
     shape: Address
     numpy_type: Address
     python_type: Address
+    nbytes: int
+    donor: int  # For an input that is updated in place, and for the result that it holds: 1 + the input's number.
 
 
 class Opcode(enum.IntEnum):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -19,6 +20,7 @@ from cinn.lowering.memory.workspace import Placed
 from cinn.lowering.passes.checks import RAISE_FAULT
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
+from cinn.prim.ops.checks import Complaint
 
 STACK_ARENA_BYTES = 16 << 10
 RECYCLED_BYTES = 16 << 10  # Below this, NumPy's own allocator is quicker than switching to ours.
@@ -55,18 +57,21 @@ class Table:
         self._pointer_lists: dict[int, Address] = {}
         self._tasks: dict[Work, int] = {}
         self._callbacks: list[Callable[[int, object], None]] = []
+        self._lends_memory = False
         self.threads, self._scratch_bytes = 1, 8
 
         commands = self._program(program, waves, offsets, threads)
         scratch_bytes = aligned(self._scratch_bytes)
         self.arena_bytes = aligned(workspace_bytes) + self.threads * scratch_bytes
-        on_stack = self.arena_bytes <= STACK_ARENA_BYTES and not self._callbacks
+        on_stack = self.arena_bytes <= STACK_ARENA_BYTES and not self._lends_memory
         self.recycles = not on_stack or any(buffer.nbytes >= RECYCLED_BYTES for buffer in program.outputs)
+        results = program.results
+        donors = {program.inputs[number]: 1 + number for number, _, _ in program.donations.values()}
         self._words[:_ENTRY_WORDS] = records.TableHead(
-            inputs=self._array([self._spec(x.shape, x.dtype) for x in program.inputs]),
+            inputs=self._array([self._spec(x.shape, x.dtype, donors.get(x, 0)) for x in program.inputs]),
             input_count=len(program.inputs),
-            outputs=self._array([self._spec(y.shape, y.dtype) for y in program.outputs]),
-            output_count=len(program.outputs),
+            outputs=self._array([self._spec(y.shape, y.dtype, donors.get(y, 0)) for y in results]),
+            output_count=len(results),
             arena=NULL if on_stack else self._put(*self._spec((self.arena_bytes,), dtypes.uint8)),
             stack_bytes=self.arena_bytes if on_stack else 0,
             scratch_offset=aligned(workspace_bytes),
@@ -74,7 +79,8 @@ class Table:
             commands=commands,
             handler=_address_of(runtime().handler if self.recycles else None),
             releases_gil=sum(_cycles(work) for wave in waves for work in wave) > GIL_COST,
-            calls_python=bool(self._callbacks),
+            lends_memory=self._lends_memory,
+            has_donors=bool(donors),
         )
 
     def builtin(self) -> Callable[..., tuple[Any, ...] | None]:
@@ -94,7 +100,7 @@ class Table:
     def _array(self, items: Iterable[tuple[int, ...]]) -> Address:
         return self._put(*[word for record in items for word in record])
 
-    def _spec(self, shape: tuple[int, ...], dtype: DType) -> records.Spec:
+    def _spec(self, shape: tuple[int, ...], dtype: DType, donor: int = 0) -> records.Spec:
         dtype = canonical(dtype)
         self._keep.append(dtype)
         return records.Spec(
@@ -103,11 +109,13 @@ class Table:
             shape=self._put(*shape),
             numpy_type=_address_of(None if shape else dtype.type),
             python_type=_address_of(None if shape else _PYTHON_TYPES.get(dtype)),
+            nbytes=min(prod(shape) * dtype.itemsize, 2**63 - 1),  # NumPy refuses to make a larger array.
+            donor=donor,
         )
 
     def _program(self, program: Program, waves: Sequence[Wave], offsets: Mapping[Buffer, int], threads: int) -> Address:
         self._places |= {buffer: (_ARENA_SLOT, offset) for buffer, offset in offsets.items()}
-        self._places |= {buffer: (slot, 0) for slot, buffer in enumerate((*program.inputs, *program.outputs), 2)}
+        self._places |= {buffer: (slot, 0) for slot, buffer in enumerate((*program.inputs, *program.results), 2)}
         commands = [command for wave in waves for command in self._commands(wave, threads)]
         return self._array([*commands, Operation(opcode=Opcode.STOP, operand=0)])
 
@@ -142,9 +150,13 @@ class Table:
         for call in wave:
             if isinstance(call, LibraryCall):
                 if call.op == RAISE_FAULT.name:  # Python need not hear of a check that has passed.
-                    yield Operation(opcode=Opcode.SKIP_IF_ZERO, operand=self._put(*self._place(call.inputs[0].start)))
-                yield Operation(opcode=Opcode.CALLBACK, operand=len(self._callbacks))
-                self._callbacks.append(_Callback(call, self._place))
+                    fault, site = (self._place(view.start) for view in call.inputs)
+                    yield Operation(opcode=Opcode.SKIP_IF_ZERO, operand=self._put(*fault))
+                    self._callbacks.append(partial(_raise_fault, call.params["complaints"], fault, site))
+                else:
+                    self._lends_memory = True
+                    self._callbacks.append(_Callback(call, self._place))
+                yield Operation(opcode=Opcode.CALLBACK, operand=len(self._callbacks) - 1)
             elif isinstance(call, Placed):
                 opcode = Opcode.LOOP if isinstance(call.nested, Loop) else Opcode.BRANCH
                 yield Operation(opcode=opcode, operand=self._put(*self._nested(call, threads)))
@@ -232,11 +244,19 @@ class _Callback:
         self.routine(inputs, [_array(*operand, slots, owners) for operand in self.outputs], **self.params)
 
 
+def _raise_fault(complaints: Sequence[Complaint], fault: SlotOffset, site: SlotOffset, slots: int, _: object) -> None:
+    code, number = (ctypes.c_uint64.from_address(_resolved(place, slots)).value for place in (fault, site))
+    raise complaints[number].about(code)
+
+
+def _resolved(place: SlotOffset, slots: int) -> int:
+    return ctypes.c_int64.from_address(slots + 8 * place.slot).value + place.offset
+
+
 def _array(view: View, place: SlotOffset, slots: int, owners: object) -> np.ndarray:
     if not prod(view.shape):
         return np.empty(view.shape, view.dtype)
-    address = ctypes.c_int64.from_address(slots + 8 * place.slot).value + place.offset
-    memory: Any = (ctypes.c_char * view.start.buffer.nbytes).from_address(address)
+    memory: Any = (ctypes.c_char * view.start.buffer.nbytes).from_address(_resolved(place, slots))
     memory.owners = owners, view
     strides = [stride * view.dtype.itemsize for stride in view.strides]
     return np.ndarray(view.shape, view.dtype, memory, view.start.offset, strides)

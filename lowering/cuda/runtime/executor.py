@@ -17,12 +17,17 @@ from cinn.lowering.cuda.runtime.device import Device
 from cinn.lowering.cuda.runtime.loaded import Code, Given, LoadedProgram
 from cinn.lowering.cuda.schedule import arguments, numbers, steps
 from cinn.lowering.ir.program import Buffer, Program
-from cinn.prim.base import dlpack
+from cinn.lowering.memory.donation import store_back
+from cinn.prim.base import dlpack, dtypes
 from cinn.prim.base.errors import DTypeError, TargetError
+
+_DTYPES_OF_NUMBERS: dict[type, Any] = {float: dtypes.float64, int: dtypes.int64, bool: dtypes.bool_}
 
 
 class DeviceProgram:
     """CuPy arrays give CuPy results, without waiting. NumPy arrays alone give NumPy results."""
+
+    handles_donors = False
 
     def __init__(self, program: Program, arch: str | None) -> None:
         self.program, self.steps = program, steps.plan(program)
@@ -61,6 +66,10 @@ class DeviceProgram:
             elif slot is not None and type(x) is np.ndarray:
                 address = slot * numbers.SLOT_BYTES
                 given.append((slot, x))
+            elif slot is not None and type(x) in _DTYPES_OF_NUMBERS and _DTYPES_OF_NUMBERS[type(x)] == dtype:
+                bases.append(slot * numbers.SLOT_BYTES)
+                given.append((slot, x))
+                continue
             else:
                 return None
             if x.shape != shape or (x.dtype is not dtype and x.dtype != dtype):
@@ -78,11 +87,14 @@ class DeviceProgram:
             raise TargetError(problem, advice="Copy them to one device.")
         with cupy.cuda.Device(*devices):
             gpu = device.current()
+            hosted = {d: given[d.input] for d in self.program.donations.values() if type(given[d.input]) is np.ndarray}
+            for donation in hosted:
+                if donation.is_partial:  # What is uploaded must stay as it is, to compare with.
+                    given[donation.input] = given[donation.input].copy()
             ready = self._ready(gpu, given)
             results = self.run(gpu, ready)
-            for array, copy, buffer in zip(given, ready, self.program.inputs):
-                if buffer in self.program.donated and isinstance(array, np.ndarray):
-                    array[...] = copy.get()
+            for donation, array in hosted.items():
+                store_back(array, donation, given[donation.input], ready[donation.input].get())
             return results if devices else tuple(x.get() if x.ndim else x.get()[()] for x in results)
 
     def _ready(self, gpu: Device, given: Sequence[Any]) -> list[Any]:

@@ -50,7 +50,7 @@ class Given(NamedTuple):
 
     arrays: Sequence[Any]
     bases: list[int]
-    numbers: list[tuple[int, np.ndarray]]
+    numbers: list[tuple[int, Any]]
 
 
 class LoadedProgram:

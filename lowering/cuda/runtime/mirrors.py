@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from cinn.prim.base.bits import bits_differ
+
 _memcmp = ctypes.CDLL("msvcrt" if os.name == "nt" else None).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
@@ -52,8 +54,6 @@ def mirror(array: np.ndarray, user: Hashable) -> Mirror:
 
 
 def _has_bits_of(array: np.ndarray, snapshot: np.ndarray) -> bool:
-    """Unlike `==`, this tells 0 from -0, and finds a NaN equal to itself."""
     if array.flags.forc and array.strides == snapshot.strides:
         return not _memcmp(array.ctypes.data, snapshot.ctypes.data, array.nbytes)
-    pairs = ((array.real, snapshot.real), (array.imag, snapshot.imag)) if array.itemsize > 8 else ((array, snapshot),)
-    return all(np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{a.itemsize}")) for a, b in pairs)
+    return not bits_differ(array, snapshot).any()

@@ -38,7 +38,7 @@ def stored_at(stage, index):
 
 DAMAGE = {
     "nothing writes an output": lambda p: replace(p, instructions=()),
-    "an output is an input": lambda p: replace(p, outputs=p.inputs),
+    "an output is another output": lambda p: replace(p, outputs=p.outputs * 2),
     "writes to an input": lambda p: with_arguments(p, lambda x, y: (x, x)),
     "gives 1 arguments for 2": lambda p: with_arguments(p, lambda x, y: (x,)),
     "nothing has written": lambda p: with_arguments(p, lambda x, y: (Pointer(Buffer("internal", X.shape, X.dtype)), y)),
@@ -58,6 +58,6 @@ def test_a_damaged_program_is_refused(fault):
 
 
 def test_the_suite_verifies_each_pass(monkeypatch):
-    monkeypatch.setattr(pipeline, "donate", lambda program, aliases: replace(program, instructions=()))
+    monkeypatch.setattr(pipeline, "donate", lambda program, graph: replace(program, instructions=()))
     with pytest.raises(AssertionError, match="nothing writes an output"):
         cinn.jit(centred).lower(X, target="cpu")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,7 +24,7 @@ from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, has_tracer, is_array, is_traced_scalar, wrap
 from cinn.tracer.core.promotion import as_dtype, can_cast
 from cinn.tracer.core.tracer import Tracer
-from cinn.tracer.core.views import model
+from cinn.tracer.core.views import IndexMap, model
 from cinn.tracer.dispatch.entries import Raw, function
 from cinn.tracer.dispatch.methods import is_number
 from cinn.tracer.numpy.arrays.resizing import resize
@@ -61,10 +62,10 @@ class FlatIterator(Deferred):
 
     @located
     def __setitem__(self, key: Any, update: Any) -> None:
-        flat, values = self.as_tracer(), as_value(update, self.base.dtype)
+        whole, values = self.base.read(), as_value(update, self.base.dtype)
+        flat = self.base.viewed_at(ravel(whole), IndexMap.of(ravel, whole.type))
         if values.size:  # Too few values are repeated.
             flat[key] = wrap(layout.reshape(values, ()) if values.size == 1 else resize(values, flat[key].shape))
-            self.base.write(layout.reshape(flat.read(), self.base.shape))
 
     def __eq__(self, other: object) -> Any:
         return self.as_tracer() == other
@@ -214,7 +215,7 @@ def _reinterpreted(x: Value, dtype: DType) -> Value:
 def _view(a: Raw, dtype: Any = None, type: Any = None) -> Any:
     if type not in (None, np.ndarray) or (inspect.isclass(dtype) and np.ndarray in dtype.__mro__[1:]):
         raise UnsupportedError("A traced array cannot be viewed as a subclass of `np.ndarray`.")
-    if dtype is None or dtype is np.ndarray:
+    if dtype is None or dtype is np.ndarray or np.dtype(dtype) == a.dtype:
         return a if is_traced_scalar(a) else a[...]
     if not np.dtype(dtype).isnative:
         raise UnsupportedError("A traced array cannot be viewed in another byte order.")
@@ -222,4 +223,7 @@ def _view(a: Raw, dtype: Any = None, type: Any = None) -> Any:
     if is_traced_scalar(a):
         return _reinterpreted(a.read(), wanted)
     asarray(a).storage.reinterpreted = True
-    return view_through(a, lambda x: _reinterpreted(x, wanted), lambda old, new: _reinterpreted(new, old.dtype))
+    real = operator.methodcaller("view", wanted)
+    return view_through(
+        a, lambda x: _reinterpreted(x, wanted), (real,), lambda old, new: _reinterpreted(new, old.dtype)
+    )

@@ -16,7 +16,8 @@ from cinn.prim.ops import elementwise as e
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full, iota
 from cinn.prim.ops.elementwise import cast, eq, ne, select
-from cinn.prim.symbolic.sizes import distinct
+from cinn.prim.symbolic.algebra import dense_strides
+from cinn.prim.symbolic.sizes import distinct, least
 from cinn.tracer.core.axes import as_shape
 from cinn.tracer.core.operands import as_value, wrap
 from cinn.tracer.core.promotion import Operand, promote
@@ -73,11 +74,11 @@ def choose(a: Value, choices: Sequence[Operand], out: None = None, mode: str = "
     return result
 
 
-def _written(array: Any, value: Value, inplace: bool) -> Value | None:
+def _written(array: Any, value: Value, where: Value, inplace: bool) -> Value | None:
     """NumPy's functions write in place. JAX's have `inplace=False`, and give the new array."""
     if not inplace:
-        return value
-    writable(array).write(value)
+        return select(where, value, as_value(array))
+    writable(array).write(value, where)
     return None
 
 
@@ -88,7 +89,12 @@ def fill_diagonal(a: Raw, val: Raw, wrap: bool = False, *, inplace: bool = True)
         raise ShapeError(f"`fill_diagonal` needs a matrix, or more axes of one size, not {x.type}.")
     values, rows, columns = ravel(as_value(val, x.dtype)), iota(x.shape), x.shape[1]
     if not values.size or not x.size:
-        return _written(a, x, inplace)
+        return None if inplace else x
+    if inplace and writable(a).storage.is_callers:  # A mask would cost as much as the whole array.
+        step = sum(dense_strides(x.shape))
+        count = (x.size + step - 1) // step if wrap else least(*x.shape[:2])
+        a.write(layout.reshape(layout.update_slice(ravel(x), resize(values, count), [0], [step]), x.shape))
+        return None
     if wrap and x.shape[0] > columns:  # After each square comes a row with no diagonal element.
         numbers = iota(x.shape[:1])
         numbers, rows = numbers - e.quot(numbers, columns + 1), e.rem(rows, columns + 1)
@@ -96,7 +102,7 @@ def fill_diagonal(a: Raw, val: Raw, wrap: bool = False, *, inplace: bool = True)
     else:
         line = resize(values, x.shape[0])
     on_diagonal = functools.reduce(e.and_, (eq(iota(x.shape, axis), rows) for axis in range(1, x.ndim)))
-    return _written(a, select(on_diagonal, along(line, 0, x.ndim), x), inplace)
+    return _written(a, layout.broadcast_to(along(line, 0, x.ndim), x.shape), on_diagonal, inplace)
 
 
 def _mask_for(x: Value, mask: Value, name: str) -> Value:
@@ -110,7 +116,7 @@ def putmask(a: Raw, mask: Value, values: Raw) -> None:
     x = as_value(a)
     new, chosen = as_value(values, x.dtype), _mask_for(x, mask, "putmask")
     if new.size:
-        writable(a).write(select(chosen, resize(new, x.shape), x))
+        writable(a).write(resize(new, x.shape), chosen)
 
 
 @function("place")
@@ -119,11 +125,11 @@ def place(arr: Raw, mask: Value, vals: Raw, *, inplace: bool = True) -> Value | 
     values, chosen = ravel(as_value(vals, x.dtype)), _mask_for(x, mask, "place")
     if not values.size:
         require(~chosen, "`place` has no values to insert.")
-        return _written(arr, x, inplace)
+        return None if inplace else x
     if values.size > 1:
         ranks = cumsum(cast(ravel(chosen), dtypes.int64)) - 1
         values = layout.reshape(picked(values, remainder(ranks, values.size), 0), x.shape)
-    return _written(arr, select(chosen, layout.broadcast_to(values, x.shape or (1,)), x), inplace)
+    return _written(arr, layout.reshape(layout.broadcast_to(values, x.shape or (1,)), x.shape), chosen, inplace)
 
 
 @function("ix_")

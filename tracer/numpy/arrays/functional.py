@@ -18,8 +18,8 @@ from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full_like
 from cinn.prim.ops.elementwise import cast, ne
 from cinn.tracer.core.axes import as_axis
-from cinn.tracer.core.following import followed
-from cinn.tracer.core.frames import is_known
+from cinn.tracer.core.following import followed, follower
+from cinn.tracer.core.frames import ChangesOutside, is_known
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, wrap
 from cinn.tracer.core.promotion import as_dtype
@@ -36,16 +36,24 @@ def _users(given: Any) -> Callable[..., Any]:
     return followed(given)
 
 
-def _mapped(call: Callable[..., list[Value]], batches: Sequence[Value]) -> list[Value]:
-    """`call` on each row of `batches`. If it branches on their values and they are known, it runs for each in turn."""
-    try:
-        results = transforms.vmap(lambda *rows: wrap(call(*rows)), wrap(list(batches)), {}, 0, 0, None)
-    except ConcretizationError:
-        if not all(map(is_known, batches)):
-            raise
-        outcomes = zip(*(call(*wrap(rows)) for rows in zip(*map(unstack, batches))))
-        return [stack([cast(y, column[0].dtype) for y in column]) for column in outcomes]
-    return list(map(as_value, results))
+def _mapped(users: Any, call: Callable[..., list[Value]], batches: Sequence[Value]) -> list[Value]:
+    """`call(is_first, *rows)` on each row of `batches`. It calls the function among the `users`' things.
+
+    It runs for each row in turn if it changes something outside it, or branches on values that are known.
+    """
+    journal = follower().journal(users)
+    journal.close()
+    if not journal.has_iterators:  # A step of theirs could not be undone.
+        try:
+            results = transforms.vmap(lambda *rows: wrap(call(True, *rows)), wrap(list(batches)), {}, 0, 0, None)
+            return list(map(as_value, results))
+        except ChangesOutside:
+            pass
+        except ConcretizationError:
+            if not all(map(is_known, batches)):
+                raise
+    outcomes = zip(*(call(not n, *wrap(rows)) for n, rows in enumerate(zip(*map(unstack, batches)))))
+    return [stack([cast(y, column[0].dtype) for y in column]) for column in outcomes]
 
 
 def _flattened(x: Value, loop: Shape, core: int) -> Value:
@@ -61,11 +69,11 @@ def apply_along_axis(func1d: Raw, axis: int, arr: Value, *args: Raw, **kwargs: R
     if 0 in loop:
         raise ShapeError(f"`apply_along_axis` has no slices to apply the function to in {arr.type}.")
 
-    def on_row(row: Any) -> list[Value]:
+    def on_row(_: bool, row: Any) -> list[Value]:
         row.readonly = True  # In NumPy a write would reach `arr`.
         return [as_value(call(row, *args, **kwargs))]
 
-    (result,) = _mapped(on_row, [_flattened(rows, loop, 1)])
+    (result,) = _mapped((call, args, kwargs), on_row, [_flattened(rows, loop, 1)])
     added = range(result.ndim - 1)
     result = layout.reshape(result, (*loop, *result.shape[1:]))
     return moveaxis(result, [len(loop) + n for n in added], [axis + n for n in added])
@@ -134,9 +142,10 @@ def _check_cores(values: Sequence[Value], cores: list[list[str]], sizes: dict[st
 class Vectorized:
     """What `np.vectorize` gives in a trace."""
 
-    def __init__(self, pyfunc: Any, otypes: Any, excluded: Any, signature: str | None) -> None:
+    def __init__(self, pyfunc: Any, otypes: Any, excluded: Any, signature: str | None, cache: bool) -> None:
         functools.update_wrapper(self, pyfunc, updated=())
         self.pyfunc, self.otypes, self.excluded, self.signature = pyfunc, otypes, set(excluded or ()), signature
+        self.cache = cache
 
     @located
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -151,10 +160,14 @@ class Vectorized:
         _check_cores(values, cores, sizes, exact=False)
         loop = layout.broadcast_shapes(*(x.shape[: x.ndim - len(core)] for x, core in zip(values, cores)))
 
-        def on_item(*items: Any) -> list[Value]:
+        wanted = list(self.otypes or ())
+
+        def on_item(is_first: bool, *items: Any) -> list[Value]:
             # Without a signature NumPy passes Python's numbers, but takes the dtypes from a first call on its own.
-            results = outputs(items if self.signature else map(weakened, items))
-            wanted = self.otypes or [y.dtype for y in (results if self.signature else outputs(items))]
+            probe = outputs(items) if is_first and not self.otypes and not self.signature else None
+            results = probe if probe and self.cache else outputs(items if self.signature else map(weakened, items))
+            if is_first and not self.otypes:
+                wanted[:] = [y.dtype for y in probe or results]
             _check_cores(results, result_cores or [scalar] * len(wanted), sizes, exact=True)
             return [cast(y, as_dtype(dtype)) for y, dtype in zip(results, wanted)]
 
@@ -163,7 +176,7 @@ class Vectorized:
             result = call(*(every[n] for n in range(len(args))), **{name: every[name] for name in kwargs})
             return list(map(as_value, result if isinstance(result, tuple) else [result]))
 
-        results = _mapped(on_item, [_flattened(x, loop, len(core)) for x, core in zip(values, cores)])
+        results = _mapped((call, given), on_item, [_flattened(x, loop, len(core)) for x, core in zip(values, cores)])
         arrays = wrap([layout.reshape(y, (*loop, *y.shape[1:])) for y in results], False)
         return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
@@ -177,5 +190,5 @@ def vectorize(
     cache: bool = False,
     signature: str | None = None,
 ) -> Any:
-    make = functools.partial(Vectorized, otypes=otypes, excluded=excluded, signature=signature)
+    make = functools.partial(Vectorized, otypes=otypes, excluded=excluded, signature=signature, cache=cache)
     return make if pyfunc is None else make(pyfunc)

@@ -42,6 +42,8 @@ def array(
     object: Raw, dtype: DType | None = None, *, copy: bool | None = True, order: str | None = "K", ndmin: int = 0
 ) -> Tracer:
     x = object.as_tracer() if issubclass(type(object), Deferred) else object
+    if issubclass(type(x), StandIn) and hasattr(type(x), "__array__"):  # It may give an array that the object keeps.
+        x = x.__array__()
     if type(x) is Tracer and not x.scalar and not copy and (dtype is None or dtype == x.dtype) and x.ndim >= ndmin:
         layout_ = x.layout_flags() if order in ("C", "F") else None
         if order not in ("C", "F") or (layout_ and layout_[order]):

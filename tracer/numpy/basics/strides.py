@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import ShapeError, UnsupportedError
@@ -14,26 +17,37 @@ from cinn.prim.ops.indexing import gather
 from cinn.prim.routines import convolution
 from cinn.prim.symbolic.algebra import dense_strides
 from cinn.tracer.core.axes import as_axes, as_axis, as_integer, as_shape
+from cinn.tracer.core.operands import is_cupy_array
 from cinn.tracer.core.tracer import Tracer
+from cinn.tracer.core.views import RealStep
 from cinn.tracer.dispatch.entries import Raw, function
 from cinn.tracer.numpy.basics.creation import asarray
 from cinn.tracer.numpy.basics.shapes import moveaxis, ravel
 
 
 class FunctionMap(NamedTuple):
-    """A view given by functions on Values. It has the interface of an IndexMap."""
+    """A view given by functions on Values. It is a ViewMap."""
 
     read: Callable[[Value], Value]
+    real: RealStep
     write: Callable[[Value, Value], Value] | None = None
 
     def strides(self, strides: Any) -> None:
         return None
 
+    def real_steps(self) -> list[RealStep]:
+        return [self.real]
 
-def view_through(x: Any, read: Callable[[Value], Value], write: Any = None) -> Tracer:
+
+def _stride_trick(array: Any, name: str, *arguments: Any) -> Any:
+    tricks = importlib.import_module(f"{'cupy' if is_cupy_array(array) else 'numpy'}.lib.stride_tricks")
+    return getattr(tricks, name)(array, *arguments)
+
+
+def view_through(x: Any, read: Callable[[Value], Value], real: RealStep, write: Any = None) -> Tracer:
     """The view that always shows `read` of `x`. Without `write(old, update)` it is read-only."""
     parent = asarray(x)
-    view = parent.viewed_at(read(parent.read()), FunctionMap(read, write))
+    view = parent.viewed_at(read(parent.read()), FunctionMap(read, real, write))
     view.readonly |= write is None
     return view
 
@@ -62,7 +76,7 @@ def sliding_window_view(x: Raw, window_shape: Any, axis: Any = None, *, writeabl
             value = windows(value, number, width)
         return value
 
-    return view_through(x, read)
+    return view_through(x, read, (_stride_trick, "sliding_window_view", widths, axis))
 
 
 @function("lib.stride_tricks.as_strided")
@@ -86,7 +100,7 @@ def as_strided(x: Raw, shape: Any = None, strides: Any = None, subok: bool = Fal
         places = sum((iota(sizes, axis) * step for axis, step in enumerate(steps)), full(sizes, 0, dtypes.int64))
         return gather(ravel(value), [places], [0])
 
-    return view_through(array, read)
+    return view_through(array, read, (_stride_trick, "as_strided", sizes, tuple(given)))
 
 
 def diagonal_of(x: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
@@ -102,7 +116,7 @@ def diagonal_of(x: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Va
 
 @function("diagonal")
 def diagonal(a: Raw, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
-    return view_through(a, lambda value: diagonal_of(value, offset, axis1, axis2))
+    return view_through(a, lambda value: diagonal_of(value, offset, axis1, axis2), (np.diagonal, offset, axis1, axis2))
 
 
 @function("linalg.diagonal")

@@ -46,6 +46,14 @@ def _has_arrays(items: Sequence[Any], mode: str) -> bool:
     return any(isinstance(item, Value) or (type(item) is int and mode != "raise") for item in items)
 
 
+def _leading_mask(x: Value, items: Sequence[Any], update: Value) -> Value | None:
+    """A key that is one mask, at the shape of `x`, if `update` is the same for all that it selects."""
+    mask = items[0] if len(items) == 1 else None
+    if isinstance(mask, Value) and mask.dtype == bool and 0 < mask.ndim <= x.ndim - update.ndim:
+        return layout.broadcast(masks.fitted(mask, x, 0), x.shape, range(mask.ndim))
+    return None
+
+
 def updated(
     x: Value,
     key: Any,
@@ -64,10 +72,8 @@ def updated(
     items = parse_key(key)
     if not _has_arrays(items, mode):
         return basic_set(x, items, apply(basic_get(x, items)))
-    mask = items[0]
-    if len(items) == 1 and isinstance(mask, Value) and mask.dtype == bool and 0 < mask.ndim <= x.ndim - update.ndim:
-        mask = masks.fitted(mask, x, 0)
-        return e.select(layout.broadcast(mask, x.shape, range(mask.ndim)), apply(x), x)
+    if (mask := _leading_mask(x, items, update)) is not None:
+        return e.select(mask, apply(x), x)
     places = Places(x.shape, expand_masks(x, items), mode, from_end)
     if name is None:
         return places.write(x, update, distinct=distinct)
@@ -85,6 +91,10 @@ def _ufunc_at(ufunc: Raw, a: Raw, indices: Raw, b: Operand | None = None) -> Non
     selected = isinstance(indices, tuple) and masks.Selection in map(type, indices)
     if selected and masks.HANDLERS["ufunc.at"]("ufunc.at", ufunc, a, indices, b) is not NotImplemented:
         return
+    combine_at(ufunc, a, indices, b, "raise")
+
+
+def combine_at(ufunc: Any, a: Any, indices: Any, b: Operand | None, mode: str) -> None:
     target = writable(a)
     x, name = target.read(), ufunc.ufunc.__name__
     if (b is None) != (ufunc.ufunc.nin == 1):
@@ -95,7 +105,11 @@ def _ufunc_at(ufunc: Raw, a: Raw, indices: Raw, b: Operand | None = None) -> Non
     dtype = result_type(x, b)
     narrows = dtype in dtypes.INEXACT and name in ("add", "subtract") and can_cast(dtype, x.dtype, "same_kind")
     wraps = {dtype, x.dtype} <= dtypes.INTEGER and name in ("add", "subtract", "multiply")
-    target.write(updated(x, indices, ufunc.name, convert(b, x.dtype if narrows or wraps else dtype)))
+    update = convert(b, x.dtype if narrows or wraps else dtype)
+    if (mask := _leading_mask(x, parse_key(indices), update)) is not None:
+        target.write(updated(x, ..., ufunc.name, update), mask)
+    else:
+        target.write(updated(x, indices, ufunc.name, update, mode))
 
 
 def _applied(x: Value, key: Any, apply: Callable[[Value], Value], mode: str, once: bool) -> Value:

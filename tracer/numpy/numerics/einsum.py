@@ -26,6 +26,7 @@ from cinn.tracer.core.axes import as_axes
 from cinn.tracer.core.operands import as_value, static
 from cinn.tracer.core.promotion import can_cast, promote, result_type
 from cinn.tracer.core.tracer import Tracer
+from cinn.tracer.core.views import RealStep, Strides
 from cinn.tracer.dispatch.entries import Raw, as_views, function
 
 Labels = tuple[Hashable, ...]
@@ -161,7 +162,7 @@ def _parsed(operands: Sequence[Any]) -> tuple[list[Value], list[Labels], Labels]
 
 
 class _Diagonal(NamedTuple):
-    """The view that repeated labels make. It has the interface of an IndexMap."""
+    """The view that repeated labels make. It is a ViewMap."""
 
     labels: Labels
     output: Labels
@@ -173,8 +174,11 @@ class _Diagonal(NamedTuple):
         indices = [iota(update.shape, self.output.index(label)) for label in self.labels]
         return scatter(parent, update, indices, range(parent.ndim))
 
-    def strides(self, strides: Any) -> None:
-        return None
+    def strides(self, strides: Strides) -> Strides:
+        return tuple(sum(step for step, own in zip(strides, self.labels) if own == label) for label in self.output)
+
+    def real_steps(self) -> list[RealStep]:
+        return [(np.einsum, *([self.labels.index(label) for label in each] for each in self))]
 
 
 @function("einsum")

@@ -169,7 +169,7 @@ def nan_to_num(
     if copy:
         return value
     array = asarray(x)
-    array.write(value)
+    array.write(value, e.ne(value, array.read()))
     return array if array.ndim else value
 
 

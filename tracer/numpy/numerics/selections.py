@@ -17,9 +17,10 @@ from cinn.prim.ops.elementwise import cast, ne, select
 from cinn.tracer.core.operands import as_value, wrap
 from cinn.tracer.core.promotion import inexact
 from cinn.tracer.dispatch.entries import TABLE
-from cinn.tracer.dispatch.masks import HANDLERS, Selection
+from cinn.tracer.dispatch.masks import HANDLERS, Selection, out_of_range_elsewhere
 from cinn.tracer.dispatch.methods import weakened
 from cinn.tracer.numpy.basics.reductions import any_, max_, min_
+from cinn.tracer.numpy.basics.updates import combine_at
 from cinn.tracer.numpy.numerics.statistics import correlations
 
 
@@ -165,7 +166,7 @@ def _added_at(name: str, ufunc: Any, a: Any, indices: Any, b: Any = None) -> Any
         b = Selection(TABLE["full"](keys[0].full.shape, b, TABLE["result_type"](a, b)).read(), keys[0].mask, 0)
     if not _pending(b, keys[0]) or b.ndim != 1 + a.ndim - len(keys):
         return NotImplemented
-    return TABLE[name](ufunc, a, tuple(_padded(key, 0) for key in keys), _padded(b, -0.0 if ufunc.name == "add" else 0))
+    return combine_at(ufunc, a, out_of_range_elsewhere(a, keys), b.full, "fill")
 
 
 @_handles("argmax", "argmin")
