@@ -6,12 +6,13 @@ import builtins
 from collections.abc import Callable
 from typing import Any
 
+from cinn._private.nans import find_nan
 from cinn.prim.base.errors import DTypeError
 from cinn.tracer.capture import callbacks as _traced
 from cinn.tracer.core.frames import current_frame
 from cinn.tracer.core.locations import user_location
 
-__all__ = ["callback", "print"]
+__all__ = ["callback", "find_nan", "print"]
 
 
 def callback(callback: Callable[..., Any], /, *args: Any, ordered: bool = False, **kwargs: Any) -> None:

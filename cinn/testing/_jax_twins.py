@@ -102,6 +102,7 @@ TWINS: dict[str, Callable[..., Any]] = {
     "popcount": lax.population_count,
     "fma": lambda x, y, z: x * y + z,
     "select": jnp.where,
+    "gate": jnp.where,
     "cast": lambda x, dtype: x.astype(dtype),
     "bitcast": lambda x, dtype: lax.bitcast_convert_type(x, dtype),
     "full": lambda shape, value: jnp.full(shape, value.array),

@@ -23,6 +23,12 @@ class Location(NamedTuple):
         return linecache.getline(self.file, self.line).strip()
 
 
+class BackwardLocation(Location):
+    """The same line, for an operation of its backward pass."""
+
+    __slots__ = ()
+
+
 class CinnError(Exception):
     """The base of every error of ours. It says what went wrong, where, and what to do about it."""
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from cinn.prim.base.errors import ShapeError
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, build
-from cinn.prim.core.ir import ArrayType, Keyed, Primitive, Tangent, Value, current_location
+from cinn.prim.core.ir import ArrayType, Keyed, Tangent, Value, current_location
 from cinn.prim.ops.literals import instantiate
 from cinn.prim.symbolic.sizes import Dim, by_formula
 from cinn.prim.transforms import autodiff
@@ -37,7 +37,7 @@ class Derivative(Keyed):
         self.graph = functools.cache(trace)
 
 
-class CallPrimitive(Primitive):
+class CallPrimitive(autodiff.Nesting):
     """Runs `body`. Without a `derivative` of its own, a transform simply goes through the body."""
 
     name = "call"
@@ -64,8 +64,8 @@ class CallPrimitive(Primitive):
         results = rule(*inputs, *(t for t in tangents if t is not None))
         return results[: len(results) // 2], results[len(results) // 2 :]
 
-    def transpose(self, cotangents: Any, linear: Any, *inputs: Value, body: Graph, **_: Any) -> Sequence[Tangent]:
-        return autodiff.transpose(body, inputs, linear, cotangents)
+    def pull(self, cotangents: Any, linear: Any, wanted: Any, *inputs: Value, **params: Any) -> autodiff.Cotangents:
+        return autodiff.pull_through(params["body"], inputs, linear, wanted, cotangents)
 
     def batch(
         self, size: Dim, batched: Sequence[bool], *inputs: Value, label: Label, body: Graph, derivative: Any

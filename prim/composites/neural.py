@@ -10,7 +10,7 @@ from cinn.prim.composites.composite import composite
 from cinn.prim.composites.statistics import mean, spread
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import elementwise as e
-from cinn.prim.ops.elementwise import cast, select
+from cinn.prim.ops.elementwise import cast, gate, select
 from cinn.prim.ops.layout import Axes
 from cinn.prim.ops.reductions import reduce
 from cinn.prim.symbolic.sizes import is_empty
@@ -23,7 +23,7 @@ def relu(x: Value) -> Value:
 
 @relu.tangent
 def _(tangents: Sequence[Value], result: Value, x: Value) -> Value:
-    return select(result > 0, tangents[0], 0)  # The backward pass then needs only the result, and not `x`.
+    return gate(result > 0, tangents[0], 0)  # The backward pass then needs only the result, and not `x`.
 
 
 @composite

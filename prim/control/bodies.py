@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from cinn.prim.composites.composite import Label
 from cinn.prim.core.graph import Graph, Scope, ancestors, build, interpret, map_subgraphs, rebind, subgraphs
-from cinn.prim.core.ir import ArrayType, Node, Primitive, Tangent, Value, current_effects
+from cinn.prim.core.ir import ArrayType, Node, Tangent, Value, current_effects
 from cinn.prim.ops.layout import BROADCAST, RESHAPE, TRANSPOSE
 from cinn.prim.ops.literals import CONSTANT, FULL, IOTA, instantiate
 from cinn.prim.transforms import autodiff
@@ -20,10 +20,10 @@ Flags = Sequence[bool]
 # A kernel that reads one of these does no more work than if it read the result from memory.
 FREE = {FULL, IOTA, CONSTANT, BROADCAST, RESHAPE, TRANSPOSE}
 _CHEAP = {"add", "sub", "mul", "neg", "abs", "maximum", "minimum", "select", "cast", "eq", "ne", "lt", "le"}
-_CHEAP |= {"and", "or", "not", "real", "imag", "complex", "slice", "concatenate", "stop_gradient"}
+_CHEAP |= {"and", "or", "not", "real", "imag", "complex", "slice", "concatenate", "stop_gradient", "gate"}
 
 
-class Control(Primitive):
+class Control(autodiff.Nesting):
     """A primitive that runs the graphs among its params."""
 
     multiple = True

@@ -9,10 +9,10 @@ from cinn.prim.base.errors import ShapeError
 from cinn.prim.control.bodies import (
     Control,
     Flags,
+    closed,
     given,
     has_rule,
     joint_graph,
-    negated,
     paired,
     pick,
     quiet,
@@ -20,11 +20,13 @@ from cinn.prim.control.bodies import (
     unpaired,
     unrecorded,
 )
+from cinn.prim.control.crossing import entering, mask_of, mask_shape, with_mask
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, build
 from cinn.prim.core.ir import ArrayType, Tangent, Value
 from cinn.prim.symbolic.sizes import Dim
 from cinn.prim.transforms import autodiff
+from cinn.prim.transforms.autodiff import Cotangents
 from cinn.prim.transforms.batching import batch
 
 
@@ -59,21 +61,22 @@ class Checkpoint(Control):
             found = self.bind(*paired(inputs, tangents), body=build(slopes, joint.input_types), apart=params["apart"])
         return results, spread(found, present)
 
-    def transpose(
-        self, cotangents: Sequence[Tangent], linear: Flags, *inputs: Value, body: Graph, apart: bool
-    ) -> Sequence[Tangent]:
-        known, present = pick(inputs, negated(linear)), given(cotangents)
-        found: list[bool] = []
+    def pull(self, cotangents: Cotangents, linear: Flags, wanted: Flags, *inputs: Value, **params: Any) -> Cotangents:
+        entered = list(map(entering, cotangents))
+        found: list[Any] = []
+        shapes: list[Any] = []
 
-        def backward(*values: Value) -> list[Any]:
-            arguments = spread(pick(inputs, linear), linear, values)
-            results = autodiff.transpose(body, arguments, linear, spread(values[len(known) :], present))
-            found.extend(given(results))
-            return pick(results, found)
+        def backward() -> list[Any]:
+            found.extend(autodiff.pull_through(params["body"], inputs, linear, wanted, entered))
+            shapes.extend(c and flag and mask_shape(c, c.value.ndim) for c, flag in zip(found, wanted))
+            masks = [mask_of(c, shape) for c, shape in zip(found, shapes) if type(shape) is tuple]
+            return [*(c.value for c in found if c), *masks]
 
-        operands: list[Any] = [*known, *pick(cotangents, present)]
-        graph = build(backward, [x.type for x in operands])
-        return spread(self.bind(*operands, body=graph, apart=True), found)
+        graph, captured = closed(backward)
+        results = iter(self.bind(*captured, body=graph, apart=True))
+        values = [c and next(results) for c in found]
+        masks = [next(results) if type(shape) is tuple else None for shape in shapes]
+        return [None if value is None else with_mask(value, mask) for value, mask in zip(values, masks)]
 
     def batch(self, size: Dim, batched: Flags, *inputs: Value, body: Graph, apart: bool) -> list[Value]:
         mapped = build(lambda *values: batch(body, size, values), [x.type for x in inputs])

@@ -30,19 +30,21 @@ from cinn.prim.control.bodies import (
     unrecorded,
 )
 from cinn.prim.control.callback import has_callback
+from cinn.prim.control.crossing import entering, mask_of, mask_shape, with_mask
 from cinn.prim.control.lanes import ACROSS, out_of_step
 from cinn.prim.control.scan import one_by_one, widened
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, build
-from cinn.prim.core.ir import ArrayType, Tangent, Value
+from cinn.prim.core.ir import ArrayType, Shape, Tangent, Value
 from cinn.prim.ops.constants import full, full_like
 from cinn.prim.ops.elementwise import cast, eq, select, stop_gradient
 from cinn.prim.ops.indexing import gather
-from cinn.prim.ops.layout import all_batched, broadcast
+from cinn.prim.ops.layout import all_batched, broadcast, broadcast_shapes, broadcast_to
 from cinn.prim.ops.literals import instantiate, uniform_value
 from cinn.prim.ops.reductions import arg_reduce, reduce
 from cinn.prim.symbolic.sizes import Dim
 from cinn.prim.transforms import autodiff
+from cinn.prim.transforms.autodiff import Cotangents
 from cinn.prim.transforms.batching import batch, batched_flags
 
 Branches = tuple[Graph, ...]
@@ -104,16 +106,32 @@ class Cond(Control):
             ]
             return spread(switch(index, rest), linear_out, known), linear_out
 
-    def transpose(
-        self, cotangents: Sequence[Tangent], linear: Flags, index: Value, *operands: Value, branches: Branches
-    ) -> Sequence[Tangent]:
-        def backward(branch: Graph) -> list[Value]:
-            found = autodiff.transpose(branch, operands, linear[1:], cotangents)
-            return pick(map(instantiate, found, operands), linear[1:])
-
+    def pull(self, cotangents: Cotangents, linear: Flags, wanted: Flags, *inputs: Value, **params: Any) -> Cotangents:
         if linear[0]:
-            return super().transpose()
-        return spread(switch(index, [partial(backward, branch) for branch in branches]), linear)
+            super().transpose()
+        (index, *operands), entered = inputs, list(map(entering, cotangents))
+        chosen, needs = pick(operands, linear[1:]), pick(wanted, linear)
+        own_shapes: list[list[Any]] = []
+
+        def backward(branch: Graph) -> list[Value]:
+            found = pick(autodiff.pull_through(branch, operands, linear[1:], wanted[1:], entered), linear[1:])
+            shapes = [mask_shape(c, x.ndim) if need else None for c, x, need in zip(found, chosen, needs)]
+            own_shapes.append(shapes)
+            masks = [mask_of(c, shape) for c, shape in zip(found, shapes) if shape is not None]
+            return [*map(instantiate, autodiff.values_of(found), chosen), *masks]
+
+        each = [closed(partial(backward, branch)) for branch in params["branches"]]
+        # An operand that one branch uses whole still has a mask, which says whether that branch is taken.
+        known = [[shape for shape in shapes if shape is not None] for shapes in zip(*own_shapes)]
+        common = [broadcast_shapes(*shapes) if shapes else None for shapes in known]
+
+        def evened(graph: Graph, captured: list[Value], shapes: list[Any]) -> list[Value]:
+            results = graph(*captured)
+            masks = spread(results[len(chosen) :], given(shapes), [full((), True, dtypes.bool_)] * len(shapes))
+            return [*results[: len(chosen)], *pick(map(_widened_mask, masks, common), given(common))]
+
+        results = switch(index, [partial(evened, *pair, shapes) for pair, shapes in zip(each, own_shapes)])
+        return spread(map(with_mask, results[: len(chosen)], spread(results[len(chosen) :], given(common))), linear)
 
     def batch(self, size: Dim, batched: Flags, index: Value, *operands: Value, branches: Branches) -> list[Value]:
         if not batched[0]:
@@ -137,6 +155,10 @@ class Cond(Control):
             outputs = _where_taken(branch, taken, batched[1:], operands)
             results = [_by_lane(taken, new, old) for new, old in zip(outputs, results or outputs)]
         return results
+
+
+def _widened_mask(mask: Value, shape: Shape | None) -> Value:
+    return mask if shape is None else broadcast_to(mask, shape)
 
 
 def _numbered(types: Sequence[ArrayType]) -> list[tuple[ArrayType, int]]:

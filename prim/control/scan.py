@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from cinn.prim.base.errors import ShapeError
-from cinn.prim.control.bodies import Flags, closed, given, negated, pick, split, spread, unrecorded
+from cinn.prim.control.bodies import Flags, closed, negated, pick, split, spread, unrecorded
 from cinn.prim.control.loops import LoopPrimitive, hoisted, settled_batched, settled_linear
+from cinn.prim.control.reversed_scan import ReversedScan
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, ancestors
-from cinn.prim.core.ir import ArrayType, Tangent, Value
-from cinn.prim.ops.constants import full, full_like
-from cinn.prim.ops.elementwise import add
-from cinn.prim.ops.layout import BROADCAST, all_batched, broadcast, move_axis, reshape
-from cinn.prim.ops.literals import instantiate, refilled, uniform_value
-from cinn.prim.ops.reductions import MATMUL, matmul, matrix_transpose
+from cinn.prim.core.ir import ArrayType, Value
+from cinn.prim.ops.constants import full
+from cinn.prim.ops.layout import BROADCAST, all_batched, broadcast, move_axis
+from cinn.prim.ops.literals import refilled
 from cinn.prim.symbolic.sizes import Dim, is_certainly
 from cinn.prim.transforms import autodiff
+from cinn.prim.transforms.autodiff import Cotangents
 from cinn.prim.transforms.batching import batch, batched_flags
-from cinn.prim.transforms.cotangents import summed
 
 Step = Callable[[list[Value], list[Value]], Sequence[Value]]
-_MOST_TERMS = 32  # of a sum that is looked into
 
 
 class Scan(LoopPrimitive):
@@ -76,38 +73,14 @@ class Scan(LoopPrimitive):
             results = scan(along, pick(init, carried), [*xs, *known[linear_out.count(False) :]], *order)
         return spread(results, linear_out, known), linear_out
 
-    def transpose(
-        self, cotangents: Sequence[Tangent], linear: Flags, *inputs: Value, **params: Any
-    ) -> Sequence[Tangent]:
-        body, count, scanned = params["body"], params["carries"], params["scanned"]
-        flags = settled_linear(body, count, linear)[0]
-        if not all(flags[:count]):  # A carry that is not linear, such as a counter, cannot run backwards.
+    def pull(self, cotangents: Cotangents, linear: Flags, wanted: Flags, *inputs: Value, **params: Any) -> Cotangents:
+        flags = settled_linear(params["body"], params["carries"], linear)[0]
+        if not all(flags[: params["carries"]]):  # A carry that is not linear, such as a counter, cannot run backwards.
             seeds = [Value(x.type) if flag else None for x, flag in zip(inputs, linear)]
             with unrecorded():
                 outputs, _ = self.partial_eval([x if s is None else s for x, s in zip(inputs, seeds)], linear, params)
-            return autodiff.pullback(seeds, outputs)(cotangents)
-
-        init, xs, invariants = parts(inputs, count, scanned)
-        _, moving, shared = parts(flags, count, scanned)
-        present, sums = given(cotangents[count:]), [_Sum(x) for x in pick(invariants, shared)]
-        fixed = pick(xs, negated(moving))
-
-        def backward(state: list[Value], rows: list[Value]) -> list[Value]:
-            unknown = map(Value, pick(body.input_types[count:], moving))
-            arguments = [*init, *spread(unknown, moving, rows), *invariants]
-            found = autodiff.transpose(body, arguments, flags, [*state[:count], *spread(rows[len(fixed) :], present)])
-            earlier, by_row, terms = parts(found, count, scanned)
-            totals = [each.add(total, term) for each, total, term in zip(sums, state[count:], pick(terms, shared))]
-            stacked = pick(map(instantiate, by_row, body.inputs[count:]), moving)
-            return [*map(instantiate, earlier, init), *totals, *stacked, *(x for each in sums for x in each.factors)]
-
-        start = [*map(instantiate, cotangents, init), *(full_like(each.like, 0) for each in sums)]
-        rows: list[Any] = [*fixed, *pick(cotangents[count:], present)]
-        results = scan(backward, start, rows, params["length"], not params["reverse"])
-        first, totals, rest = parts(results, count, len(sums))
-        by_row, factors = rest[: sum(moving)], iter(rest[sum(moving) :])
-        totals = [each.finish(total, [next(factors) for _ in each.factors]) for each, total in zip(sums, totals)]
-        return [*first, *spread(by_row, moving), *spread(totals, shared)]
+            return autodiff.masked_pullback(seeds, outputs, wanted)(cotangents)
+        return ReversedScan(cotangents, flags, wanted, inputs, params).run(scan)
 
     def batch(self, size: Dim, batched: Flags, *inputs: Value, **params: Any) -> list[Value]:
         body, count, scanned = params["body"], params["carries"], params["scanned"]
@@ -122,38 +95,6 @@ class Scan(LoopPrimitive):
         init = widened(size, flags[:count], body.inputs[:count], init)
         outputs = scan(step, init, xs, params["length"], params["reverse"])
         return [move_axis(y, 1, 0) if number >= count and results[number] else y for number, y in enumerate(outputs)]
-
-
-class _Sum:
-    """The cotangent of an invariant value, summed over the steps.
-
-    A term that is a thin matrix product leaves its `factors` to be stacked, for one large product after the loop.
-    """
-
-    def __init__(self, like: Value) -> None:
-        self.like = like
-        self.factors: list[Value] = []
-
-    def add(self, total: Value, cotangent: Tangent) -> Value:
-        terms = [] if cotangent is None else [cotangent]
-        for term in terms:
-            if (node := term.made_by(add)) and len(terms) < _MOST_TERMS:
-                terms += node.inputs
-            elif (node := term.made_by(MATMUL)) and term.ndim == 2 and _is_thin(*node.inputs):
-                self.factors += [matrix_transpose(node.inputs[0]), node.inputs[1]]
-            else:
-                total = summed(total, term)
-        return total
-
-    def finish(self, total: Value, stacks: Sequence[Value]) -> Value:
-        flat = [reshape(x, (x.shape[0] * x.shape[1], x.shape[2])) for x in stacks]
-        terms = [matmul(matrix_transpose(a), b) for a, b in zip(flat[::2], flat[1::2])]
-        return reduce(add, terms if terms and uniform_value(total) == 0 else [total, *terms])
-
-
-def _is_thin(a: Value, b: Value) -> bool:
-    sizes = a.size, b.size, a.shape[0] * b.shape[1]
-    return all(type(size) is int for size in sizes) and sizes[2] >= max(256, (sizes[0] + sizes[1]) // 2)
 
 
 def _only_row(x: Value) -> Value | None:

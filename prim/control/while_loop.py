@@ -67,7 +67,7 @@ class While(LoopPrimitive):
             joint = self.bind(*inputs, **params | {"body": quiet(body)})
         return spread(pick(joint, carried), carried, known), carried
 
-    def transpose(self, cotangents: Any, linear: Flags, *inputs: Value, **params: Any) -> Sequence[Tangent]:
+    def pull(self, cotangents: Any, linear: Flags, wanted: Flags, *inputs: Value, **params: Any) -> autodiff.Cotangents:
         if params["max_steps"] is None:
             raise UnsupportedError(
                 "Reverse mode cannot go through a loop whose number of steps has no bound.",
@@ -75,7 +75,7 @@ class While(LoopPrimitive):
                 "Give while_loop a `max_steps`, or use scan, or fori_loop with fixed limits.",
             )
         graph = build(partial(_as_scan, **params), [x.type for x in inputs])
-        return autodiff.transpose(graph, inputs, linear, cotangents)
+        return autodiff.pull_through(graph, inputs, linear, wanted, cotangents)
 
     def batch(self, size: Dim, batched: Flags, *inputs: Value, **params: Any) -> list[Value]:
         body, count, limit = params["body"], params["carries"], params["max_steps"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,11 +13,14 @@ from cinn.prim.core.ir import Node, Value
 
 # Whether the tracer is computing a value that it needs. Callbacks then stay silent, as the program runs them later.
 looking_ahead = ContextVar("looking_ahead", default=False)
+# A function of a node, its inputs and its results that gives the results to go on with.
+on_results: ContextVar[Callable[..., list[Any]] | None] = ContextVar("on_results", default=None)
 
 
 def _run(node: Node, arrays: Sequence[Any]) -> list[Any]:
     results = node.primitive.listed(node.primitive.evaluate(*arrays, **node.params))
-    return [np.asarray(result) if isinstance(result, np.generic) else result for result in results]
+    results = [np.asarray(result) if isinstance(result, np.generic) else result for result in results]
+    return observer(node, arrays, results) if (observer := on_results.get()) else results
 
 
 def evaluate(graph: Graph, *arrays: Any) -> list[Any]:

@@ -206,6 +206,13 @@ class Primitive:
         problem = f"`{self.name}` is applied to a tangent but is not linear, so reverse mode cannot go through it."
         raise UnsupportedError(problem, current_location.get())
 
+    def lanes(self, *arguments: Any, **params: Any) -> Sequence[int] | None:
+        """`(*inputs, **params)`: the axes, of its inputs and results alike, along which it mixes no elements.
+
+        With None, an input may matter even where nothing uses the results, as it does to another process.
+        """
+        return None
+
     def batch(self, *arguments: Any, **params: Any) -> Any:
         """`(size, batched, *inputs, **params)`: the result when the inputs that `batched` flags have a new axis 0.
 

@@ -126,7 +126,7 @@ class Select(Elementwise):
         return np.where(*arrays)
 
     def tangent(self, tangents: Sequence[Tangent], result: Value, *inputs: Value) -> Value:
-        return select(inputs[0], instantiate(tangents[1], result), instantiate(tangents[2], result))
+        return self(inputs[0], instantiate(tangents[1], result), instantiate(tangents[2], result))
 
 
 class Convert(Elementwise):
@@ -214,9 +214,9 @@ def _special(name: str) -> Rule:
     return function
 
 
-def _share(x: Value, other: Value, result: Value) -> Value:
-    """The weight of `x` in a maximum or minimum: ties share equally."""
-    return select(eq(x, result), select(eq(other, result), 0.5, full_like(x, 1)), 0)
+def _share(t: Value, x: Value, other: Value, result: Value) -> Value:
+    """The part of `x` in the tangent of a maximum or minimum: ties share equally."""
+    return gate(eq(x, result), t, 0) * select(eq(other, result), 0.5, full_like(x, 1))
 
 
 def _nonzero(x: Value) -> Value:
@@ -246,7 +246,7 @@ def _bool(_: DType) -> DType:
 
 
 E = Elementwise
-_TIES = (lambda t, x, y, z: t * _share(x, y, z), lambda t, x, y, z: t * _share(y, x, z))
+_TIES = (_share, lambda t, x, y, z: _share(t, y, x, z))
 _ERF_SCALE = 2 / math.sqrt(math.pi)
 
 # fmt: off
@@ -290,6 +290,9 @@ lt: E = E("lt", np.less, ALL - COMPLEX, None, None, gives=_bool)
 le: E = E("le", np.less_equal, ALL - COMPLEX, None, None, gives=_bool)
 select: E = Select("select", np.where, ALL, shortcut=_decided,
                    transposes=(None, lambda c, p, x, y: select(p, c, 0), lambda c, p, x, y: select(p, 0, c)))
+# The `select` of a maximum's rule. Reverse mode tracks what it discards only as far as that costs next to nothing.
+gate: E = Select("gate", np.where, ALL, shortcut=_decided,
+                 transposes=(None, lambda c, p, x, y: gate(p, c, 0), lambda c, p, x, y: gate(p, 0, c)))
 
 floor: E = E("floor", np.floor, FLOAT, None)
 ceil: E = E("ceil", np.ceil, FLOAT, None)
@@ -335,6 +338,7 @@ CAST = Convert("cast", lambda x, dtype: x.astype(dtype), ALL,
                shortcut=lambda x, dtype: x if x.dtype == dtype else None)
 BITCAST = Convert("bitcast", lambda x, dtype: x.view(dtype), REAL)
 # fmt: on
+del ELEMENTWISE["gate"]  # No kernel has it: `decompose` makes it a `select`.
 
 
 def cast(x: Value, dtype: DType) -> Value:

@@ -15,7 +15,7 @@ from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.prim.core.ir import ArrayType, Primitive, Tangent, Value
 from cinn.prim.ops.constants import full
-from cinn.prim.ops.elementwise import ELEMENTWISE, add, cast, eq, select
+from cinn.prim.ops.elementwise import ELEMENTWISE, add, cast, eq, gate
 from cinn.prim.ops.layout import (
     BROADCAST,
     TRANSPOSE,
@@ -83,7 +83,7 @@ class Reduce(Primitive):
             return _product_tangent(t, x, axes)
         # A product with zero would let an infinite derivative reach the other elements as NaN.
         winners, wide = eq(x, broadcast(result, x.shape, kept_axes(x.ndim, axes))), dtypes.widened(x.dtype)
-        total = reduce("add", select(winners, cast(t, wide), 0), axes)
+        total = reduce("add", gate(winners, cast(t, wide), 0), axes)
         return cast(total / reduce("add", cast(winners, wide), axes), x.dtype)
 
     def transpose(self, cotangent: Value, linear: Any, x: Value, op: str, axes: Axes) -> Sequence[Tangent]:

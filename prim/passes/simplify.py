@@ -7,7 +7,7 @@ from typing import Any
 from cinn.prim.composites.composite import CALL
 from cinn.prim.core.graph import Graph, interpret, map_subgraphs, rebind, rewrite, subgraphs
 from cinn.prim.core.ir import Node, Value
-from cinn.prim.ops.elementwise import add, and_, eq, mul, ne, or_, xor
+from cinn.prim.ops.elementwise import add, and_, eq, gate, mul, ne, or_, select, xor
 from cinn.prim.symbolic.sizes import by_formula
 
 _COMMUTATIVE = {add, mul, and_, or_, xor, eq, ne}
@@ -19,6 +19,8 @@ def decompose(graph: Graph) -> Graph:
     def rule(node: Node, inputs: list[Value]) -> list[Value]:
         if (expansion := node.primitive.expansion(node.params)) is not None:
             return interpret(expansion, inputs, rule)
+        if node.primitive is gate:
+            return [select.bind(*inputs)]
         if subgraphs(node):
             return node.primitive.listed(node.primitive.bind(*inputs, **map_subgraphs(node.params, decompose)))
         return rebind(node, inputs)

@@ -59,6 +59,9 @@ class Cumulative(Primitive):
     def transpose(self, cotangent: Value, linear: Any, x: Value, op: str, axis: int) -> Sequence[Tangent]:
         return [cumulative(op, cotangent, axis, reverse=True)] if op == "add" else super().transpose()
 
+    def lanes(self, x: Value, op: str, axis: int) -> Sequence[int]:
+        return [other for other in range(x.ndim) if other != axis]
+
     def batch(self, size: Dim, batched: Any, x: Value, op: str, axis: int) -> Value:
         return cumulative(op, x, axis + 1)
 

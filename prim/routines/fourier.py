@@ -65,6 +65,9 @@ class Fourier(Linear):
             return [scaled(spectrum, _copies(x.shape, axes[-1], length, cotangent.dtype))]
         return [fourier(kind, cotangent, axes, length)]  # Its matrix is symmetric.
 
+    def lanes(self, x: Value, kind: str, axes: Axes, length: int) -> list[int]:
+        return [axis for axis in range(x.ndim) if axis not in axes]
+
     def batch(self, size: Dim, batched: Any, x: Value, kind: str, axes: Axes, length: Dim) -> Value:
         return fourier(kind, x, shifted(axes), length)
 

@@ -99,6 +99,9 @@ class OnMatrices(Primitive):
         results = list(map(self.of_nothing, self.listed(self.infer(a.type, *(x.type for x in others), **params))))
         return results if self.multiple else results[0]
 
+    def lanes(self, a: Value, *others: Value, **params: Any) -> Sequence[int]:
+        return range(a.ndim - 2)
+
     def of_nothing(self, type_: ArrayType) -> Value:
         """A result for an empty input."""
         return identity_like(type_) if len(type_.shape) > 1 and type_.dtype in LAPACK else full_like(type_, 0)

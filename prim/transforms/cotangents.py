@@ -1,8 +1,10 @@
-"""Adds up the cotangents of one value."""
+"""Cotangents, and their sums."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from cinn.prim.core.ir import Value
 from cinn.prim.ops.constants import full
@@ -10,9 +12,39 @@ from cinn.prim.ops.indexing import SCATTER
 from cinn.prim.ops.layout import UPDATE_SLICE, concatenate, pad, with_size
 from cinn.prim.ops.literals import uniform_value
 from cinn.prim.symbolic.sizes import structural
+from cinn.prim.transforms.liveness import Live, union
 
 
-class Cotangent:
+class Cotangent(NamedTuple):
+    """`live` has the elements that are not discarded, and `firm` those and the ones that only a `gate` discards.
+
+    `value` is 0 outside `live`, unless it `is_spoilt`.
+    """
+
+    value: Value
+    live: Live | None = None
+    firm: Live | None = None
+    is_spoilt: bool = False
+
+    def cleaned(self) -> Cotangent:
+        return (
+            self._replace(value=self.live.masked(self.value), is_spoilt=False) if self.is_spoilt and self.live else self
+        )
+
+
+def total_of(terms: Sequence[Cotangent]) -> Cotangent:
+    if len(terms) == 1:
+        return terms[0]
+    live = union(term.live for term in terms)
+    firm = live if all(term.firm is term.live for term in terms) else union(term.firm for term in terms)
+    is_spoilt = all(term.live is live for term in terms) and any(term.is_spoilt for term in terms)
+    total = _Sum()
+    for term in terms:
+        total.add(term.value if is_spoilt else term.cleaned().value)
+    return Cotangent(total.total(), live, firm, is_spoilt)
+
+
+class _Sum:
     """A running sum. The gradients of slices along an axis are set side by side, and not each padded and added."""
 
     def __init__(self) -> None:

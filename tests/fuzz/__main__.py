@@ -11,14 +11,14 @@ from collections import Counter
 
 import numpy as np
 
-from tests.fuzz import checks, sizes, writes
+from tests.fuzz import checks, gaps, sizes, writes
 from tests.fuzz.generator import generate
 from tests.fuzz.machines import another_machine
 
 
 def numbered(n, options):
-    if options.writes:
-        return writes.generate(random.Random(n))
+    if options.writes or options.gaps:
+        return (writes if options.writes else gaps).generate(random.Random(n))
     program = generate(random.Random(n), options.derivatives, options.sizes or options.large)
     return sizes.enlarged(program, np.random.default_rng(n)) if options.large else program
 
@@ -43,7 +43,7 @@ def outcomes(check, batch, targets):
 def run(options):
     check = checks.check_derivatives if options.derivatives else checks.check_values
     check = sizes.check_sizes if options.sizes else check
-    check = writes.check_writes if options.writes else check
+    check = writes.check_writes if options.writes else gaps.check_gaps if options.gaps else check
     numbers = range(options.first, options.first + options.count)
     counts = Counter(passed=0, refused=0, failed=0)
     began = time.monotonic()
@@ -66,6 +66,7 @@ if __name__ == "__main__":
     kinds.add_argument("--large", action="store_true", help="on arrays of up to some millions of elements")
     kinds.add_argument("--sizes", action="store_true", help="with dynamic axes, and each program at several sizes")
     kinds.add_argument("--writes", action="store_true", help="that write to parts of their arguments")
+    kinds.add_argument("--gaps", action="store_true", help="gradients through discarded NaNs, against differences")
     parser.add_argument("--machines", action="store_true", help="vary the CPU's vectors, cache size and threads")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=1000)

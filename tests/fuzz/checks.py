@@ -22,7 +22,7 @@ class SymbolMeetsNumber(Exception):
 
 
 def for_cinn(program):
-    return program.function(np=np, lax=cinn.lax, vmap=cinn.vmap, rounded=rounded)
+    return program.function(np=np, lax=cinn.lax, vmap=cinn.vmap, checkpoint=cinn.checkpoint, rounded=rounded)
 
 
 def assert_same_bits(got, want, label):

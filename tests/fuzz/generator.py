@@ -43,6 +43,7 @@ def reference_names(smooth):
         "vmap": reference.python_vmap,
         "rounded": reference.safely_rounded,
         "written": written,
+        "checkpoint": lambda function: function,
         "inf": math.inf,
         "nan": math.nan,
     }

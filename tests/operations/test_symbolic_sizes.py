@@ -56,10 +56,10 @@ def test_a_trace_is_right_for_every_size_that_its_guards_accept(section):
                     in_numpy(op, arrays)
                 except (ValueError, IndexError):  # The row means nothing at this size.
                     continue
-                expected = outcome(cinn.jit(function)._trace_types(tuple(arrays), {}), arrays)
+                expected = outcome(cinn.jit(function)._trace_types(tuple(arrays), {}, True), arrays)
                 traced = next((each for each in traces if each.difference(tuple(arrays), {}) == "nothing"), None)
                 reused += traced is not None
-                traces.append(traced or cinn.jit(function, dynamic_axes=dynamic)._trace_types(tuple(arrays), {}))
+                traces.append(traced or cinn.jit(function, dynamic_axes=dynamic)._trace_types(tuple(arrays), {}, True))
                 for got, want in zip(outcome(traces[-1], arrays), expected, strict=True):
                     np.testing.assert_allclose(got, want, 1e-6, 1e-9, err_msg=f"{op.name} at {n}", strict=True)
     assert reused or not any(axes_of(op)[0] for op in rows_of(section))

@@ -321,7 +321,7 @@ class Reader:
                 tracer.storage.strides = tuple(stride // array.itemsize for stride in array.strides)
             tracer.permuted = array.ndim > 1
         tracer.readonly = not is_writable(array)
-        tracer.immutable = tracer.readonly and not isinstance(thing, np.ndarray) and array is not thing
+        tracer.immutable = not scalar and hasattr(type(thing), "__add__") and not hasattr(type(thing), "__iadd__")
         if tracer.readonly and not scalar:
             unwritable = f"not {script.pin(is_writable)}({name})"
             tracer.storage.on_refusal = lambda: script.require(unwritable, f"the flags of {about}")
