@@ -32,7 +32,7 @@ def explain(f: Callable[..., Any], /, *args: Any, target: str | None = None, **k
     """How `f`, jitted or not, is compiled for these arguments. Nothing is run, and no device is needed.
 
     The report has each kernel with its source lines and the bytes that it moves, the peak memory, why neighbours were
-    not fused, and where values widen to float64.
+    not fused, the arrays that are copied, and where values widen to float64.
     """
     return _report("explain", f, args, kwargs, target)
 
@@ -55,11 +55,14 @@ def _report(kind: str, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ta
     args, kwargs = tuple(map(with_arrays, args)), with_arrays(kwargs)
     lowered = (f if isinstance(f, Jitted) else jit(f)).lower(*args, target=target, **kwargs)
     traced, survey, timed = lowered._traced, lowered.survey(), kind == "profile"
+    inputs = traced.inputs(args, kwargs)
     token = in_step.set(not traced.graph.is_local)
     try:
-        timing = survey.measure(traced.inputs(args, kwargs)) if timed else None
+        timing = survey.measure(inputs) if timed else None
     finally:
         in_step.reset(token)
     name = str(getattr(f, "__qualname__", type(f).__name__)).rpartition("<locals>.")[2]
     names, widened = traced.input_names, widenings(lowered.graph_as_run, traced.input_names)
-    return Report(name, lowered.target_name, lowered.program, names, widened, survey, timing, timed, lowered.size_notes)
+    return Report(
+        name, lowered.target_name, lowered.program, names, widened, survey, timing, timed, lowered.size_notes, inputs
+    )

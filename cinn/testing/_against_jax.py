@@ -13,6 +13,7 @@ from cinn.prim.core.evaluator import evaluate_value
 from cinn.prim.core.graph import Graph, build
 from cinn.prim.ops.constants import constant
 from cinn.testing._comparing import difference, direction, is_inexact, magnitude, precision
+from cinn.testing._finite_differences import check_grads
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.following import followed
 from cinn.tracer.core.frames import active_frame
@@ -27,7 +28,8 @@ def assert_matches_jax(f: Callable[..., Any], *args: Any, order: int = 2, rtol: 
 
     The traced operations are handed to JAX before any is decomposed or differentiated. `rtol` is relative to the
     largest element of each result, and by default suits the coarsest dtype. Derivatives are taken with respect to the
-    arrays, or if there is none, to the Python floats.
+    arrays, or if there is none, to the Python floats. Where one is NaN in JAX, ours may be finite if `check_grads`
+    confirms it.
     """
     import jax
 
@@ -101,17 +103,34 @@ def _derivatives(framework: Any, f: Flat, arrays: Sequence[Any], order: int) -> 
     return everything
 
 
+def _doubt(f: Flat, arrays: Sequence[Any], order: int) -> str | None:
+    """Why finite differences do not confirm the derivatives of `f`, if they do not."""
+    try:
+        check_grads(f, arrays, order)
+    except AssertionError as error:
+        return str(error)
+    return None
+
+
 def _mismatch(ours: Graph, theirs: Graph, arrays: Sequence[Any], order: int, rtol: float | None) -> str | None:
     import jax
 
     from cinn.testing._jax_twins import in_jax
 
-    got = cinn.jit(_derivatives(cinn, lambda *xs: wrap(ours(*map(as_value, xs))), arrays, order))(*arrays)
+    def function(*inputs: Any) -> Any:
+        return wrap(ours(*map(as_value, inputs)))
+
+    got = cinn.jit(_derivatives(cinn, function, arrays, order))(*arrays)
     want = jax.device_get(jax.jit(_derivatives(jax, in_jax(theirs), arrays, order))(*arrays))
     if rtol is None:
         rtol = precision([*arrays, *got["value"]]) ** (2 / 3) * 4
+    doubt = functools.cache(lambda level: _doubt(function, arrays, level))
     for what, results in got.items():
         for number, (y, expected) in enumerate(zip(results, want[what], strict=True)):
+            if what != "value" and (ours_alone := np.isnan(expected) & np.isfinite(host_array(y))).any():
+                if problem := doubt(int(what.rpartition(" ")[2])):
+                    return f"The {what} is NaN in JAX, and finite differences do not confirm ours. {problem}"
+                expected = np.where(ours_alone, host_array(y), expected)
             if problem := difference(y, expected, 0, rtol * magnitude(expected)):
                 return f"The {what} differs from JAX's in array {number}: {problem}."
     return None

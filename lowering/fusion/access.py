@@ -103,3 +103,11 @@ def as_matrices(view: Strided, shape: Sequence[int]) -> Strided | None:
         down = columns if along == 1 else 1
     fits = (along == 1 and down >= columns) or (down == 1 and along >= rows)
     return view._replace(strides=(*batch, down, along)) if fits and min(batch, default=0) >= 0 else None
+
+
+def merged(kept: Sequence[Index], axes: Sequence[int], items: Sequence[Index]) -> tuple[Index, ...]:
+    """The index with `items` at `axes`, and `kept` at the other axes."""
+    index = list(kept)
+    for axis, item in zip(axes, items):
+        index.insert(axis, item)
+    return tuple(index)

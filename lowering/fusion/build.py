@@ -25,17 +25,19 @@ from cinn.lowering.ir.nodes import (
     Scatter,
     Stage,
     Store,
+    points,
     walk,
 )
 from cinn.lowering.ir.program import Buffer, Launch, Pointer
 from cinn.lowering.ir.scalars import Builder, as_index, combiner, interval
+from cinn.lowering.passes.chains import SMALL
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import Location, UnsupportedError
 from cinn.prim.core.ir import Node
 from cinn.prim.ops.literals import FULL, IOTA, Literal
 from cinn.prim.symbolic.algebra import Expr, Index, Symbol, bounds, flatten, substitute, symbols
-from cinn.prim.symbolic.sizes import is_symbolic
+from cinn.prim.symbolic.sizes import is_symbolic, typical
 
 # The value of each unrolled loop.
 Binding: TypeAlias = tuple[int, ...]
@@ -56,6 +58,7 @@ class _KernelWriter:
     def __init__(self, nest: Nest, plan: Plan, variables: Mapping[Literal, tuple[Buffer, int]]) -> None:
         self.nest, self.loops, self.buffers, self.variables = nest, plan.loops, plan.buffers, variables
         self.layout = arrange(nest, plan.loops, plan.buffers, plan.budget)
+        self._points = typical(points(self.loops.order(nest.whole)))
         self.b = Builder()
         self.params: dict[tuple[Buffer, bool], Param] = {}
         self.scalars: dict[tuple[Use, Binding], Scalar] = {}
@@ -123,9 +126,10 @@ class _KernelWriter:
     def _pointer(self, buffer: Buffer, written: bool, dtype: DType, position: Index) -> tuple[Param, Index]:
         if dtype in dtypes.COMPLEX:
             raise UnsupportedError("Complex numbers cannot be compiled.")
-        bulky = (
-            buffer.nbytes >= _BULKY_READ if not written else buffer.nbytes >= _BULKY_WRITE and buffer.role == "output"
-        )
+        if written:
+            bulky = buffer.nbytes >= _BULKY_WRITE and buffer.role == "output"
+        else:  # A small kernel would fetch what lies beyond the part that it reads.
+            bulky = buffer.nbytes >= _BULKY_READ and self._points > SMALL
         param = self.params.setdefault((buffer, written), Param(len(self.params), dtype, written, bulky))
         return param, position - self.origins[buffer, written]
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from math import prod
 
 from cinn.lowering.fusion import access
-from cinn.prim.core.ir import Shape, Value
+from cinn.prim.core.ir import Node, Shape, Value
 from cinn.prim.ops.elementwise import Elementwise
-from cinn.prim.ops.indexing import GATHER
-from cinn.prim.symbolic.algebra import Index, bounds, dense_strides
+from cinn.prim.ops.indexing import GATHER, SCATTER
+from cinn.prim.symbolic.algebra import Index, bounds, dense_strides, flatten
+from cinn.prim.symbolic.sizes import is_certainly
 
 Read = tuple[Value, tuple[Index, ...] | None]  # a value, and the index if that is known
 _MOST_VISITS = 256
@@ -29,14 +30,36 @@ def may_meet(read: Index, written: Index, shape: Shape) -> bool:
     return True
 
 
-def may_load(wanted: Sequence[Read], is_stored: Callable[[Value], bool], is_hazard: Callable[[Read], bool]) -> bool:
-    """Whether a kernel that computed all it could of the `wanted` might load something that `is_hazard`."""
+def is_in_step(read: Read, update: Node, written: Index) -> bool:
+    """Whether `read` is of one row of what a scatter updates, at the place in that row that the scatter writes.
+
+    Whichever two rows those are, no point then reads what another writes.
+    """
+    value, index = read
+    node = value.made_by(GATHER)
+    if node is None or index is None or update.primitive is not SCATTER or node.inputs[0] is not update.inputs[0]:
+        return False
+    source, axes, picks = node.inputs[0], node.params["axes"], (node.inputs[1], update.inputs[2])
+    if axes != update.params["axes"] or not all(is_certainly(x.size, 1) for x in picks):
+        return False
+    return bool(flatten(access.merged(index[picks[0].ndim :], axes, [0] * len(axes)), source.shape) == written)
+
+
+def may_load(
+    wanted: Sequence[Read],
+    update: Node,
+    written: Index,
+    is_stored: Callable[[Value], bool],
+    is_hazard: Callable[[Read], bool],
+) -> bool:
+    """Whether the kernel of an `update`, if it computed all it could of the `wanted`, might load what `is_hazard`."""
     seen, stack = set(wanted), list(wanted)
     while stack:
         read = stack.pop()
         if len(seen) > _MOST_VISITS or is_hazard(read):
             return True
-        for operand in () if is_stored(read[0]) else _operands(*read):
+        operands = [] if is_stored(read[0]) else list(_operands(*read))
+        for operand in operands[1:] if is_in_step(read, update, written) else operands:
             if operand not in seen:
                 seen.add(operand)
                 stack.append(operand)

@@ -52,6 +52,7 @@ def is_library_call(node: Node) -> bool:
 class _Updater(NamedTuple):
     """A step that needs a value in `buffer`, and then changes it there."""
 
+    node: Node
     step: Planned
     buffer: Buffer
 
@@ -82,6 +83,7 @@ class Plan:
         self._uses: dict[Value, list[Use]] = defaultdict(list)
         self._readers: dict[Value, list[Planned]] = defaultdict(list)  # Those that need the value in memory.
         self._updaters: dict[Value, list[_Updater]] = defaultdict(list)
+        self._gathers: dict[Planned, list[tuple[Use, Value]]] = defaultdict(list)  # With the values that they read.
         self._position = len(graph.nodes)
         self._next_ordered: Planned | None = None
         self._update_depths: dict[Value, int] = {}
@@ -247,12 +249,13 @@ class Plan:
         elif primitive is GATHER:
             source, *indices = node.inputs
             view = self._in_memory(access.strided(source, self._stored), nest)
+            self._gathers[nest].append((use, view.root))
             nest.needs.add(view.root)
             use.term = Gathered(view, [need(x, index[: x.ndim]) for x in indices])
         elif primitive is COMBINE:
             axes, shape = node.params["axes"], node.inputs[0].shape
             steps = itertools.product(*(range(shape[axis]) for axis in axes))
-            use.term = Unrolled([[need(x, _merged(index, axes, step)) for x in node.inputs] for step in steps])
+            use.term = Unrolled([[need(x, access.merged(index, axes, step)) for x in node.inputs] for step in steps])
         else:
             use.term = Computed([need(x, index) for x in node.inputs])
 
@@ -303,7 +306,7 @@ class Plan:
         updated = {updated_input(node, number): buffer for number, buffer in enumerate(call.outputs)}
         for number, x in enumerate(node.inputs):
             if number in updated:
-                self._will_update(x, _Updater(call, updated[number]))
+                self._will_update(x, _Updater(node, call, updated[number]))
                 call.inputs.append(Strided(self._placed(x, updated[number]), 0, dense_strides(x.shape)))
                 continue
             view: Strided | None = access.strided(x, self._stored)
@@ -417,7 +420,9 @@ class Plan:
         steps = self.loops.fresh(lengths)
         over = flatten(steps, lengths)
         space = nested([*around, *self.loops.order(over)])
-        use.term = Looped(over, [self._need(x, _merged(use.index, axes, steps), use.nest, space) for x in node.inputs])
+        use.term = Looped(
+            over, [self._need(x, access.merged(use.index, axes, steps), use.nest, space) for x in node.inputs]
+        )
         use.nest.needs.discard(use.value)
         return True
 
@@ -441,7 +446,7 @@ class Plan:
         nest.overwrites = nest.sealed = True
         if node.primitive is SCATTER:
             axes, rank = node.params["axes"], rest[0].ndim
-            position = flatten(_merged(index[rank:], axes, [0] * len(axes)), base.shape)
+            position = flatten(access.merged(index[rank:], axes, [0] * len(axes)), base.shape)
         else:
             position = flatten(access.in_window(node, index), base.shape)
         reads = [(x, index[: x.ndim]) for x in (update, *rest)]
@@ -457,7 +462,7 @@ class Plan:
         elif rest:
             sink.condition = given[1]
         nest.sinks.append(sink)
-        self._will_update(base, _Updater(nest, sink.buffer))
+        self._will_update(base, _Updater(node, nest, sink.buffer))
         self._load(uses, node.outputs, [nest])
 
     def _will_update(self, base: Value, updater: _Updater) -> None:
@@ -491,7 +496,7 @@ class Plan:
             is_long = reduced is not None and not _is_serial(reduced)
             return is_long or x in self._stored or x is base
 
-        return hazards.may_load([operand], is_stored, is_hazard)
+        return hazards.may_load([operand], node, position, is_stored, is_hazard)
 
     def _set_aside(self, value: Value, uses: Sequence[Use]) -> None:
         """Lets a kernel of its own store `value` for these uses, and for them alone."""
@@ -537,7 +542,7 @@ class Plan:
             reader for reader in {*in_memory, *(use.nest.find() for use in self._uses[base])} if reader is not step
         ]
         is_free = self._is_pinned(base) or base not in self.buffers
-        if is_free and step not in in_memory and self._can_overwrite(base, step, readers):
+        if is_free and not self._meets_itself(base, first) and not any(reader.may_follow([step]) for reader in readers):
             self.buffers[base] = first.buffer
             self._readers[base].append(step)
             step.producers += readers
@@ -551,14 +556,17 @@ class Plan:
         else:
             step.producers.append(self._copy(base, first.buffer))
 
-    def _can_overwrite(self, base: Value, step: Planned, readers: Sequence[Planned]) -> bool:
-        for use in self._uses[base]:
-            if use.nest is step:
-                sink = use.nest.sinks[0]
-                written = self.loops.resolve(sink.position)
-                if sink.indices or hazards.may_meet(self._position_of(use), written, base.shape):
-                    return False
-        return not any(reader.may_follow([step]) for reader in readers)
+    def _meets_itself(self, base: Value, updater: _Updater) -> bool:
+        """Whether the step may read an element of `base` that it has overwritten."""
+        node, step, _ = updater
+        if not isinstance(step, Nest):
+            return step in self._readers[base]
+        written = self.loops.resolve(step.sinks[0].position)
+        for use in (use for use, root in self._gathers.get(step, ()) if root is base):
+            if not hazards.is_in_step((use.value, tuple(map(self.loops.resolve, use.index))), node, written):
+                return True
+        loads = (self._position_of(use) for use in self._uses[base] if use.nest is step)
+        return any(node.primitive is SCATTER or hazards.may_meet(read, written, base.shape) for read in loads)
 
 
 def _is_small_part(part: Value, whole: Value, ratio: int) -> bool:
@@ -576,11 +584,3 @@ def _is_broadcast(use: Use, loops: Loops) -> bool:
 
 def _is_short(node: Node) -> bool:
     return is_unrolled(node.inputs[0].shape, node.params["axes"])
-
-
-def _merged(kept: Sequence[Index], axes: Sequence[int], items: Sequence[Index]) -> tuple[Index, ...]:
-    """The index with `items` at `axes`, and `kept` at the other axes."""
-    index = list(kept)
-    for axis, item in zip(axes, items):
-        index.insert(axis, item)
-    return tuple(index)

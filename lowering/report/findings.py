@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cinn.lowering.ir.program import Buffer, Program
+from cinn.lowering.report.copies import copies
 from cinn.lowering.report.rows import Row, Survey, Timing, at_any_depth
 from cinn.lowering.report.widening import Widening
 from cinn.prim.base.errors import Location
@@ -66,7 +67,8 @@ class Findings:
     """What a program does on a target.
 
     `bytes_moved` is the traffic with memory of one call, and `minimum_bytes` that of reading the inputs and writing
-    the results once. `peak_bytes` is the memory of the results and the workspace. Only a profile has `seconds`.
+    the results once. `peak_bytes` is the memory of the results and the workspace. `copies` has each copy of a whole
+    array that the call makes. Only a profile has `seconds`.
     """
 
     def __init__(
@@ -80,9 +82,11 @@ class Findings:
         timing: Timing | None,
         timing_wanted: bool,
         size_notes: Sequence[str] = (),
+        inputs: Sequence[Any] = (),
     ) -> None:
         self.name, self.target, self.program, self.widenings = name, target, program, list(widenings)
         self.input_names = dict(zip(program.inputs, input_names))
+        self.copies = copies(program, self.input_names, inputs, target)
         self._rows, self._timing, self._timing_wanted = list(at_any_depth(survey.rows)), timing, timing_wanted
         self.top_rows, self.top = survey.rows, self._lines(survey.rows, "", 1)
         self.lines = list(_flattened(self.top))
@@ -160,6 +164,8 @@ class Findings:
         parts = f"{size_text(_size(self.program.outputs))} of results, {size_text(self._workspace_bytes)} of workspace"
         given = size_text(_size([*self.program.inputs, *constants]))
         items = [("Moved", moved), ("Peak memory", f"{size_text(self.peak_bytes)} ({parts}), and {given} of inputs")]
+        if self.copies:
+            items.append(("Copies", f"{len(self.copies)}, of {size_text(sum(copy.nbytes for copy in self.copies))}"))
         if timing := self._timing:
             rate = timing.copy_bytes_per_second
             share = f"{self.bytes_moved / timing.call_seconds / rate:.0%} of the copy bandwidth ({size_text(rate)}/s)"
@@ -176,8 +182,13 @@ class Findings:
             (f"{w.source} becomes {w.target}{f', to meet {w.cause}' if w.cause else ''}", w.location)
             for w in self.widenings
         ]
+        copied = [
+            (f"{copy.sentence} ({size_text(copy.nbytes)}{f', {count} times' * (count > 1)})", copy.location)
+            for copy, count in Counter(self.copies).items()
+        ]
         sections = [
             Section("Not fused", [(text, None) for text in refusals]),
+            Section("Copied", copied),
             Section("Widened to float64", widened),
             Section("Symbolic sizes", [(note, None) for note in self.size_notes]),
             Section("Notes", [(note, None) for note in self._notes()]),

@@ -201,9 +201,10 @@ def _through_product(node: Node, given: Cotangent, linear: Sequence[bool]) -> li
         x.shape,
         [None if axis == summed else axis for axis in range(rank)],
     )
-    # Where whole matrices may be discarded, it is enough to mask the smaller of the operand and the result.
-    by_matrices = not live.varies(kept) or any(map(live.varies, range(rank - 2)))
-    needs_mask = live.varies(summed) or (by_matrices and typical(other.size) <= typical(x.size))
+    # Where a whole matrix may be discarded, either the operand or the result can be masked.
+    by_matrices = live.flags is not None or not live.varies(kept) or any(map(live.varies, range(rank - 2)))
+    ratio = _SHORT if live.varies(kept) else 1  # Such a result is likely to be masked anyway.
+    needs_mask = live.varies(summed) or (by_matrices and ratio * typical(other.size) <= typical(x.size))
     if needs_mask and (met := liveness.unless_constantly_true(liveness.any_along(live, [kept]))):
         other = met.masked(other)
     operands = (other, x) if side else (x, other)

@@ -11,14 +11,21 @@ from collections import Counter
 
 import numpy as np
 
-from tests.fuzz import checks, gaps, sizes, writes
+from tests.fuzz import aliases, checks, gaps, sizes, writes
 from tests.fuzz.generator import generate
 from tests.fuzz.machines import another_machine
 
+# For each kind of program that has a generator of its own: that, its check, and what it is.
+FAMILIES = {
+    "writes": (writes.generate, writes.check_writes, "that write to parts of their arguments"),
+    "gaps": (gaps.generate, gaps.check_gaps, "gradients through discarded NaNs, against finite differences"),
+    "aliases": (aliases.generate, aliases.check_aliases, "on objects with aliases, under each transform"),
+}
+
 
 def numbered(n, options):
-    if options.writes or options.gaps:
-        return (writes if options.writes else gaps).generate(random.Random(n))
+    if options.family:
+        return FAMILIES[options.family][0](random.Random(n))
     program = generate(random.Random(n), options.derivatives, options.sizes or options.large)
     return sizes.enlarged(program, np.random.default_rng(n)) if options.large else program
 
@@ -43,7 +50,7 @@ def outcomes(check, batch, targets):
 def run(options):
     check = checks.check_derivatives if options.derivatives else checks.check_values
     check = sizes.check_sizes if options.sizes else check
-    check = writes.check_writes if options.writes else gaps.check_gaps if options.gaps else check
+    check = FAMILIES[options.family][1] if options.family else check
     numbers = range(options.first, options.first + options.count)
     counts = Counter(passed=0, refused=0, failed=0)
     began = time.monotonic()
@@ -65,8 +72,8 @@ if __name__ == "__main__":
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--large", action="store_true", help="on arrays of up to some millions of elements")
     kinds.add_argument("--sizes", action="store_true", help="with dynamic axes, and each program at several sizes")
-    kinds.add_argument("--writes", action="store_true", help="that write to parts of their arguments")
-    kinds.add_argument("--gaps", action="store_true", help="gradients through discarded NaNs, against differences")
+    for family, (_, _, description) in FAMILIES.items():
+        kinds.add_argument(f"--{family}", action="store_const", const=family, dest="family", help=description)
     parser.add_argument("--machines", action="store_true", help="vary the CPU's vectors, cache size and threads")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=1000)

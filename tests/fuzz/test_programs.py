@@ -2,6 +2,7 @@
 
 import inspect
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +11,13 @@ from hypothesis import strategies as st
 
 from cinn.lowering.ir import scalars
 from cinn.prim.ops import elementwise
+from cinn.prim.ops.masked import as_select
 from cinn.prim.symbolic.sizes import Sizes, by_formula
+from cinn.prim.transforms import liveness
+from cinn.tracer.core import patches
+from cinn.tracer.core.aliases import Aliases
 from cinn.tracer.dispatch import subscripts
-from tests.fuzz import checks, sizes
+from tests.fuzz import aliases, checks, gaps, sizes, writes
 from tests.fuzz.generator import generate, programs
 from tests.fuzz.machines import another_machine
 
@@ -66,6 +71,38 @@ def test_one_jitted_program_is_right_at_every_size(target, smooth):
 def test_large_arrays_agree_with_numpy_on_other_machines(program, seed):
     with another_machine(seed):
         assert_passes(checks.check_values, [sizes.enlarged(program, np.random.default_rng(seed))], ["cpu"])
+
+
+@pytest.mark.parametrize(
+    ("family", "check", "count"),
+    [(writes, writes.check_writes, 60), (gaps, gaps.check_gaps, 40), (aliases, aliases.check_aliases, 40)],
+)
+def test_writes_gaps_and_aliases(family, check, count, target):
+    for number in range(count if target == "cpu" else count // 8):
+        program = family.generate(random.Random(number))
+        error = checks.failure(check, [program], [target])
+        assert error is None or checks.is_refusal(error), f"{program!r}\n{error}"
+
+
+def assert_found_in(family, check):
+    programs = (family.generate(random.Random(number)) for number in range(200))
+    assert any(isinstance(checks.failure(check, [program], ["cpu"]), AssertionError) for program in programs)
+
+
+def test_a_store_to_an_element_that_is_not_written_is_found(monkeypatch):
+    """A masked write stores the old values back too, which changes no value."""
+    monkeypatch.setattr(patches, "MASKED_UPDATE", SimpleNamespace(bind=as_select))
+    assert_found_in(writes, writes.check_writes)
+
+
+def test_a_mask_that_is_lost_in_a_sum_is_found(monkeypatch):
+    monkeypatch.setattr(liveness, "any_along", lambda live, axes: None)
+    assert_found_in(gaps, gaps.check_gaps)
+
+
+def test_aliases_that_come_apart_are_found(monkeypatch):
+    monkeypatch.setattr(Aliases, "_join", lambda self, group: None)
+    assert_found_in(aliases, aliases.check_aliases)
 
 
 def assert_found(word, check, target, smooth=False, sized=False):

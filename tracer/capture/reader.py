@@ -190,7 +190,7 @@ class Reader:
             owner = self.read(thing.__self__, script.let(f"{source}.__self__"), f"the `self` of {about}", Role.STATE)
             return types.MethodType(function, self.callee(owner) if type(thing.__self__) is type else owner)
         if kind is np.vectorize:
-            script.require(f"{source} is {script.pin(thing)}", about)
+            script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
             names = ("pyfunc", "otypes", "excluded", "signature", "cache")
             return Vectorized(
                 *(self.read(getattr(thing, name), script.let(f"{source}.{name}"), about) for name in names)

@@ -132,12 +132,8 @@ class Epilogue:
 
     def _depend_on_layout(self, x: Tracer) -> None:
         """Whether `x` is a view of an argument or a copy may have been decided by that argument's strides."""
-        if x.storage.regrouped and (x.storage.is_callers or self._has_strided_inputs):
+        if x.storage.regrouped and (x.storage.origin or x.storage).is_callers:
             self.reader.trace.layout_matters = True
-
-    @functools.cached_property
-    def _has_strided_inputs(self) -> bool:
-        return not all(read.array.flags.c_contiguous for read in self.reader.arrays)
 
     def _view(self, x: Tracer) -> str:
         """The views between it and its base are not kept, and a chain of them may be long."""

@@ -30,13 +30,17 @@ def is_ported(function: Any) -> bool:
     return _binds_jax((current_frame.get() and follower().real_globals(names)) or names)
 
 
-def is_running_ported_code() -> bool:
-    """Whether the innermost of the user's functions is. Before one has begun, it is the one that is being traced."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_passed_over(frame.f_code.co_filename):
+def runs_ported_code(frame: FrameType) -> bool:
+    return _binds_jax(follower().real_globals(frame.f_globals) or frame.f_globals)
+
+
+def is_called_by_ported_code() -> bool:
+    """For a transform. Until one of the user's functions has begun in the trace, the one that is traced counts too."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and is_passed_over(frame.f_code.co_filename):
         frame = frame.f_back
-    names = frame and follower().real_globals(frame.f_globals)
-    return _binds_jax(names) if names else active_frame().trace.is_ported
+    is_outermost = follower().real_globals(frame.f_globals) is None
+    return runs_ported_code(frame) or (is_outermost and active_frame().trace.is_ported)
 
 
 def as_jax_passes(tree: Any, copies: bool = True) -> Any:

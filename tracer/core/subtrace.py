@@ -13,7 +13,7 @@ from cinn.tracer.core.aliases import Aliases
 from cinn.tracer.core.following import Changes, followed, follower
 from cinn.tracer.core.frames import Frame, active_frame, refuse_change
 from cinn.tracer.core.operands import as_value, has_tracer, is_array, wrap
-from cinn.tracer.core.ported import as_jax_passes, is_running_ported_code
+from cinn.tracer.core.ported import as_jax_passes, is_called_by_ported_code
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, Weak
 from cinn.tracer.core.tracer import Storage, Tracer
 
@@ -119,7 +119,7 @@ def trace_function(
             given = list(map(once_each, leaves))
             aliases = Aliases(frame, [x.origin if isinstance(x, Parameter) else x for x in leaves], given)
             arguments = pytrees.unflatten(tree, given)
-            if is_running_ported_code():
+            if is_called_by_ported_code():
                 arguments = as_jax_passes(arguments, copies=False)
             results, result_tree = pytrees.flatten(function(*arguments))
             for leaf in results if only_arrays else ():

@@ -46,7 +46,7 @@ class Storage:
         self.strides: Strides | None = None  # in elements, if they are known not to be those of C order
         self.written = False  # even if a transform has kept the write to itself
         self.views: list[weakref.ref[Tracer]] = []
-        self.origin: Storage | None = None  # for a transform's copy of an array, the outermost original
+        self.origin: Storage | None = None  # for a copy that a transform or a layout has made, the first original
         self.before_write: Callable[[], None] | None = None  # is called once
         # For `max(x, 1)` and the like: whether Python would have a plain int here, which cannot wrap around.
         self.python_wins: Value | None = None
@@ -61,6 +61,11 @@ class Storage:
         self.maybe_shared = (*other.maybe_shared, weakref.ref(other))
         for storage in filter(None, (twin() for twin in self.maybe_shared)):
             storage.maybe_shared = (*(twin for twin in storage.maybe_shared if twin()), weakref.ref(self))
+
+    def depend_on_layout_of(self, other: Storage) -> None:
+        """Notes that with other strides, this new storage might have been a view of `other`, or the reverse."""
+        self.regrouped = other.regrouped = True
+        self.origin = other if other.is_callers else other.origin
 
     def hand_over(self) -> None:
         """Makes it the enclosing frame's. Its own gives its value out, as for an outer array that was written to."""
@@ -246,7 +251,7 @@ class Tracer:
 
     def _can_view(self, index_map: IndexMap, if_contiguous: bool, copy: Storage) -> bool:
         storage = self.storage
-        storage.regrouped = copy.regrouped = True
+        copy.depend_on_layout_of(storage)
         if self.parent is None and not self.permuted and storage.strides is None and not index_map.permutes:
             return True
         strides = self.element_strides()

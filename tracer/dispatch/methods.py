@@ -23,7 +23,7 @@ from cinn.tracer.core.frames import active_frame, concrete, current_frame, decid
 from cinn.tracer.core.interfaces import StandIn
 from cinn.tracer.core.locations import located, user_location
 from cinn.tracer.core.operands import as_operand, as_value, is_array, known_array, static
-from cinn.tracer.core.ported import is_running_ported_code
+from cinn.tracer.core.ported import runs_ported_code
 from cinn.tracer.core.promotion import can_cast, convert, kind_of
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, PythonScalar, Weak, computed
 from cinn.tracer.core.tracer import Tracer
@@ -153,7 +153,7 @@ def _is_array_like(x: Any) -> bool:
 
 def _in_place(special: str, name: str) -> Callable[..., Any]:
     def method(x: Any, other: Any) -> Any:
-        if (type(x) is Tracer and (x.scalar or x.immutable)) or is_running_ported_code():
+        if (type(x) is Tracer and (x.scalar or x.immutable)) or runs_ported_code(sys._getframe(1)):
             return getattr(operator, f"__{special}__")(x, other)
         return _update_selection(x, name, other) if type(x) is Selection else TABLE[name](x, other, out=x)
 

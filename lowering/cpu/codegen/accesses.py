@@ -296,7 +296,11 @@ def _scatter(frame: LoopContext, store: Scatter) -> None:
         return
     if frame.along and stride(store.index, frame.along) == 1 and offset.type == "i64":
         address = f.address(element, address_of(frame, store.param, store.index), offset)
-        put(address, value, _all(f, [condition, frame.active], lanes))
+        mask = _all(f, [condition, frame.active], lanes)
+        assert mask is not None
+        # Some processors take long over a masked store, even of nothing.
+        is_wanted = f.compare("icmp ne", f.convert("bitcast", mask, f"i{lanes}"), 0)
+        f.when(is_wanted, lambda: put(address, value, mask))
         return
     # Lanes may collide, so they go one by one, in order.
     varying = frame.along in symbols(store.index)

@@ -96,3 +96,10 @@ def test_a_sparse_argument_is_compared_by_its_content():
     for scale in (1, 1, 2):
         assert_same(compiled(scale * RAGGED, grid(4)), scale * RAGGED @ grid(4))
     assert compiled.cache_info().misses == 2
+
+
+@pytest.mark.parametrize("scale", [0.1, 30.0, 1e5, 1e9])
+def test_the_exponential_of_a_matrix_of_any_norm(scale, target):
+    rates = np.array([[-2.0, 2, 0], [1, -4, 3], [0, 5, -5]]) * np.array([1, scale])[:, None, None]
+    want = linalg.expm(rates)
+    np.testing.assert_allclose(cinn.jit(lambda q: linalg.expm(q))(rates), want, 1e-12 + 1e-14 * scale)

@@ -130,3 +130,56 @@ def test_a_number_from_an_array_is_pythons_or_an_error(function, good, bad, erro
     agrees(function, np.array([good]), compiled=compiled)
     with pytest.raises(error):
         compiled(np.array([bad]))
+
+
+def outcome(function, *args):
+    try:
+        with np.errstate(over="ignore"):
+            return np.asarray(function(*args)).tolist()
+    except (ValueError, OverflowError, cinn.errors.UnsupportedError):
+        return "raises"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: max(x[0], 10) * 30,
+        lambda x: -min(x[0], 10),
+        lambda x: min(max(x[0], 10), 250) + 100 + 150,
+        lambda x: max(x[0], 10) * max(x[0], 30),
+    ],
+)
+def test_a_python_int_that_wins_against_a_narrow_one_never_wraps_round(function):
+    compiled = cinn.jit(function)
+    for number in (3, 10, 200, 255):
+        x = np.array([number], np.uint8)
+        assert outcome(compiled, x) in (outcome(function, x), "raises")
+    assert outcome(cinn.jit(lambda x: max(x[0], 10) * 2), np.array([3], np.uint8)) == 20
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, a: a + int(x[0]),
+        lambda x, a: a > int(x[0]),
+        lambda x, a: a + math.sqrt(x[0]),
+        lambda x, a: math.exp(x[0]),
+    ],
+)
+def test_a_number_from_an_array_raises_where_python_or_numpy_does(function):
+    compiled, a = cinn.jit(function), np.ones(2, np.uint8)
+    for number in (0.0, 1024.0, -1.0):
+        got, want = outcome(compiled, np.array([number]), a), outcome(function, np.array([number]), a)
+        assert got == want or np.allclose(got, want, 1e-15, 0)
+
+
+UNSET = -1.5
+
+
+@pytest.mark.parametrize("test", ["p is np.inf", "math.inf is not p", "p is UNSET"])
+def test_is_sees_the_very_number_that_was_passed(test):
+    function = eval(f"lambda x, p: x if {test} else x + 1")
+    compiled, x = cinn.jit(function), np.zeros(1)
+    for p in (2.0, np.inf, 3.0, math.inf, float("inf"), UNSET, float("-1.5")):
+        assert compiled(x, p) == function(x, p)
+    assert compiled.cache_info().misses <= 3

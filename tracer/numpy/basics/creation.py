@@ -49,7 +49,7 @@ def array(
         if order not in ("C", "F") or (layout_ and layout_[order]):
             return x
         result = in_order(x.read(), order)
-        result.storage.regrouped = True  # In another layout, a write to it would reach `x`.
+        result.storage.depend_on_layout_of(x.storage)
         if layout_ is None:
             result.storage.may_alias(x.storage)
         return result
