@@ -35,6 +35,10 @@ fuzz: $(READY)
 	$(BIN)/python -m tests.fuzz cpu --count 2000 --sizes --machines
 	$(BIN)/python -m tests.fuzz cuda-sim --count 200 --sizes
 	$(BIN)/python -m tests.fuzz cpu --count 300 --sizes --derivatives
+	$(BIN)/python -m tests.fuzz cpu --count 2000 --writes --machines
+	$(BIN)/python -m tests.fuzz cuda-sim --count 200 --writes
+	$(BIN)/python -m tests.fuzz cpu --count 500 --aliases
+	$(BIN)/python -m tests.fuzz cpu --count 1000 --gaps
 
 bench: $(READY)
 	$(BIN)/python -m bench --target $(if $(GPU),cuda,cpu)

@@ -89,10 +89,16 @@ def _guard_written_arrays(reader: Reader, stored: list[ArrayRead]) -> None:
 def _guard_changed_objects(reader: Reader, epilogue: Epilogue) -> None:
     """The same for the containers and objects that the function changes."""
     reals, script = _containers_and_objects(reader), reader.script
+    names = {source: source for source in reals}
+    for state in map(objects.state_of, reader.proxies):  # An object and its `vars()` are one thing.
+        if state.source and hasattr(reals[state.source], "__dict__"):
+            names[state.source], reals[state.source] = f"{state.source}.__dict__", vars(reals[state.source])
     others = [source for source in reals if source not in epilogue.changed]
     if not _apart([reals[source] for source in epilogue.changed], [reals[source] for source in others]):
+        if reader.shared and not reader.strategy.logs:
+            refuse("The function changes an object, and also uses the dict of that object's attributes.")
         raise Retry(reader.strategy, shared=True, logs=frozenset())
-    groups = (f"[{', '.join(group)}]" for group in (epilogue.changed, others))
+    groups = (f"[{', '.join(map(names.__getitem__, group))}]" for group in (epilogue.changed, others))
     script.require(f"{script.pin(_apart)}({', '.join(groups)})", "which arguments are the same object")
 
 

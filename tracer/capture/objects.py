@@ -327,8 +327,11 @@ def bound(reader: Reader, owner: type, name: str, instance: Any, cls: type) -> A
 
 
 @functools.lru_cache(256)
-def _proxy_class(cls: type, node: bool) -> type:
-    """Python looks special methods up on the type, so each of the user's classes has a proxy class of its own."""
+def _proxy_class(cls: type, node: bool, sizes: tuple[int, ...]) -> type:
+    """Python looks special methods up on the type, so each of the user's classes has a proxy class of its own.
+
+    It has another once `sizes`, the numbers of the attributes of it and its bases, show that it has gained one.
+    """
 
     def forwarded(name: str) -> Callable[..., Any]:
         if name in ("__bool__", "__float__", "__int__", "__complex__"):  # Python insists on a real number.
@@ -348,7 +351,10 @@ def _proxy_class(cls: type, node: bool) -> type:
 
 
 def make_proxy(state: State) -> Any:
-    proxy: Any = object.__new__(_proxy_class(state.cls, is_node(state.cls)))
+    script, bases = state.reader.script, state.cls.__mro__[:-1]
+    for base in bases:
+        script.require(f"len({script.pin(vars(base))}) == {len(vars(base))}", f"the class `{base.__name__}`")
+    proxy: Any = object.__new__(_proxy_class(state.cls, is_node(state.cls), tuple(len(vars(x)) for x in bases)))
     object.__setattr__(proxy, "_cinn_state", state)
     return proxy
 

@@ -20,7 +20,9 @@ from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full_like, iota
 from cinn.prim.ops.elementwise import cast, eq, ne, select
 from cinn.prim.ops.literals import uniform_value
+from cinn.prim.ops.reductions import reduce
 from cinn.prim.routines.special import SPECIAL, scipy_ufunc, special
+from cinn.prim.symbolic.sizes import is_empty
 from cinn.tracer.core.axes import as_integer
 from cinn.tracer.core.promotion import Operand, inexact, loop_dtypes, promote
 from cinn.tracer.dispatch.entries import Raw, Ufunc, function, ufunc
@@ -236,4 +238,9 @@ def _softmax(x: Value, axis: Any = None) -> Value:
 
 @function("scipy.special.log_softmax")
 def _log_softmax(x: Value, axis: Any = None) -> Value:
-    return neural.log_softmax(inexact(x), axes=reduced_axes(x, axis))
+    x, axes = inexact(x), reduced_axes(x, axis)
+    result = neural.log_softmax(x, axes=axes)
+    if x.dtype in dtypes.COMPLEX or is_empty(x.shape):
+        return result
+    peak = spread(reduce("maximum", x, axes), x, axes)
+    return select(eq(peak, math.inf) & ne(x, math.inf), -math.inf, result)

@@ -103,3 +103,10 @@ def test_the_exponential_of_a_matrix_of_any_norm(scale, target):
     rates = np.array([[-2.0, 2, 0], [1, -4, 3], [0, 5, -5]]) * np.array([1, scale])[:, None, None]
     want = linalg.expm(rates)
     np.testing.assert_allclose(cinn.jit(lambda q: linalg.expm(q))(rates), want, 1e-12 + 1e-14 * scale)
+
+
+def test_log_softmax_beside_an_infinity():
+    x = np.array([[1.0, np.inf, 2.0], [1.0, 2.0, 3.0], [np.nan, np.inf, 0.0]])
+    with np.errstate(invalid="ignore"):
+        expected = scipy.special.log_softmax(x, -1)
+    np.testing.assert_allclose(cinn.jit(lambda x: scipy.special.log_softmax(x, -1))(x), expected, rtol=1e-14)

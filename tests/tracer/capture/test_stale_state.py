@@ -393,3 +393,26 @@ def test_the_users_classes_may_override_numpy_or_act_as_arrays():
         return np.sin(Tagged()), x * Tagged(), np.sum(Tagged()), np.array(row), float(row), np.sum(collections.deque(x))
 
     agrees(program, X, 2.0)
+
+
+def test_a_special_method_that_a_class_gains_is_seen():
+    class Box:
+        pass
+
+    f = cinn.jit(lambda x, box: x * 2 if box else x * 3)
+    box = Box()
+    assert f(np.ones(1), box) == 2
+    Box.__bool__ = lambda _: False
+    assert f(np.ones(1), box) == 3
+
+
+def test_an_object_and_its_vars_are_not_taken_for_two_things():
+    def f(box, attributes):
+        box.x = box.x + 1
+        return attributes["x"]
+
+    box = types.SimpleNamespace(x=np.ones(1))
+    jitted = cinn.jit(f)
+    assert jitted(box, {"x": np.ones(1)}) == 1
+    with pytest.raises(UnsupportedError, match="dict of that object's attributes"):
+        jitted(box, vars(box))
