@@ -16,6 +16,7 @@ RECORD = pathlib.Path(__file__).with_name("public_api.txt")
 # The public names that none of JAX, NumPy and SciPy has.
 OUR_OWN = {
     "cinn": "Compiler custom_op decompose explain make_graph profile register_kernel testing",
+    "cinn.debug": "find_nan",
     "cinn.distributed": """
         all_gather all_reduce all_to_all barrier broadcast cross_entropy embedding rank reduce_scatter scatter size
         split""",

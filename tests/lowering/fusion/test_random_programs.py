@@ -73,6 +73,14 @@ def test_a_planted_bug_in_an_index_map_is_found(monkeypatch):
 
 
 def test_a_planted_bug_in_updating_in_place_is_found(monkeypatch):
-    monkeypatch.setattr(Plan, "_can_overwrite", lambda plan, base, *_: base not in plan.buffers)
-    with pytest.raises(AssertionError):
+    def without_waiting_for_readers(plan, base):
+        for updater in plan._updaters.pop(base, ()):
+            if base in plan.buffers:
+                updater.step.producers.append(plan._copy(base, updater.buffer))
+            else:
+                plan.buffers[base] = updater.buffer
+
+    monkeypatch.setattr(Plan, "_settle_updates", without_waiting_for_readers)
+    monkeypatch.setattr(Plan, "_before_update", lambda plan, node, uses: uses)
+    with pytest.raises(AssertionError, match="seed"):
         check("cpu", "own", range(600))
