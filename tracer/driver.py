@@ -15,9 +15,7 @@ from cinn.prim.core.graph import Graph
 from cinn.prim.core.ir import ArrayType, Value, current_location
 from cinn.prim.symbolic.sizes import structural, traced_sizes
 from cinn.tracer import sections as sections  # It fills the table.
-from cinn.tracer.calls import TracedCall
 from cinn.tracer.capture import guards
-from cinn.tracer.capture.draws import has_drawn, hidden_state
 from cinn.tracer.capture.ownership import Role, claim
 from cinn.tracer.capture.reader import Reader
 from cinn.tracer.capture.results import Epilogue
@@ -26,12 +24,16 @@ from cinn.tracer.core.dynamic import Axes, DynamicSizes
 from cinn.tracer.core.following import current_follower
 from cinn.tracer.core.frames import Trace, current_frame
 from cinn.tracer.core.handlers import Handlers
+from cinn.tracer.core.history import History
 from cinn.tracer.core.locations import current_observer, failing_line, user_location
 from cinn.tracer.core.operands import is_cupy_array
 from cinn.tracer.core.ported import as_jax_passes, is_ported
 from cinn.tracer.core.script import Script
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch import methods as methods  # It completes the tracer.
+from cinn.tracer.staging.calls import TracedCall, traced_call
+from cinn.tracer.staging.stages import Stages
+from cinn.tracer.staging.ways import Known, Unstaged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,81 +48,131 @@ class Request:
     dynamic: Mapping[int | str, Axes] = dataclasses.field(default_factory=dict)
     check_bounds: bool = True
     eager: bool = False  # The trace serves this call alone, so it may know every value.
-    logs: frozenset[str] = frozenset()  # as in `Strategy`
+    history: History | None = None  # With one, the trace serves many calls, and nothing may be frozen into it.
+    is_strict: bool = False
+    is_transform: bool = False  # The function is `grad` or the like, which treats the arguments as it should.
     every_result: bool = False  # Even a result that is an argument, or a view of one, is an output of the graph.
 
 
 def trace_call(request: Request) -> TracedCall:
+    """A trace in one piece. With a `history`, it raises Retry if the function has to run in stages."""
+    attempt = first_attempt(request)
+    while True:
+        try:
+            return attempt.trace_whole()
+        except (Exception, Retry) as error:
+            following = attempt.after(error)
+            if following is None:
+                raise
+            if following.reader.strategy.in_stages:
+                raise Retry(following.reader.strategy) from None
+            attempt = following
+
+
+def first_attempt(request: Request, strategy: Strategy | None = None) -> Attempt:
     claim(getattr(inspect.unwrap(request.function), "__module__", None))
-    strategy = Strategy(shared=request.eager, logs=request.logs, real_bools=request.eager)
-    attempt = _Attempt(request, strategy, DynamicSizes(Script()) if request.dynamic else None)
-    with _holding(current_frame, None), _holding(current_location, None), _clear_errors():
-        while True:
-            try:
-                return attempt.run()
-            except Exception as error:
-                if (following := attempt.after(error)) is None:
-                    raise
-                attempt = following
+    logs = request.history.logs if request.history else frozenset()
+    strategy = strategy or Strategy(shared=request.eager, logs=logs, real_bools=request.eager)
+    return Attempt(request, strategy, DynamicSizes(Script(strategy.in_stages)) if request.dynamic else None)
 
 
-class _Attempt:
+class Attempt:
     """One run of the function on tracers."""
 
     def __init__(self, request: Request, strategy: Strategy, dynamic: DynamicSizes | None) -> None:
         self.request = request
-        self.trace = Trace(request.eager, request.check_bounds, dynamic)
-        self.reader = Reader(self.trace, strategy)
+        script = dynamic.script if dynamic else Script(strategy.in_stages)
+        self.trace = trace = Trace(script, request.eager, request.check_bounds, dynamic)
+        trace.history, trace.fixed, trace.is_strict = request.history, strategy.fixed, request.is_strict
+        self.reader = Reader(trace, strategy)
+        trace.outside = Unstaged(self.reader) if request.history else Known(self.reader)
         self.donated: list[int] = []  # the numbers of the arrays in donated arguments
         self.may_catch = False
 
-    def run(self) -> TracedCall:
+    @contextmanager
+    def _tracing(self) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+        """Gives the arguments, inside the outermost frame."""
+        trace = self.trace
+        with (
+            _holding(current_frame, None),
+            _holding(current_location, None),
+            _holding(current_follower, self.reader),
+            _holding(traced_sizes, trace.dynamic and trace.dynamic.sizes),
+            _clear_errors(),
+            trace.root,
+        ):
+            trace.needs_tracers = trace.is_ported = is_ported(self.request.function)
+            try:
+                arguments = self._read_arguments()
+                self.reader.mutables.clear()  # A function reaches the arguments only through variables.
+                yield arguments
+            finally:
+                if trace.history:
+                    trace.history.needs_tracers |= trace.needs_tracers
+
+    def trace_whole(self) -> TracedCall:
         trace, reader = self.trace, self.reader
-        randomness = None if trace.eager else hidden_state()
-        with _holding(current_follower, reader), _holding(traced_sizes, trace.dynamic and trace.dynamic.sizes):
-            with trace.root:
-                trace.is_ported = is_ported(self.request.function)
-                args, kwargs = self._read_arguments()
-                reader.mutables.clear()  # A function reaches the arguments only through variables.
-                epilogue = Epilogue.of(reader, self._call(args, kwargs), self.request.every_result)
-            guards.close(reader, epilogue)
+        with self._tracing() as (args, kwargs):
+            epilogue = Epilogue.of(reader, self._call(args, kwargs), self.request.every_result)
+            guards.close(reader, epilogue, reader.arrays)
             trace.outcomes.close(trace.script, trace.names)
+            if trace.dynamic and (pinned := trace.dynamic.pinned):
+                raise Retry(reader.strategy, fixed=reader.strategy.fixed | pinned)
             graph, numbers = self._graph(epilogue)
-        if randomness and has_drawn(randomness):  # This is not refused, since another thread may have drawn.
-            trace.script.require("False", "a random number that a library draws")
-        inputs = [*(read.value for read in reader.arrays), *numbers]
-        traced = TracedCall(
-            graph,
-            trace.script,
-            input_names=[trace.names[value] for value in inputs],
-            input_expressions=", ".join(trace.inputs[value].expression for value in inputs),
-            fast_expressions=", ".join(trace.inputs[x].as_number or trace.inputs[x].expression for x in inputs),
-            array_count=len(reader.arrays),
-            devices=[is_cupy_array(read.array) for read in reader.arrays] + [False] * len(numbers),
-            epilogue=epilogue.lines,
-            may_catch=self.may_catch,
-            logs=reader.strategy.logs | epilogue.grown,
+        on_device = {read.value for read in reader.arrays if is_cupy_array(read.array)}
+        sources, is_part = (
+            [*(read.value for read in reader.arrays), *numbers],
+            bool(trace.dynamic and trace.dynamic.chosen),
         )
-        trace.release()
-        reader.release()
+        traced = traced_call(trace, graph, sources, on_device, epilogue.lines, is_part)
+        traced.may_catch, traced.array_count = self.may_catch, len(reader.arrays)
+        self.close(epilogue.grown)
         return traced
 
-    def after(self, error: Exception) -> _Attempt | None:
-        """The attempt to make next, or None if `error` is the function's own."""
-        strategy, dynamic = self._strategy_after(error), self.trace.dynamic
-        if strategy != self.reader.strategy:
-            return _Attempt(self.request, strategy, dynamic and dynamic.again(Script()))
-        dynamic = dynamic and dynamic.after(error, Script())
-        return _Attempt(self.request, strategy, dynamic) if dynamic else None
+    def run_in_stages(self, stages: Stages) -> Any:
+        """Traces the function and runs it, and gives its result."""
+        self.trace.outside, stages.top = stages, sys._getframe()
+        try:
+            with self._tracing() as (args, kwargs):
+                result = self._call(args, kwargs, stages.end)
+        finally:
+            stages.end_replay()
+            if stages.finish is not None:
+                stages.finish.end()
+        if self.trace.dynamic:
+            self.trace.dynamic.close()
+        self.close(stages.grown)
+        return result
 
-    def _strategy_after(self, error: Exception) -> Strategy:
-        reader = self.reader
+    def close(self, grown: set[str]) -> None:
+        strategy, dynamic = self.reader.strategy, self.trace.dynamic
+        if history := self.request.history:
+            history.logs = strategy.logs | grown
+            history.fix(strategy.fixed | (dynamic.pinned if dynamic else frozenset()))
+        self.trace.release()
+        self.reader.release()
+
+    def after(self, error: BaseException) -> Attempt | None:
+        """The attempt to make next, or None if `error` is the function's own."""
+        strategy, dynamic = self.strategy_after(error), self.trace.dynamic
+        script = Script(strategy.in_stages)
+        if strategy != self.reader.strategy:
+            is_needed = dynamic and (self.request.dynamic or not dynamic.sizes.clamps)
+            return Attempt(self.request, strategy, dynamic.again(script) if dynamic and is_needed else None)
+        dynamic = dynamic.after(error, script) if dynamic and isinstance(error, Exception) else None
+        return Attempt(self.request, strategy, dynamic) if dynamic else None
+
+    def strategy_after(self, error: BaseException) -> Strategy:
+        reader, dynamic = self.reader, self.trace.dynamic
         if any(log.is_read for log in reader.logs) or (reader.logs and not isinstance(error, Retry)):
             return dataclasses.replace(reader.strategy, logs=frozenset())
         if isinstance(error, Retry):
             return error.strategy
-        if isinstance(error.__cause__ or error, ConcretizationError | UnsupportedError) and reader.met_tuple_methods:
+        is_refusal = isinstance(error.__cause__ or error, ConcretizationError | UnsupportedError)
+        if is_refusal and reader.met_tuple_methods and not reader.strategy.follows_tuples:
             return dataclasses.replace(reader.strategy, follows_tuples=True)
+        if dynamic and dynamic.chosen and not (isinstance(error, ShapeError) and dynamic.sizes.has_clamped):
+            return dataclasses.replace(reader.strategy, fixed=reader.strategy.fixed.union(dynamic.chosen))
         return reader.strategy
 
     def _read_arguments(self) -> tuple[list[Any], dict[str, Any]]:
@@ -147,21 +199,27 @@ class _Attempt:
             raise ShapeError(f"dynamic_axes names the argument `{name}`, which holds no array.")
         if key in request.donated:
             self.donated += range(first, len(reader.arrays))
-        is_private = self.trace.is_ported and not request.eager and key not in request.static
+        is_private = self.trace.is_ported and not (request.eager or request.is_transform) and key not in request.static
         return as_jax_passes(seen) if is_private else seen
 
-    def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _call(self, args: list[Any], kwargs: dict[str, Any], end: Callable[[Any], Any] | None = None) -> Any:
         handlers = Handlers(sys._getframe())
-        try:
-            function = self.reader.callable(self.request.function)
-            with _holding(current_observer, handlers):
-                result = function(*args, **kwargs)
-        finally:
+        with _holding(current_observer, handlers):
             try:
-                handlers.raise_swallowed()
+                result = self.reader.callable(self.request.function)(*args, **kwargs)
+            except Exception:
+                if self.trace.outside.is_due:  # What the function has changed so far is real before its caller hears.
+                    self.trace.outside.handed_over(None)
+                raise
             finally:
-                self.reader.watcher.undo_assignments()
-        self.may_catch = handlers.may_catch
+                if self.trace.root.open:
+                    try:
+                        handlers.raise_swallowed()
+                    finally:
+                        self.reader.watcher.undo_assignments()
+            self.may_catch = handlers.may_catch
+            if end:
+                return end(result)
         self.reader.functions.close()
         return result
 
@@ -175,8 +233,9 @@ class _Attempt:
         reusable = [n for n in self.donated if not (reads[n].tracer.storage.written or reads[n].members)]
         aliases = _aliases(graph, reusable, epilogue.result_count)
         numbered = {value: number for number, value in enumerate(arrays)}
-        writes = {n: numbered[read.value] for n, read in enumerate(epilogue.written, epilogue.result_count)}
+        writes = {n: numbered[read.value] for n, read in epilogue.stored.items()}
         if trace.dynamic:
+            trace.dynamic.guard()
             trace.dynamic.close()
         return Graph(graph.inputs, graph.nodes, graph.outputs, aliases | writes, frozenset(writes)), numbers
 

@@ -11,11 +11,11 @@ import numpy as np
 from cinn.prim.base.errors import UnsupportedError
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph
-from cinn.tracer.calls import TracedCall
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.core.operands import is_array, plain_array
 from cinn.tracer.core.script import MISS
 from cinn.tracer.driver import Request, trace_call
+from cinn.tracer.staging.calls import TracedCall
 
 # Compiles and runs a graph on CuPy's arrays, which the evaluator cannot take. The package `cinn` provides it.
 run_on_device: Callable[[Graph], Callable[..., Any]] | None = None
@@ -41,11 +41,11 @@ def evaluate_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     def prepare(traced: TracedCall) -> Callable[..., Any]:
         if traced.on_device and run_on_device:
             return run_on_device(traced.graph)
-        return functools.partial(_evaluated, traced.graph)
+        return functools.partial(evaluated, traced.graph)
 
     return run_eagerly(function, args, kwargs, prepare)
 
 
-def _evaluated(graph: Graph, *arrays: Any) -> tuple[Any, ...]:
+def evaluated(graph: Graph, *arrays: Any) -> tuple[Any, ...]:
     native = [np.asarray(plain_array(x) if is_array(x) else x, y.dtype) for x, y in zip(arrays, graph.inputs)]
     return tuple(np.array(y, order="C")[()] for y in evaluate(graph, *native))

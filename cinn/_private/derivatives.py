@@ -22,20 +22,19 @@ from cinn.tracer.transforms import jacobians, transforms
 
 Function = Callable[..., Any]
 Numbers = int | Sequence[int]
+_forward, _reverse = functools.partial(jacobians.jacobian, True), functools.partial(jacobians.jacobian, False)
 
 
 def jacfwd(fun: Function, argnums: Numbers = 0, has_aux: bool = False, holomorphic: bool = False) -> Function:
     """The Jacobian by forward mode, which suits few inputs. A block has the result's axes, then the argument's."""
-    options = argnums, has_aux, holomorphic
-    return transformed(fun, lambda *args, **kwargs: jacobians.jacobian(True, fun, args, kwargs, *options))
+    return transformed(fun, _forward, argnums, has_aux, holomorphic)
 
 
 def jacrev(
     fun: Function, argnums: Numbers = 0, has_aux: bool = False, holomorphic: bool = False, allow_int: bool = False
 ) -> Function:
     """The Jacobian by reverse mode, which suits few results."""
-    options = argnums, has_aux, holomorphic, allow_int
-    return transformed(fun, lambda *args, **kwargs: jacobians.jacobian(False, fun, args, kwargs, *options))
+    return transformed(fun, _reverse, argnums, has_aux, holomorphic, allow_int)
 
 
 def hessian(fun: Function, argnums: Numbers = 0, has_aux: bool = False, holomorphic: bool = False) -> Function:

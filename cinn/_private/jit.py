@@ -9,33 +9,40 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from itertools import starmap
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet, ref
+from weakref import ref
 
 import numpy as np
 
-from cinn._private.compiling import choose_target, compiler, jit_is_disabled, lower_anew
+from cinn._private.compiling import Host, choose_target, compiler, jit_is_disabled, lower_anew
 from cinn._private.options import Options
+from cinn._private.plain import run_plainly, warn_of_python
 from cinn._private.retracing import RetraceWatch
 from cinn._private.shapes import eval_shape, with_arrays
-from cinn._private.stages import Lowered, Statics
-from cinn.prim.base.errors import DTypeError, UnsupportedError
+from cinn._private.stages import Lowered, LoweredStages, Statics
+from cinn.prim.base.errors import CinnError, DTypeError, UnsupportedError
 from cinn.prim.base.locks import Lock
 from cinn.prim.core.graph import Graph
-from cinn.tracer.calls import Run, TracedCall
+from cinn.tracer.capture.strategy import Retry, Strategy
 from cinn.tracer.core.dynamic import Axes
 from cinn.tracer.core.following import followed
 from cinn.tracer.core.frames import current_frame
+from cinn.tracer.core.history import History
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.core.operands import is_cupy_array, static
 from cinn.tracer.core.ported import as_jax_passes, is_ported
 from cinn.tracer.core.script import MISS
-from cinn.tracer.driver import trace_call
+from cinn.tracer.driver import Request, trace_call
 from cinn.tracer.eager import run_eagerly
+from cinn.tracer.running import Uncaptured, as_trouble, may_be_ours, run_in_stages
+from cinn.tracer.staging.calls import Run, TracedCall
+from cinn.tracer.staging.stages import Progress, Step
+from cinn.tracer.staging.tree import Stage, runner
 
 _MOST_SIGNATURES = 256  # of the top-level arguments
 _MOST_TRACES = 64  # for one such signature
 _tracing = current_frame.get
-_counted: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # the kernels of each executable that `cache_info` has seen
+_FEW_BRANCHES, _MOST_BRANCHES = 16, 128  # of the traces that begin in mid-call
+_ANY_SIZES = "any sizes"  # the signature of a trace that has made sizes symbolic by itself
 
 
 class CacheInfo(NamedTuple):
@@ -47,7 +54,7 @@ class CacheInfo(NamedTuple):
 class _Entry(NamedTuple):
     run: Run
     traced: TracedCall
-    lowered: Any  # The compiler shares it with other functions for as long as one of them holds it.
+    lowered: Any  # The compiler shares it for as long as some function holds it. Stages hold their own.
 
 
 def _miss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -61,20 +68,24 @@ class Jitted:
         if not callable(function):
             raise DTypeError(f"`jit` needs a function, not {type(function).__name__}.", user_location())
         functools.update_wrapper(self, function, updated=())
-        self._function, self._options = function, Options(function, options)
+        self._start(function, Options(function, options), function)
+
+    def _start(self, function: Callable[..., Any], options: Options, plain: Callable[..., Any]) -> None:
+        self._function, self._options, self._plain = function, options, plain
         self._lock = Lock()
         self.clear_cache()
 
     def clear_cache(self) -> None:
         self._last: Run = _miss
         self._entries: OrderedDict[Any, list[_Entry]] = OrderedDict()
-        self._growing: WeakSet[Any] = WeakSet()  # the executables that compile more kernels as new sizes come
+        self._history = History()
+        self._host = Host(self._options.target)
         self._watch = RetraceWatch(self._function)
-        self._hits = self._misses = self._kernels_compiled = 0
+        self._hits = self._misses = self._resumed = 0
+        self._trouble: CinnError | None = None  # why it runs as plain Python
 
     def cache_info(self) -> CacheInfo:
-        self._kernels_compiled += sum(map(_newly_compiled, self._growing))
-        return CacheInfo(self._hits, self._misses, self._kernels_compiled)
+        return CacheInfo(self._hits, self._misses, self._host.kernels_compiled)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _tracing() is not None:
@@ -96,42 +107,129 @@ class Jitted:
             return static(x, "A static argument") if key in keys else as_jax_passes(x) if ported else x
 
         args, kwargs = tuple(starmap(passed, enumerate(args))), {name: passed(name, x) for name, x in kwargs.items()}
-        with frame.trace.checking_bounds(self._options.check_bounds):
+        with frame.trace.with_options(self._options.check_bounds, self._options.is_strict):
             return followed(self._function)(*args, **kwargs)
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: list[Run]) -> Any:
         if jit_is_disabled():
-            return self._function(*args, **kwargs)
+            return self._plain(*args, **kwargs)
         signature = self._signature(args, kwargs)
         while True:
-            for entry in self._entries.get(signature, ()):
+            for entry in self._candidates(signature):
                 if entry.run not in tried:
                     tried.append(entry.run)
                     if (result := entry.run(args, kwargs)) is not MISS:
-                        self._last = entry.run
+                        self._last = self._last if self._trouble and entry.lowered is None else entry.run
                         self._hits += 1
                         return result
+            if self._trouble:
+                return self._plain(*args, **kwargs)
             with self._lock:  # Threads that need the same trace wait for one of them to make it.
-                if all(entry.run in tried for entry in self._entries.get(signature, ())):
-                    entry, executable = self._compile(signature, args, kwargs)
+                if all(entry.run in tried for entry in self._candidates(signature)):
+                    made = self._compile(signature, args, kwargs)
                     break
+        if isinstance(made, Uncaptured):
+            return self._run_plainly(args, kwargs, made)
+        if isinstance(made, Strategy):
+            return self._run_in_stages(made, Progress(args, kwargs))
+        return self._run_first(*made, args, kwargs)
+
+    def _candidates(self, signature: Any) -> list[_Entry]:
+        return [*self._entries.get(signature, ()), *self._entries.get(_ANY_SIZES, ())]
+
+    @property
+    def _may_run_plainly(self) -> bool:
+        return not self._options.is_strict and not self._history.needs_tracers
+
+    def _run_first(
+        self, key: Any, entry: _Entry, executable: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         try:
             result = entry.run(args, kwargs)
             if result is MISS:  # Code that is not followed has changed something that the trace read.
                 result = entry.traced.runner(executable, guarded=False)(args, kwargs)
         finally:
-            entry.traced.script.let_go(functools.partial(_expire, ref(self), signature, ref(entry.traced)))
+            entry.traced.script.let_go(functools.partial(_expire, ref(self), key, ref(entry.traced)))
         if result is MISS:
             raise UnsupportedError(
                 "An array changed its shape or dtype while the function was traced.", user_location()
             )
         return result
 
+    def _run_in_stages(self, strategy: Strategy, progress: Progress) -> Any:
+        """Traces the call, or the rest of it. No lock is held, since what it calls may come back here or wait."""
+        args, kwargs, tree = progress.args, progress.kwargs, progress.done and progress.done.path[0]
+        signature = self._signature(args, kwargs)
+        self._misses += 1
+        try:
+            outcome = run_in_stages(self._options.request(args, kwargs, self._history), strategy, self._host, progress)
+        except Uncaptured as uncaptured:
+            failure = uncaptured
+        else:
+            if outcome.root is not None:
+                tree, resume = outcome.root, functools.partial(_resume, ref(self))
+                self._add(signature, _Entry(runner(tree, resume), tree.traced, None), args, kwargs)
+            if tree is not None:
+                outcome.script.let_go(functools.partial(_expire, ref(self), None, ref(tree.traced)))
+            if outcome.trouble:
+                self._give_up(outcome.trouble)
+            elif outcome.root is None:
+                self._count_resumed(progress)
+            return outcome.result
+        if not self._may_run_plainly:
+            raise failure.error
+        return self._run_plainly(args, kwargs, failure)
+
+    def _resume(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], done: Stage | None, variables: Any, error: CinnError | None
+    ) -> Any:
+        self._hits -= 1
+        if error is not None and not self._may_run_plainly:
+            raise error
+        if error is not None and (done is None or not done.is_committed):
+            return run_plainly(self._plain, args, kwargs, error)
+        assert done is not None
+        self._history.traces += 1
+        return self._run_in_stages(done.strategy, Progress(args, kwargs, done, variables, is_ending=error is not None))
+
+    def _count_resumed(self, progress: Progress) -> None:
+        """`jit` must not cost a trace for each call."""
+        self._resumed += 1
+        is_costly = self._resumed >= _MOST_BRANCHES or self._resumed >= max(_FEW_BRANCHES, self._hits // 4)
+        if is_costly and self._may_run_plainly:
+            path = progress.done.path if progress.done else []
+            name, location = max(path, key=lambda stage: len(stage.children)).place if path else ("A call", None)
+            problem = f"What follows {name} keeps differing from call to call, so that each call would be traced anew."
+            self._give_up(UnsupportedError(problem, location, "Apply cinn.jit to the parts before and after it."))
+
+    def _run_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any], uncaptured: Uncaptured) -> Any:
+        result = run_plainly(self._plain, args, kwargs, uncaptured.error)
+        if uncaptured.trouble:
+            self._give_up(uncaptured.trouble)
+        else:
+            self._count_resumed(Progress(args, kwargs))
+        return result
+
+    def _give_up(self, trouble: CinnError) -> None:
+        """From now on, a call that no trace in one piece serves is made by Python."""
+        if self._trouble or not self._may_run_plainly:
+            return
+        self._trouble = UnsupportedError(trouble.problem, trouble.location, trouble.advice)  # It holds no frames.
+        whole = {key: [x for x in entries if x.lowered is not None] for key, entries in list(self._entries.items())}
+        self._entries = OrderedDict((key, entries) for key, entries in whole.items() if entries)
+        plain = self._plain
+        self._last = _miss if self._entries else lambda args, kwargs: plain(*args, **kwargs)
+        self._warn(self._trouble)
+
+    def _warn(self, trouble: CinnError) -> None:
+        warn_of_python(self._function, trouble)
+
     def _forget(self, signature: Any, traced: TracedCall) -> None:
         """Drops a trace that can serve no more calls. The collector may call this in the middle of another method."""
         self._last = _miss
-        if entries := self._entries.get(signature):
-            self._entries[signature] = [entry for entry in entries if entry.traced is not traced]
+        for key in list(self._entries) if signature is None else [signature]:
+            if entries := self._entries.get(key):
+                self._entries[key] = [entry for entry in entries if entry.traced is not traced]
         self._watch.forget(traced)
 
     def _signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -139,38 +237,71 @@ class Jitted:
         given: tuple[tuple[int | str, Any], ...] = (*enumerate(args), *kwargs.items())
         return *kwargs, *(_outline(x, key in static, dynamic.get(key)) for key, x in given)
 
-    def _compile(self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Entry, Any]:
-        earlier = self._entries.get(signature)
-        traced = trace_call(self._options.request(args, kwargs, earlier[0].traced.logs if earlier else frozenset()))
-        traced.depend_on_environment("CINN_TARGET", "CINN_DISABLE_JIT")
+    def _compile(self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A new entry with its key and its executable, or else the strategy for stages, or why there is neither."""
+        self._history.traces += 1
+        try:
+            traced = trace_call(self._options.request(args, kwargs, self._history))
+        except Retry as retry:
+            return retry.strategy
+        except Exception as error:
+            if not may_be_ours(error) or not self._may_run_plainly:
+                raise
+            return Uncaptured(error, as_trouble(error))
+        self._host.begin(traced)
+        executable, lowered = self._host.prepare(traced, is_reused=True)
         target = choose_target(self._options.target, traced)
-        lowered = compiler().lower_weakly(traced.graph, target)
-        executable = lowered.compile()
         retry = None if self._options.donated else functools.partial(_run_known, self._function, target)
         entry = _Entry(traced.runner(executable, executable.try_call, retry=retry), traced, lowered)
         self._misses += 1
-        if traced.graph.sizes:
-            self._growing.add(executable)
-        self._kernels_compiled += _newly_compiled(executable)
-        self._entries[signature] = [entry, *self._entries.pop(signature, ())][:_MOST_TRACES]
+        return self._add(signature, entry, args, kwargs), entry, executable
+
+    def _add(self, signature: Any, entry: _Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        key = _ANY_SIZES if entry.traced.has_chosen_sizes else signature
+        self._entries[key] = [entry, *self._entries.pop(key, ())][:_MOST_TRACES]
         if len(self._entries) > _MOST_SIGNATURES:
             self._entries.popitem(last=False)
         self._last = entry.run
+        self._note(entry.traced, args, kwargs)
+        return key
+
+    def _note(self, traced: TracedCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._watch.note(traced, args, kwargs, self._options.static(len(args)))
-        return entry, executable
 
-    def _trace_types(self, args: tuple[Any, ...], kwargs: dict[str, Any], every_result: bool = False) -> TracedCall:
-        """Traces a call in which a `ShapeDtypeStruct` may stand for an array."""
-        request = self._options.request(tuple(map(with_arrays, args)), with_arrays(kwargs))
-        return trace_call(dataclasses.replace(request, every_result=every_result))
+    def _typed(self, args: tuple[Any, ...], kwargs: dict[str, Any], history: History | None) -> Request:
+        """For a call in which a `ShapeDtypeStruct` may stand for an array."""
+        return self._options.request(tuple(map(with_arrays, args)), with_arrays(kwargs), history)
 
-    def lower(self, /, *args: Any, target: str | None = None, arch: str | None = None, **kwargs: Any) -> Lowered:
-        """The program for these arguments, which is not run. It needs no device."""
-        traced = self._trace_types(args, kwargs)
-        target = choose_target(target or self._options.target, traced)
+    def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Step]:
+        """The stages of a call. If there are several they are run, call-outs included, but on copies of the arrays."""
+        request = self._typed(args, kwargs, History())
+        args, kwargs = request.args, dict(request.kwargs)
+        try:
+            traced = trace_call(request)
+        except Retry as retry:
+            strategy = retry.strategy
+        else:
+            return [Step(traced, traced.inputs(args, kwargs), "", None, 0.0, 0.0)]
+        finally:
+            self._history.needs_tracers |= bool(request.history and request.history.needs_tracers)
+        progress = Progress(args, kwargs, steps=[])
+        try:
+            run_in_stages(request, strategy, Host(self._options.target, is_rehearsing=True), progress)
+        except Uncaptured as uncaptured:
+            raise uncaptured.error from uncaptured.error.__cause__
+        return progress.steps or []
+
+    def lower(self, /, *args: Any, target: str | None = None, arch: str | None = None, **kwargs: Any) -> Any:
+        """The program for these arguments. It needs no device, and runs nothing unless the function has call-outs."""
+        steps, target = self._rehearse(args, kwargs), target or self._options.target
+        parts = [
+            lower_anew(x.traced.graph, choose_target(target, x.traced), arch) for x in steps if not x.traced.is_empty
+        ]
+        if steps[0].traced.script.in_stages:
+            return LoweredStages(parts, Jitted(self._function, self._options.given | {"target": target}))
         keys = self._options.static(len(args))
         statics = {key: x for key, x in (*enumerate(args), *kwargs.items()) if key in keys}
-        return Lowered(traced, lower_anew(traced.graph, target, arch), Statics(statics, len(args), [*kwargs]))
+        return Lowered(steps[0].traced, parts[0], Statics(statics, len(args), [*kwargs]))
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         return eval_shape(self, *args, **kwargs)
@@ -196,6 +327,10 @@ def _expire(function: ref[Jitted], signature: Any, trace: ref[TracedCall], _: An
         jitted._forget(signature, traced)
 
 
+def _resume(function: ref[Jitted], *call: Any) -> Any:
+    return function()._resume(*call)  # type: ignore[union-attr]
+
+
 def _run_known(function: Callable[..., Any], target: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """With every value known, errors are raised while the function is traced, where its handlers see them."""
     return run_eagerly(function, args, kwargs, lambda traced: compiler().compile(traced.graph, target))
@@ -215,12 +350,6 @@ def _outline(x: Any, is_static: bool, dynamic: Axes | None) -> Any:
         tuple(None if n in dynamic or n - x.ndim in dynamic else size for n, size in enumerate(x.shape)),
         x.dtype,
     )
-
-
-def _newly_compiled(executable: Any) -> int:
-    """The compiler gives the same executable for the same graph, and its kernels count only the first time."""
-    before, _counted[executable] = _counted.get(executable, 0), executable.kernels_compiled
-    return int(executable.kernels_compiled - before)
 
 
 class _Method(functools.partial[Any]):
@@ -246,6 +375,7 @@ def jit(
     donate_argnames: str | Iterable[str] | None = None,
     dynamic_axes: Any = None,
     check_bounds: bool = True,
+    strict: bool = False,
     inline: bool = False,
 ) -> Any:
     """Compiles `fun` for `target`: "cpu", "cuda" or "cuda-sim". By default CINN_TARGET decides, or else the arrays.
@@ -253,6 +383,7 @@ def jit(
     Numbers in static arguments are constants of the program. The memory of donated arguments may be used for results.
     With `dynamic_axes={"x": {0: "batch"}}`, one trace serves every size of axis 0 of the arrays in the argument `x`.
     Without `check_bounds`, an index out of range is clamped instead of raising IndexError.
+    With `strict`, a call raises where any part of `fun` would run as Python.
     `inline` is JAX's, and changes nothing: a call inside another trace is always inlined.
     """
     options = {
@@ -263,6 +394,7 @@ def jit(
         "donate_argnames": donate_argnames,
         "dynamic_axes": dynamic_axes,
         "check_bounds": check_bounds,
+        "strict": strict,
     }
     return (lambda function: Jitted(function, options)) if fun is None else Jitted(fun, options)
 
@@ -270,4 +402,8 @@ def jit(
 def make_graph(fun: Callable[..., Any], static_argnums: int | Iterable[int] | None = None) -> Callable[..., Graph]:
     """A function that gives the Graph of `fun` for its arguments. Its inputs are the arrays, then the numbers used."""
     jitted = fun if isinstance(fun, Jitted) and static_argnums is None else jit(fun, static_argnums=static_argnums)
-    return lambda *args, **kwargs: jitted._trace_types(args, kwargs, every_result=True).graph
+
+    def graph_of(*args: Any, **kwargs: Any) -> Graph:
+        return trace_call(dataclasses.replace(jitted._typed(args, kwargs, None), every_result=True)).graph
+
+    return graph_of

@@ -9,8 +9,12 @@ from typing import Any
 from cinn.prim.base.errors import DTypeError
 from cinn.prim.symbolic.sizes import is_usable_name
 from cinn.tracer.core.dynamic import Axes
+from cinn.tracer.core.history import History
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.driver import Request
+
+_DEFAULTS: dict[str, Any] = dict.fromkeys(("static_argnums", "static_argnames", "donate_argnums", "donate_argnames"))
+_DEFAULTS |= {"target": None, "dynamic_axes": None, "check_bounds": True, "strict": False}
 
 
 def _selected(function: Callable[..., Any], numbers: Any, names: Any, what: str) -> frozenset[int | str]:
@@ -74,9 +78,11 @@ class Options:
     """`given` has the keyword arguments of `jit`."""
 
     def __init__(self, function: Callable[..., Any], given: dict[str, Any]) -> None:
+        given = _DEFAULTS | given
         self.given, self._function = given, function
         self.target: str | None = given["target"]
         self.check_bounds: bool = given["check_bounds"]
+        self.is_strict = bool(given["strict"])
         self._static = _selected(function, given["static_argnums"], given["static_argnames"], "static")
         self.donated = _selected(function, given["donate_argnums"], given["donate_argnames"], "donate")
         self._dynamic = _dynamic_axes(function, given["dynamic_axes"], self._static)
@@ -88,8 +94,9 @@ class Options:
     def dynamic(self, count: int) -> dict[int | str, Axes]:
         return {_from_front(key, count): axes for key, axes in self._dynamic.items()}
 
-    def request(self, args: tuple[Any, ...], kwargs: dict[str, Any], logs: frozenset[str] = frozenset()) -> Request:
+    def request(self, args: tuple[Any, ...], kwargs: dict[str, Any], history: History | None) -> Request:
         count = len(args)
         donated = {_from_front(key, count) for key in self.donated}
         static, dynamic = self.static(count), self.dynamic(count)
-        return Request(self._function, args, kwargs, static, donated, dynamic, self.check_bounds, logs=logs)
+        options = {"check_bounds": self.check_bounds, "is_strict": self.is_strict}
+        return Request(self._function, args, kwargs, static, donated, dynamic, history=history, **options)

@@ -6,9 +6,9 @@ import warnings
 from collections import Counter, deque
 from typing import Any
 
-from cinn.tracer.calls import TracedCall
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.driver import parameter_names
+from cinn.tracer.staging.calls import TracedCall
 
 RETRACES = 7  # for one and the same reason
 _COMPARED = 4

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from cinn.prim.base.errors import DTypeError
-from cinn.tracer.calls import TracedCall
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.core.script import MISS
+from cinn.tracer.staging.calls import TracedCall
 
 
 class Statics(NamedTuple):
@@ -61,3 +61,27 @@ class Compiled:
             problem = f"This call differs from the one that was compiled, in {self._traced.difference(args, kwargs)}."
             raise DTypeError(problem, user_location())
         return result
+
+
+class LoweredStages:
+    """The same for a function with call-outs, whose compiled stages are the `parts`."""
+
+    def __init__(self, parts: list[Any], function: Any) -> None:
+        self.parts, self._function = parts, function
+        self.kernels = list(dict.fromkeys(kernel for part in parts for kernel in part.kernels))
+        self.instructions = [instruction for part in parts for instruction in part.instructions]
+        self.bytes_moved = sum(part.bytes_moved for part in parts)
+
+    @property
+    def source(self) -> str:
+        return "\n".join(part.source for part in self.parts)
+
+    def as_text(self) -> str:
+        return "\n\n".join(f"# stage {number}\n\n{part.as_text()}" for number, part in enumerate(self.parts, 1))
+
+    def to_dot(self) -> str:
+        return "\n".join(part.to_dot() for part in self.parts)
+
+    def compile(self) -> Any:
+        """A jitted function, which compiles each stage when a call first reaches it."""
+        return self._function

@@ -7,25 +7,41 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cinn._private.compiling import staged
+from cinn._private.reuse import Reused, reused_for
 from cinn.prim.base.errors import DTypeError
 from cinn.tracer.core import pytrees
+from cinn.tracer.core.frames import current_frame
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.transforms import transforms
 
 Function = Callable[..., Any]
 
 
-def transformed(fun: Function, in_trace: Function) -> Function:
-    """A function with the name and signature of `fun` that calls `in_trace`, under a trace of its own if need be."""
+def transformed(fun: Function, transform: Function, *options: Any) -> Function:
+    """A function with the name and signature of `fun` that gives `transform(fun, args, kwargs, *options)`."""
     if not callable(fun):
         raise DTypeError(f"A function is needed here, not {type(fun).__name__}.", user_location())
-    functools.update_wrapper(in_trace, fun, updated=())
+    reused: list[Reused] = []
 
     @functools.wraps(fun, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        return staged(in_trace, *args, **kwargs)
+        if current_frame.get() is not None:
+            return staged(transform, fun, args, kwargs, *options)
+        if not reused:
+            reused.append(reused_for(fun, transform, options))
+        return reused[0](*args, **kwargs)
 
     return call
+
+
+def _value_and_grad(fun: Function, args: Any, kwargs: Any, argnums: Any, has_aux: bool, *flags: bool) -> Any:
+    value, aux, gradient = transforms.value_and_grad(fun, args, kwargs, argnums, has_aux, *flags)
+    return ((value, aux) if has_aux else value), gradient
+
+
+def _grad(fun: Function, args: Any, kwargs: Any, argnums: Any, has_aux: bool, *flags: bool) -> Any:
+    _, aux, gradient = transforms.value_and_grad(fun, args, kwargs, argnums, has_aux, *flags)
+    return (gradient, aux) if has_aux else gradient
 
 
 def value_and_grad(
@@ -36,12 +52,7 @@ def value_and_grad(
     allow_int: bool = False,
 ) -> Function:
     """A function that gives `(value, gradient)`, or with `has_aux`, `((value, aux), gradient)`."""
-
-    def both(*args: Any, **kwargs: Any) -> Any:
-        value, aux, gradient = transforms.value_and_grad(fun, args, kwargs, argnums, has_aux, holomorphic, allow_int)
-        return ((value, aux) if has_aux else value), gradient
-
-    return transformed(fun, both)
+    return transformed(fun, _value_and_grad, argnums, has_aux, holomorphic, allow_int)
 
 
 def grad(
@@ -55,12 +66,7 @@ def grad(
 
     With `has_aux`, `fun` gives `(value, aux)` and the new function gives `(gradient, aux)`.
     """
-
-    def gradient_only(*args: Any, **kwargs: Any) -> Any:
-        _, aux, gradient = transforms.value_and_grad(fun, args, kwargs, argnums, has_aux, holomorphic, allow_int)
-        return (gradient, aux) if has_aux else gradient
-
-    return transformed(fun, gradient_only)
+    return transformed(fun, _grad, argnums, has_aux, holomorphic, allow_int)
 
 
 def jvp(fun: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> Any:
@@ -112,5 +118,4 @@ def vmap(
 
     `lax.psum` and the other collectives find the mapped axis by its `axis_name`.
     """
-    options = in_axes, out_axes, axis_size, axis_name
-    return transformed(fun, lambda *args, **kwargs: transforms.vmap(fun, args, kwargs, *options))
+    return transformed(fun, transforms.vmap, in_axes, out_axes, axis_size, axis_name)

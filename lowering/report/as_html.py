@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cinn.lowering.ir.program import Buffer
 from cinn.lowering.report.drawing import Box, escaped, svg
-from cinn.lowering.report.findings import Findings, Line
+from cinn.lowering.report.findings import Findings, Line, Section
 from cinn.lowering.report.rows import Row
 from cinn.prim.base.errors import Location
 from cinn.prim.core.ir import ArrayType
@@ -25,9 +25,7 @@ def as_html(report: Findings) -> str:
         header = "".join(f"<th{_class(column)}>{column}</th>" for column in report.columns)
         parts.append(f'<table class="steps"><thead><tr>{header}</tr></thead><tbody>')
         parts += [*_table_rows(report), "</tbody></table>"]
-    for heading, items in report.sections:
-        listed = "".join(f"<li>{escaped(text)}{_quoted([at] if at else [])}</li>" for text, at in items)
-        parts.append(f"<h4>{heading}</h4><ul>{listed}</ul>")
+    parts += map(_section, report.sections)
     names = {buffer: _short(name) for buffer, name in report.input_names.items()}
     parts += _drawing("Graph", report, report.top_rows, names)
     for line in report.lines:
@@ -35,6 +33,15 @@ def as_html(report: Findings) -> str:
             caption = f"Case {case} of step {line.number}" if line.kind == "branch" else f"Body of step {line.number}"
             parts += _drawing(caption, report, body.rows, {})
     return "\n".join(['<div class="cinn-report">', *parts, "</div>"])
+
+
+def overview_as_html(heading: str, sections: Sequence[Section]) -> str:
+    return "\n".join(['<div class="cinn-report">', f"<h3>{escaped(heading)}</h3>", *map(_section, sections), "</div>"])
+
+
+def _section(section: Section) -> str:
+    listed = "".join(f"<li>{escaped(text)}{_quoted([at] if at else [])}</li>" for text, at in section.items)
+    return f"<h4>{section.heading}</h4><ul>{listed}</ul>"
 
 
 def _class(column: str) -> str:

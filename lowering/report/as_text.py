@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from cinn.lowering.ir.printing import printable
-from cinn.lowering.report.findings import Findings
+from cinn.lowering.report.findings import Findings, Section
 from cinn.prim.base.errors import Location
 
 _WIDTH = 100
@@ -18,11 +18,22 @@ def as_text(report: Findings) -> str:
     margin = max(len(name) for name, _ in report.summary) + 2
     summary = [f"{name:{margin}}{text}" for name, text in report.summary]
     blocks = [[report.heading], list(_table(report)), summary]
-    for heading, items in report.sections:
-        blocks.append([f"{heading}:"])
-        for text, location in items:
-            blocks[-1] += textwrap.wrap(text, _WIDTH, initial_indent="  - ", subsequent_indent="    ")
-            blocks[-1] += _quoted([location] if location else [], 6)
+    return _joined([*blocks, *map(_section_lines, report.sections)])
+
+
+def overview_as_text(heading: str, sections: Sequence[Section]) -> str:
+    return _joined([[heading], *map(_section_lines, sections)])
+
+
+def _section_lines(section: Section) -> list[str]:
+    lines = [f"{section.heading}:"]
+    for text, location in section.items:
+        lines += textwrap.wrap(text, _WIDTH, initial_indent="  - ", subsequent_indent="    ")
+        lines += _quoted([location] if location else [], 6)
+    return lines
+
+
+def _joined(blocks: Sequence[Sequence[str]]) -> str:
     return "\n\n".join("\n".join(printable(line.rstrip()) for line in block) for block in blocks if block)
 
 

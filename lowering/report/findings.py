@@ -63,6 +63,24 @@ class Section(NamedTuple):
     items: list[tuple[str, Location | None]]
 
 
+class InPython(NamedTuple):
+    """A place that runs as Python, with its figures for one call."""
+
+    name: str
+    location: Location | None
+    runs: int
+    seconds: float
+    share: float  # of the whole call's time
+
+
+def python_section(places: Sequence[InPython]) -> Section:
+    items = [
+        (f"{x.name}{f', {x.runs} times' * (x.runs > 1)}: {time_text(x.seconds)}, {x.share:.0%} of the call", x.location)
+        for x in places
+    ]
+    return Section("Runs as Python", items)
+
+
 class Findings:
     """What a program does on a target.
 

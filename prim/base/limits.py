@@ -10,8 +10,12 @@ MOST_NESTING = 32  # transforms, loops and branches, one inside another
 MOST_AXES = 64  # as in NumPy
 
 
-def too_many_operations(location: Location | None) -> UnsupportedError:
-    return UnsupportedError(
+class LimitError(UnsupportedError):
+    """The program as a whole is too large, and no single operation is to blame."""
+
+
+def too_many_operations(location: Location | None) -> LimitError:
+    return LimitError(
         f"The function has run more than {MOST_OPERATIONS:,} operations while it was traced. "
         "A Python loop is unrolled: each of its steps becomes a part of the program.",
         location,
@@ -19,16 +23,16 @@ def too_many_operations(location: Location | None) -> UnsupportedError:
     )
 
 
-def too_many_nodes(location: Location | None) -> UnsupportedError:
-    return UnsupportedError(
+def too_many_nodes(location: Location | None) -> LimitError:
+    return LimitError(
         f"The program has grown to more than {MOST_NODES:,} operations.",
         location,
         "Write long loops with cinn.lax.scan, map over arrays with cinn.vmap, or take derivatives of a lower order.",
     )
 
 
-def too_deep(kind: str, location: Location | None) -> UnsupportedError:
-    return UnsupportedError(
+def too_deep(kind: str, location: Location | None) -> LimitError:
+    return LimitError(
         f"This `{kind}` is inside {MOST_NESTING} other transforms, loops and branches, which is too many.",
         location,
         "Every branch is traced, so recursion must end by a Python `if`. Use cinn.lax.while_loop in its place, "

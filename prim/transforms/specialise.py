@@ -7,11 +7,12 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+from cinn.prim.base import dtypes
 from cinn.prim.core.graph import Graph, build, interpret
-from cinn.prim.core.ir import Node, Value
+from cinn.prim.core.ir import ArrayType, Node, Value
 from cinn.prim.ops.constants import full
-from cinn.prim.symbolic.formulas import evaluate
-from cinn.prim.symbolic.sizes import Size, is_empty
+from cinn.prim.symbolic.formulas import evaluate, names
+from cinn.prim.symbolic.sizes import Size, Sizes, is_empty
 
 _PLAIN = {int, str, bool, float, type(None)}
 
@@ -79,3 +80,50 @@ class Substitution:
 def specialise(graph: Graph, values: Mapping[str, Any]) -> Graph:
     """The graph for these values of its sizes. Every shape rule runs again, so what they rule out raises."""
     return Substitution(values).graph(graph)
+
+
+class _Detachment(Substitution):
+    """Copies nodes as they are, but for their sizes, which get a `Sizes` of their own with no conditions."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self.sizes = Sizes()
+
+    def _size(self, size: Size) -> Any:
+        self.sizes.values |= {name: size.sizes.values[name] for name in sorted(names(size.formula))}
+        return Size(self.sizes, size.formula, size.value)
+
+    def _nested(self, graph: Graph) -> Graph:
+        return self.graph(graph)
+
+    def graph(self, graph: Graph, aliases: Mapping[Value, Value] | None = None) -> Graph:
+        copies = {x: Value(self(x.type)) for x in graph.inputs}
+
+        def copy_of(x: Value) -> Value:
+            while x not in copies:
+                x = (aliases or {})[x]
+            return copies[x]
+
+        nodes = []
+        for old in graph.nodes:
+            types = [self(y.type) for y in old.outputs]
+            nodes.append(new := Node(old.primitive, tuple(map(copy_of, old.inputs)), self(old.params), types))
+            new.location = old.location
+            copies |= {y: copy for y, copy in zip(old.outputs, new.outputs) if y not in copies}
+        inputs, outputs = tuple(map(copy_of, graph.inputs)), tuple(map(copy_of, graph.outputs))
+        return Graph(inputs, tuple(nodes), outputs).in_place_of(graph)
+
+
+def detached(graph: Graph, aliases: Mapping[Value, Value]) -> tuple[Graph, list[str]]:
+    """A part of a trace as a graph of its own, in which each of the `aliases` is replaced by what it stands for.
+
+    A call finds its sizes in the shapes of its inputs. For each symbol that none of them shows, the graph has one more
+    input, of no elements. The list has those symbols.
+    """
+    detachment = _Detachment()
+    graph, sizes = detachment.graph(graph, aliases), detachment.sizes
+    shown = {size.text for x in graph.inputs for size in x.shape if type(size) is Size}
+    hidden = [name for name in sizes.values if name not in shown]
+    rulers = [Value(ArrayType((sizes.add(name, sizes.values[name]), 0), dtypes.bool_)) for name in hidden]
+    sizes.close()
+    return Graph((*graph.inputs, *rulers), graph.nodes, graph.outputs).in_place_of(graph), hidden

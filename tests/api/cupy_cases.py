@@ -45,7 +45,7 @@ def test_a_write_to_memory_that_two_imported_arrays_share_is_refused():
     u = cupy.asarray(np.arange(4.0))
     memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(u.data.ptr, u.nbytes, u, 0), 0)  # as DLPack's arrays have
     with pytest.raises(cinn.errors.UnsupportedError, match="overlaps"):
-        cinn.jit(step)(cupy.ndarray(4, float, memory), cupy.ndarray(4, float, memory))
+        cinn.jit(step, strict=True)(cupy.ndarray(4, float, memory), cupy.ndarray(4, float, memory))
 
 
 def test_a_donated_bfloat16_array_holds_the_result():

@@ -95,7 +95,7 @@ def test_disable_jit_runs_python_for_as_long_as_it_lasts():
     @cinn.jit
     @cinn.named_scope("a label")
     def is_real(x):
-        return "Traced" not in repr(x)
+        return x.__class__ is np.ndarray
 
     with cinn.disable_jit():
         during = is_real(TREE["a"])

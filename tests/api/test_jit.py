@@ -147,10 +147,10 @@ def test_donated_arguments_are_offered_to_results_of_their_type():
 
 
 def test_the_environment_is_seen_by_the_next_call(monkeypatch):
-    f = cinn.jit(lambda x: str(x)[:6])
-    assert f(grid(1)) == "Traced"
+    f = cinn.jit(lambda x: x.__class__.__name__)
+    assert f(grid(1)) == "Tracer"
     monkeypatch.setenv("CINN_DISABLE_JIT", "1")
-    assert f(grid(1)) == "[0.841"
+    assert f(grid(1)) == "ndarray"
     monkeypatch.delenv("CINN_DISABLE_JIT")
     monkeypatch.setenv("CINN_TARGET", "tpu")
     with pytest.raises(TargetError, match="tpu"):

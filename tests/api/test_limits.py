@@ -31,10 +31,10 @@ def counts_forever(x, n):
 @pytest.mark.parametrize(
     ("function", "line"),
     [
-        (cinn.jit(adds_forever), "x = x + 1"),
+        (cinn.jit(adds_forever, strict=True), "x = x + 1"),
         (cinn.grad(adds_forever), "x = x + 1"),
-        (cinn.jit(writes_forever), "x[0] = 1"),
-        (cinn.jit(counts_forever), "while n > 0"),
+        (cinn.jit(writes_forever, strict=True), "x[0] = 1"),
+        (cinn.jit(counts_forever, strict=True), "while n > 0"),
     ],
 )
 def test_a_loop_that_would_unroll_without_end_is_refused(function, line, monkeypatch):

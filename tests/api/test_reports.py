@@ -233,7 +233,7 @@ def test_misuse_is_refused():
     with pytest.raises(TypeError, match="`explain` needs a function"):
         cinn.explain(ones(3))
     with pytest.raises(UnsupportedError, match="`profile` cannot be traced"):
-        cinn.jit(lambda x: cinn.profile(softmax, x))(ones(3))
+        cinn.jit(lambda x: cinn.profile(softmax, x), strict=True)(ones(3))
 
 
 def test_the_drawing_has_every_step_and_edge_and_no_boxes_overlap():

@@ -30,16 +30,16 @@ def rescaled(number):
 
 
 CASES = {
-    "shape": (lambda w, x: x, lambda n: (X, np.ones(n)), "shape of the argument `x`", "from (7,) to (8,)", "Pad"),
-    "leaf": (lambda p: p["b"], lambda n: ({"a": X, "b": np.ones(n)},), "`p['b']`", "Pad"),
+    "shape": (lambda w, x: [*x], lambda n: (X, np.ones(n)), "shape of the argument `x`", "from (7,) to (8,)", "Pad"),
+    "leaf": (lambda p: [*p["b"]], lambda n: ({"a": X, "b": np.ones(n)},), "`p['b']`", "Pad"),
     "dtype": (lambda x: x, lambda n: (np.ones(2, "bBhHiIlLfdeFD"[n - 1]),), "dtype of the argument `x`", "Convert"),
-    "needed": (lambda x, n: x[:n], lambda n: (X, n), "value of the argument `n`", "cinn.lax.fori_loop"),
+    "needed": (lambda x, n: [x] * n, lambda n: (X, n), "value of the argument `n`", "cinn.lax.fori_loop"),
     "static": (lambda x, rate: x, lambda n: (X, n / 2), "the argument `rate`", "`static_argnums`"),
     "string": (lambda x, name: x, lambda n: (X, f"step {n}"), "the argument `name`", "leave it out"),
     "function": (lambda x, g: g(x), lambda n: (X, lambda y: y), "the argument `g`", "Define the function once"),
     "length": (lambda xs: xs[0], lambda n: ([X] * n,), "length of the argument `xs`", "Stack"),
     "global": (lambda x: x * scale, rescaled, "the global `scale`", "Pass it as an argument"),
-    "behind a flag": (lambda flag, x: x, lambda n: (n % 2 == 0, np.ones(n)), "shape of the argument `x`"),
+    "behind a flag": (lambda flag, x: [*x], lambda n: (n % 2 == 0, np.ones(n)), "shape of the argument `x`"),
 }
 
 

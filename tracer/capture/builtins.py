@@ -17,17 +17,20 @@ from cinn.prim.base.errors import DTypeError
 from cinn.prim.core.ir import Value
 from cinn.prim.ops.elementwise import complex_, select
 from cinn.prim.symbolic.sizes import Size, applied, at_least_zero, is_symbolic, least
+from cinn.tracer.capture import text
 from cinn.tracer.capture.callees import facts
 from cinn.tracer.capture.current import active_reader
-from cinn.tracer.capture.draws import Generator
 from cinn.tracer.capture.objects import UserClass, class_of, state_of
+from cinn.tracer.capture.sequences import Integers, SizedRange
+from cinn.tracer.core.callouts import Effect
 from cinn.tracer.core.frames import current_frame, is_known
-from cinn.tracer.core.interfaces import StandIn
+from cinn.tracer.core.interfaces import Opaque, StandIn, is_opaque
 from cinn.tracer.core.locations import user_location
-from cinn.tracer.core.operands import as_operand, as_value, wrap
+from cinn.tracer.core.operands import as_operand, as_value, static, wrap
 from cinn.tracer.core.promotion import result_type
 from cinn.tracer.core.scalars import DEFAULT_DTYPES
 from cinn.tracer.core.tracer import Tracer
+from cinn.tracer.dispatch import opaque
 from cinn.tracer.dispatch.entries import TABLE, Ufunc
 from cinn.tracer.dispatch.masks import Selection
 from cinn.tracer.dispatch.methods import in_python, is_number, weakened
@@ -46,7 +49,7 @@ def apparent_type(x: Any) -> type:
         return _array_class()
     if type(x) is Ufunc:
         return np.ufunc
-    return class_of(x) if issubclass(type(x), Size | Generator | StandIn | tuple) else type(x)
+    return class_of(x) if issubclass(type(x), Size | Opaque | SizedRange | StandIn | tuple) else type(x)
 
 
 def _isinstance(x: Any, classes: Any) -> bool:
@@ -68,7 +71,11 @@ def _hasattr(x: Any, name: str) -> bool:
 def _len(x: Any) -> Any:
     if type(x) is Tracer and x.shape:
         return x.shape[0]
-    return x.count() if type(x) is Selection and x.axis == 0 and not is_known(x.mask) else len(x)
+    if type(x) is Integers:
+        return x.length
+    if type(x) is Selection:
+        return x.count() if x.axis == 0 and x.opaque else x.as_tracer().shape[0]
+    return len(x)
 
 
 def _type(*args: Any) -> Any:
@@ -143,7 +150,7 @@ def _converter(cls: type) -> _Class:
             return NotImplemented
         return weakened(as_python_int(x) if cls is int else x.astype(cls))
 
-    return _Class(cls, call)
+    return _Class(cls, _whole(cls, call))
 
 
 def _is_opaque_vector(x: Any) -> bool:
@@ -170,12 +177,30 @@ def _quantifier(python: Callable[..., Any]) -> Callable[..., Any]:
 
 def _getattr(x: Any, name: str, /, *default: Any) -> Any:
     _asked_of(x)
+    name = static(name)
+    if default and is_opaque(x):
+        return getattr(x, name) if opaque.use(x, "`hasattr`", hasattr, x, name) else default[0]
     return default[0] if default and type(x) is Tracer and not _hasattr(x, name) else getattr(x, name, *default)
 
 
-def _print(*items: Any, **options: Any) -> None:
-    """Showing a number does not make the trace depend on it."""
-    print(*(repr(x) if type(x) is Tracer else x for x in items), **options)
+def _text(python: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: text.made(python, *args, **kwargs)
+
+
+def _range(*bounds: Any) -> Any:
+    return SizedRange(bounds) if is_symbolic(*bounds) else NotImplemented
+
+
+def _whole(python: Any, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+    """A built-in that is one call-out if it is given an opaque object first, and not one for each of its items."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not args or not is_opaque(args[0]):
+            return otherwise(*args, **kwargs)
+        effect = Effect.ACT if hasattr(type(args[0]), "__next__") else Effect.READ
+        return opaque.use(args[0], f"`{python.__name__}`", python, *args, effect=effect, **kwargs)
+
+    return call
 
 
 def _extreme(python: Callable[..., Any], beats: Callable[..., Any]) -> Callable[..., Any]:
@@ -228,7 +253,10 @@ FUNCTIONS: dict[Any, Any] = {
     builtins.getattr: _getattr,
     builtins.id: _id,
     builtins.issubclass: _issubclass,
-    builtins.print: _print,
+    builtins.print: opaque.constant(print, "`print`", package="print"),
+    builtins.repr: _text(repr),
+    builtins.format: _text(format),
+    builtins.sorted: sorted,
     builtins.sum: _sum,
     builtins.any: _quantifier(any),
     builtins.all: _quantifier(all),
@@ -236,6 +264,8 @@ FUNCTIONS: dict[Any, Any] = {
     builtins.max: _extreme(max, operator.gt),
     builtins.min: _extreme(min, operator.lt),
 }
+FUNCTIONS |= {python: _whole(python, FUNCTIONS[python]) for python in (hasattr, sum, any, all, len, max, min, sorted)}
 # and these only where they are called.
 CLASSES: dict[Any, Any] = {cls: _converter(cls) for cls in (float, int, complex)}
-CLASSES |= {type: _Class(type, _type), map: _Class(map, _map)}
+CLASSES |= {type: _Class(type, _type), map: _Class(map, _map), range: _Class(range, _range)}
+CLASSES |= {str: _Class(str, _text(str)), list: _Class(list, _whole(list, lambda *_: NotImplemented))}

@@ -13,17 +13,19 @@ from cinn.prim.control.bodies import negated, pick, spread
 from cinn.prim.control.callback import CALLBACK, PURE_CALLBACK
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.ops.constants import full
-from cinn.tracer.capture import builtins, libraries, objects
+from cinn.tracer.capture import builtins, libraries, objects, outsiders
 from cinn.tracer.capture.current import active_reader
 from cinn.tracer.capture.functions import Globals, UserModule
 from cinn.tracer.capture.reader import Reader
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.frames import current_frame
+from cinn.tracer.core.interfaces import is_opaque
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, has_tracer, static, wrap
 from cinn.tracer.core.scalars import PythonScalar
 from cinn.tracer.core.subtrace import is_data
 from cinn.tracer.core.tracer import Tracer
+from cinn.tracer.syntax import rewriting
 
 
 class _Bound:
@@ -47,7 +49,7 @@ def _bind(
 ) -> tuple[_Bound, list[Value]]:
     leaves, tree = pytrees.flatten((tuple(args), kwargs))
     traced = list(map(is_operand, leaves))
-    real = _Originals(active_reader()).of
+    real = Originals(active_reader()).of
     bound = _Bound(real(function), tree, traced, list(map(real, pick(leaves, negated(traced)))))
     # A library call needs an operand, by whose dtype its routine is found.
     return bound, [as_value(leaf) for leaf in pick(leaves, traced)] or [full((), True, dtypes.bool_)]
@@ -55,7 +57,7 @@ def _bind(
 
 @located
 def callback(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    bound, operands = _bind(function, args, kwargs, has_tracer)
+    bound, operands = _bind(function, args, kwargs, lambda leaf: has_tracer(leaf) and is_data(leaf))
     CALLBACK.bind(*operands, function=bound)
 
 
@@ -90,7 +92,7 @@ def pure_callback(
     return pytrees.unflatten(tree, wrap(PURE_CALLBACK.bind(*operands, **options)))
 
 
-class _Originals:
+class Originals:
     """A callback runs after the trace, so it needs the user's own objects and not the trace's copies of them."""
 
     def __init__(self, reader: Reader) -> None:
@@ -115,6 +117,8 @@ class _Originals:
                 return static(thing)
             problem = "A callback uses a traced value from around it, which has no array by the time that it runs."
             raise UnsupportedError(problem, advice="Pass the value as an argument of the callback.")
+        if is_opaque(thing):
+            return self.reader.trace.outside.constant(thing)
         if issubclass(kind, objects.Proxy):
             found = objects.state_of(thing).identity()
             if isinstance(found, objects.State):
@@ -135,13 +139,14 @@ class _Originals:
             return tuple(map(self.of, thing))
         if kind is UserModule:
             return types.SimpleNamespace(**thing._cinn_globals.real)
-        return thing.__wrapped__ if kind is libraries.LibraryModule else thing
+        return thing.__wrapped__ if kind in (libraries.LibraryModule, outsiders.OutsideModule) else thing
 
     def _function(self, function: Any) -> Any:
         """One that was defined in the trace."""
         old = function.__closure__ or ()
         cells = tuple(self.known.get(id(cell)) or types.CellType() for cell in old)
-        real = types.FunctionType(function.__code__, function.__globals__.real, function.__name__, None, cells)
+        code = rewriting.original(function.__code__)
+        real = types.FunctionType(code, function.__globals__.real, function.__name__, None, cells)
         self.known[id(function)] = real
         for before, cell in zip(old, cells):
             if id(before) not in self.known:

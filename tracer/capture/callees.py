@@ -59,14 +59,6 @@ def is_only_callee(code: CodeType, variable: str) -> bool:
     return variable not in _uses(code)[1]
 
 
-def nested_codes(code: CodeType) -> list[CodeType]:
-    """The code, and that of the functions and comprehensions in it."""
-    codes = [code]
-    for outer in codes:
-        codes += [inner for inner in outer.co_consts if isinstance(inner, CodeType)]
-    return codes
-
-
 class _Facts(NamedTuple):
     tested: frozenset[int]  # offsets of the loads that give a class to `isinstance`
     matched: frozenset[int]  # and of those that give one to a `case`

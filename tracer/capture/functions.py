@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from cinn.prim.base.errors import Location, UnsupportedError
 from cinn.tracer.capture import builtins as our_builtins
+from cinn.tracer.capture import text
 from cinn.tracer.capture.callees import facts, is_callee, is_only_callee
 from cinn.tracer.capture.objects import Super
 from cinn.tracer.capture.ownership import Role
 from cinn.tracer.core.frames import refuse
+from cinn.tracer.syntax import rewriting
 
 if TYPE_CHECKING:
     from cinn.tracer.capture.reader import Reader
@@ -48,6 +50,8 @@ class Globals(dict[str, Any]):
 
     def load(self, name: str, frame: FrameType) -> Any:
         reader = self.reader
+        if name == rewriting.HELPERS:
+            return text
         if not reader.trace.root.open:  # A function that was made in the trace has outlived it.
             return self.real[name] if name in self.real else vars(builtins)[name]
         if name not in self.seen:
@@ -58,7 +62,7 @@ class Globals(dict[str, Any]):
             else:
                 reader.script.require(f"{name!r} not in {space}", f"the global `{name}`")
                 found = vars(builtins)[name]
-                if getattr(found, "__module__", None) not in ("builtins", "io", "_io") or found is open:
+                if getattr(found, "__module__", None) != "builtins" or found is input:
                     source = reader.script.let(f"{reader.script.pin(vars(builtins))}[{name!r}]")
                     self.seen[name] = reader.variable(found, source, f"the built-in `{name}`")
                 else:
@@ -77,23 +81,25 @@ class Globals(dict[str, Any]):
             self.reader.watcher.whole_class(cls)
         return cls
 
+    def assigned_names(self) -> set[str]:
+        return self.keys() - {*_PRESET, "__builtins__", "__warningregistry__"}
+
     def check_unassigned(self) -> None:
-        for name in self.keys() - {*_PRESET, "__builtins__", "__warningregistry__"}:
+        for name in self.assigned_names():
             if self[name] is self.seen.get(name, EMPTY):  # `+=` on an array assigns that very array.
                 continue
             raise UnsupportedError(
                 f"The traced function assigns to the global `{name}`, which a compiled call would not do again.",
-                next(_stores(self.codes, name), None),
+                next((location for stored, location in self.stores() if stored == name), None),
                 "Return the value, or keep it in an attribute of an argument.",
             )
 
-
-def _stores(codes: list[CodeType], name: str) -> Iterator[Location]:
-    for code in codes:
-        for step in dis.get_instructions(code):
-            if step.opname == "STORE_GLOBAL" and step.argval == name and step.positions and step.positions.lineno:
-                yield Location(code.co_filename, step.positions.lineno)
-        yield from _stores([inner for inner in code.co_consts if isinstance(inner, CodeType)], name)
+    def stores(self) -> Iterator[tuple[str, Location]]:
+        """The assignments to globals in the functions that have been followed."""
+        for code in (inner for outer in self.codes for inner in rewriting.nested_codes(outer)):
+            for step in dis.get_instructions(code):
+                if step.opname == "STORE_GLOBAL" and step.positions and step.positions.lineno:
+                    yield step.argval, Location(code.co_filename, step.positions.lineno)
 
 
 class _Builtins(dict[str, Any]):
@@ -135,6 +141,8 @@ class UserModule(ModuleType):
         return self._cinn_globals if name == "__dict__" else super().__getattribute__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if not self._cinn_globals.reader.trace.root.open:
+            self._cinn_globals.real[name] = value
         if getattr(self, name, EMPTY) is value:
             return
         problem = f"The traced function assigns to the global `{self.__name__}.{name}`."
@@ -148,6 +156,7 @@ class FunctionCopier:
         self.copies: dict[FunctionType, FunctionType] = {}
         self.cells: dict[int, tuple[CellType, CellType]] = {}  # by the real cell's id: that cell, and its copy
         self.contents: dict[int, Any] = {}  # what each copy held at first
+        self.assigned: set[int] = set()  # the ids of the copies that some function assigns to
         self.free_variables: dict[str, Any] = {}  # by name, the latest that was read
         self._unread: dict[FunctionType, FunctionType] = {}  # the originals of copies whose attributes are not followed
 
@@ -164,6 +173,8 @@ class FunctionCopier:
         space = self.globals(function.__globals__) if own_globals else function.__globals__
         # Reloading tools replace the code of a function in place.
         script.require(f"{script.pin(function)}.__code__ is {script.pin(code)}", f"the code of `{function.__name__}`")
+        if script.in_stages and own_globals:
+            code = rewriting.rewritten(code, function.__globals__)
         cells, unfilled = [], []
         for name, real in zip(code.co_freevars, function.__closure__ or ()):
             held = held_by(real)
@@ -176,6 +187,7 @@ class FunctionCopier:
                 if not called:
                     self.cells[id(real)] = real, unfilled[-1][2]
             cells.append(unfilled[-1][2] if called else self.cells[id(real)][1])
+        self.assigned |= {id(x) for name, x in zip(code.co_freevars, cells) if name in facts(code).assigned}
         copy = self.copies[function] = FunctionType(code, space, function.__name__, None, tuple(cells))
         copy.__qualname__, copy.__module__ = function.__qualname__, function.__module__
         copy.__doc__, copy.__dict__ = function.__doc__, dict(function.__dict__)

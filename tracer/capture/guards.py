@@ -9,17 +9,18 @@ import numpy as np
 
 from cinn.prim.base.errors import UnsupportedError
 from cinn.tracer.capture import objects
+from cinn.tracer.capture.arrays import ArrayRead
 from cinn.tracer.capture.callees import facts
 from cinn.tracer.capture.logs import LogIsRead
 from cinn.tracer.capture.overlaps import can_write, overlapping, overlaps_itself, placement, spans_for
-from cinn.tracer.capture.reader import ArrayRead, Reader
-from cinn.tracer.capture.results import Epilogue
+from cinn.tracer.capture.reader import Reader
+from cinn.tracer.capture.results import Builder
 from cinn.tracer.capture.strategy import Retry
 from cinn.tracer.core.frames import refuse
 
 
-def close(reader: Reader, epilogue: Epilogue) -> None:
-    """Adds the last guards, or raises if this attempt at the trace cannot be used."""
+def close(reader: Reader, epilogue: Builder, used: list[ArrayRead]) -> None:
+    """Adds the last guards of a trace or a stage, or raises if this attempt cannot go on. The graph has the `used`."""
     if any(log.is_read for log in reader.logs):
         raise LogIsRead
     codes = [code for space in reader.functions.spaces.values() for code in space.codes]
@@ -28,12 +29,12 @@ def close(reader: Reader, epilogue: Epilogue) -> None:
         raise Retry(reader.strategy, real_bools=True)
     reader.watcher.close(codes)
     compares = any(facts(code).compares_identities for code in codes if code.co_filename != "<string>")
-    if compares or reader.uses_identities:
+    if compares or reader.uses_identities or reader.script.in_stages:
         _guard_identities(reader)
     _guard_sentinels(reader, {name for code in codes for name in facts(code).identity_names})
     _check_spans(reader)
-    if any(read.tracer.storage.written for read in reader.arrays):
-        _guard_written_arrays(reader, epilogue.written)
+    if any(read.tracer.storage.written for read in used):
+        _guard_written_arrays(reader, used, epilogue.written)
     if epilogue.changed:
         _guard_changed_objects(reader, epilogue)
     _guard_layouts(reader)
@@ -59,9 +60,9 @@ def _check_spans(reader: Reader) -> None:
         refuse("The function writes to arrays that overlap in memory, and makes views of them anew on each run.")
 
 
-def _guard_written_arrays(reader: Reader, stored: list[ArrayRead]) -> None:
+def _guard_written_arrays(reader: Reader, used: list[ArrayRead], stored: list[ArrayRead]) -> None:
     """A write to one array must not change another that the trace took to be separate."""
-    reads, script = [read for read in reader.arrays if not read.tracer.scalar], reader.script
+    reads, script = [read for read in used if not read.tracer.scalar], reader.script
     reads.sort(key=lambda read: (not read.is_changed, not read.tracer.storage.written))
     arrays, count = [read.array for read in reads], sum(read.tracer.storage.written for read in reads)
     for read in stored:
@@ -72,7 +73,13 @@ def _guard_written_arrays(reader: Reader, stored: list[ArrayRead]) -> None:
         if first.array is second.array and not reader.shared:
             raise Retry(reader.strategy, shared=True)
         spans = {} if reader.trace.dynamic else spans_for(arrays, [first.array, second.array])
-        if spans and first.members is second.members is None and spans.keys().isdisjoint(reader.strategy.spans):
+        is_outer = not (first.is_from_call or second.is_from_call)
+        if (
+            spans
+            and is_outer
+            and first.members is second.members is None
+            and spans.keys().isdisjoint(reader.strategy.spans)
+        ):
             raise Retry(reader.strategy, spans={**reader.strategy.spans, **spans})
         raise UnsupportedError(
             f"The function writes to {first.about}, which overlaps {second.about} in memory.",
@@ -86,7 +93,7 @@ def _guard_written_arrays(reader: Reader, stored: list[ArrayRead]) -> None:
         script.require(f"not {script.pin(overlapping)}(({listed}), {count})", about)
 
 
-def _guard_changed_objects(reader: Reader, epilogue: Epilogue) -> None:
+def _guard_changed_objects(reader: Reader, epilogue: Builder) -> None:
     """The same for the containers and objects that the function changes."""
     reals, script = _containers_and_objects(reader), reader.script
     names = {source: source for source in reals}
@@ -109,7 +116,7 @@ def _guard_layouts(reader: Reader) -> None:
         if not read.array.dtype.isnative:
             refuse(f"The function views the bytes of {read.about}, which are not in this machine's order.")
         script.require(f"{read.source}.dtype.isnative", f"the byte order of {read.about}")
-    if reader.trace.layout_matters:
+    if reader.trace.layout_matters and not script.in_stages:
         for read in reader.arrays:
             layout = "flags.c_contiguous" if read.array.flags.c_contiguous else f"strides == {read.array.strides}"
             script.require(f"{read.source}.{layout}", f"the memory layout of {read.about}")
@@ -122,7 +129,7 @@ def _containers_and_objects(reader: Reader) -> dict[str, Any]:
 
 def _guard_identities(reader: Reader) -> None:
     """For `is` and `deepcopy`: things are the same in the trace exactly if they are the same in the call."""
-    arrays = {read.source: read.array for read in reader.arrays if not read.tracer.scalar}
+    arrays = {read.source: read.array for read in reader.arrays if not (read.tracer.scalar or read.is_from_call)}
     for reals in (arrays, _containers_and_objects(reader)):
         if not _apart(list(reals.values()), []):
             if not reader.shared:

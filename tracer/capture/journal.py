@@ -15,12 +15,13 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from cinn.tracer.capture import objects
-from cinn.tracer.capture.callees import nested_codes
 from cinn.tracer.capture.functions import EMPTY, Globals, held_by
 from cinn.tracer.capture.logs import Log
 from cinn.tracer.core.following import Change
+from cinn.tracer.core.interfaces import is_opaque
 from cinn.tracer.core.locations import is_ours
 from cinn.tracer.core.tracer import Tracer
+from cinn.tracer.syntax.rewriting import nested_codes
 
 _INERT = {type(None), bool, int, float, complex, str, bytes, range, slice, type}
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
@@ -66,7 +67,11 @@ def _is_proxy(thing: Any) -> bool:
 
 
 def _is_iterator(thing: Any) -> bool:
-    return hasattr(type(thing), "__next__") and not _is_proxy(thing) and not objects.can_proxy(type(thing))
+    return (
+        hasattr(type(thing), "__next__")
+        and not (_is_proxy(thing) or is_opaque(thing))
+        and not objects.can_proxy(type(thing))
+    )
 
 
 def _reach(
@@ -77,7 +82,7 @@ def _reach(
     stack = list(roots)
     while stack:
         thing, about = stack.pop()
-        if type(thing) in inert or id(thing) in seen:
+        if type(thing) in inert or id(thing) in seen or is_opaque(thing):
             continue
         seen[id(thing)] = thing
         yield thing, about

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import math
 import operator
 import sys
@@ -14,27 +15,31 @@ from typing import Any
 import numpy as np
 
 from cinn.prim.base import dtypes
-from cinn.prim.base.errors import CinnError, ShapeError, UnsupportedError
+from cinn.prim.base.errors import CinnError, ShapeError
 from cinn.prim.ops.checks import require
 from cinn.tracer.capture import scipy_routines
 from cinn.tracer.capture.builtins import pattern_class
 from cinn.tracer.capture.callees import facts, is_callee
-from cinn.tracer.capture.draws import RandomFunction, generator_classes, is_generator
-from cinn.tracer.capture.surroundings import file_reader
 from cinn.tracer.core import pytrees
+from cinn.tracer.core.callouts import Effect
 from cinn.tracer.core.frames import active_frame, current_frame, refuse
 from cinn.tracer.core.handlers import is_handled
-from cinn.tracer.core.locations import located, user_location
+from cinn.tracer.core.interfaces import is_opaque
+from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import has_tracer, static
 from cinn.tracer.core.scalars import Weak
 from cinn.tracer.core.tracer import Tracer
+from cinn.tracer.dispatch import opaque
 from cinn.tracer.dispatch.entries import TABLE, original
 from cinn.tracer.dispatch.fallback import untraceable
 from cinn.tracer.dispatch.masks import Selection
 from cinn.tracer.dispatch.methods import entry_for, in_python, is_number, weakened
 from cinn.tracer.numpy.numerics.series import SeriesClass, is_series_class
 
-_PACKAGES = {"numpy", "cupy", "cupyx", "scipy", "math", "random", "jax"}
+_PACKAGES = {"numpy", "cupy", "cupyx", "scipy", "math"}
+# NumPy's functions that reach files or settings
+_ACTING = {"load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "save", "savez", "savez_compressed", "savetxt"}
+_ACTING |= {"set_printoptions", "get_printoptions", "printoptions", "open_memmap", "frombuffer", "geterr", "info"}
 _INDEXED = ("r_", "c_", "mgrid", "ogrid")
 _MATH_NAMES = {
     **{name: name for name in ("exp", "exp2", "expm1", "log2", "log10", "log1p", "sqrt", "cbrt", "sin", "cos", "tan")},
@@ -95,8 +100,8 @@ def _package(thing: Any) -> str:
 def stand_in(thing: Any, path: str | None = None) -> Any:
     """Our version of one of those modules or of something in it; anything else as it is."""
     owner = getattr(thing, "__self__", None) if callable(thing) and not isinstance(thing, type) else None
-    if is_generator(owner):
-        return RandomFunction(thing)
+    if owner is not None and opaque.is_generator(type(owner)):
+        return opaque.constant(thing, f"`{path or thing.__name__}`", Effect.DRAW, "numpy")
     if isinstance(owner, np.ufunc):
         return getattr(entry_for(owner), thing.__name__, thing)
     package = _package(thing)
@@ -114,23 +119,23 @@ def stand_in(thing: Any, path: str | None = None) -> Any:
     name = getattr(thing, "__name__", "")
     if package == "cupy" and type(thing).__name__ == "ufunc" and path is None:  # Its name is its path.
         path = name.replace("cupyx_scipy_special_", "cupyx.scipy.special.").replace("cupy_", "cupy.")
+    if package == "scipy" and path and callable(thing) and not inspect.isroutine(thing):  # such as a distribution
+        return opaque.constant(thing, f"`{path}`")
     if not callable(thing) or not name:
         return thing
     module = str(getattr(thing, "__module__", None) or package)
     if path is None and owner is None and not isinstance(thing, np.ufunc) and not _is_at_home(thing, module, name):
         return thing
-    if package == "numpy" and name in ("load", "loadtxt", "genfromtxt", "fromfile"):
-        return file_reader(thing)
+    if (package == "numpy" and name in _ACTING) or module.startswith(("scipy.io", "scipy.datasets")):
+        return opaque.constant(thing, f"`{path or name}`", package="io" if name.startswith("save") else "files")
     if thing is np.seterr:
         return _error_state(thing)
-    if package == "jax":
-        return _JaxFunction(thing)
     if package == "math":
         return _math_function(name)
     if isinstance(thing, np.ufunc):
         return entry_for(thing)
-    if "random" in module.split("."):
-        return RandomFunction(thing)
+    if "random" in module.split(".") or (package == "scipy" and _takes_a_seed(thing)):
+        return opaque.constant(thing, f"`{path or name}`", Effect.DRAW)
     if package == "numpy" and path is None:  # Its module tells `np.polynomial.polynomial.polyval` from `np.polyval`.
         return entry_for(thing)
     public = ".".join(part for part in module.split(".")[:3] if part in _PACKAGES or part in _SUBMODULES)
@@ -143,6 +148,14 @@ def stand_in(thing: Any, path: str | None = None) -> Any:
 
 
 _SUBMODULES = {"linalg", "fft", "special", "scipy", "signal", "ndimage", "lib", "stride_tricks", "integrate"}
+
+
+def _takes_a_seed(function: Any) -> bool:
+    """Such a function of SciPy's draws from NumPy's global generator by default."""
+    try:
+        return not {"rng", "seed", "random_state"}.isdisjoint(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return False
 
 
 def _is_at_home(function: Any, module: str, name: str) -> bool:
@@ -169,20 +182,6 @@ def _cupy_function(name: str, theirs: Any) -> Any:
     return stand_in(twin) if twin else theirs
 
 
-class _JaxFunction:
-    def __init__(self, function: Any) -> None:
-        self.__wrapped__ = function
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if has_tracer(pytrees.flatten((args, kwargs))[0]):
-            problem = f"JAX's function `{self.__wrapped__.__name__}` cannot take a value that cinn is tracing."
-            raise UnsupportedError(problem, user_location(), "Import it from cinn: cinn.numpy, cinn.nn, cinn.lax.")
-        return self.__wrapped__(*args, **kwargs)
-
-
 class _NormalDistribution:
     """`scipy.stats.norm`, which works in float64 and gives NaN for a scale that is not positive."""
 
@@ -193,9 +192,9 @@ class _NormalDistribution:
         return Frozen(self, args, kwargs, ("pdf", "logpdf", "cdf", "logcdf", "sf", "logsf", "ppf"))
 
     def __getattr__(self, name: str) -> Any:
-        theirs, entry = getattr(self.__wrapped__, name), TABLE.get(f"cinn.scipy.stats.norm.{name}")
+        entry = TABLE.get(f"cinn.scipy.stats.norm.{name}")
         if entry is None:
-            return RandomFunction(theirs) if name == "rvs" else theirs
+            return _method(self.__wrapped__, name)
 
         def method(x: Any, loc: Any = 0, scale: Any = 1) -> Any:
             x, loc, scale = (
@@ -221,7 +220,13 @@ class _JointNormal:
         theirs = getattr(self.__wrapped__, name)
         if name in ("pdf", "logpdf"):
             return scipy_routines.stand_in(f"stats.multivariate_normal.{name}", theirs)
-        return RandomFunction(theirs) if name == "rvs" else theirs
+        return _method(self.__wrapped__, name)
+
+
+def _method(family: Any, name: str) -> Any:
+    found = getattr(family, name)
+    effect = Effect.DRAW if name == "rvs" else Effect.PURE
+    return untraceable(f"scipy.stats.{name}", found, effect) if callable(found) else found
 
 
 class Frozen:
@@ -233,12 +238,12 @@ class Frozen:
 
     @functools.cached_property
     def __wrapped__(self) -> Any:
-        return untraceable("scipy.stats", self.family.__wrapped__)(*self.given, **self.named)
+        return opaque.constant(self.family.__wrapped__, "`scipy.stats`")(*self.given, **self.named)
 
     def __getattr__(self, name: str) -> Any:
         if name in self._methods:
             return lambda x: getattr(self.family, name)(x, *self.given, **self.named)
-        return RandomFunction(self.__wrapped__.rvs) if name == "rvs" else getattr(self.__wrapped__, name)
+        return getattr(self.__wrapped__, name)
 
 
 class _Indexed:
@@ -260,6 +265,8 @@ def _math_function(name: str) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not has_tracer(args) or name in ("floor", "ceil", "trunc", "prod"):
             return theirs(*args, **kwargs)
+        if any(map(is_opaque, args)):
+            return untraceable(f"math.{name}", theirs)(*args, **kwargs)
         if not kwargs and (result := in_python(theirs, *args)) is not NotImplemented:
             return result
         if name == "fsum" or name not in _MATH_NAMES or kwargs:
@@ -298,8 +305,14 @@ def _has_stand_in(cls: type) -> bool:
         return True
     if issubclass(cls, np.generic) and cls.__name__ == "bfloat16":
         return True
-    masked = (np.ma.MaskedArray,) if "numpy.ma" in sys.modules else ()  # NumPy loads that module on first use.
-    return issubclass(cls, (np.number, np.bool_, np.matrix, *masked, *generator_classes()))
+    return issubclass(cls, np.number | np.bool_) or _makes_objects(cls)
+
+
+def _makes_objects(cls: type) -> bool:
+    """Whether its instances are opaque."""
+    if issubclass(cls, np.ndarray) or opaque.is_generator(cls):
+        return cls is not np.ndarray
+    return _package(cls) in ("scipy", "cupyx") and not issubclass(cls, BaseException | tuple)
 
 
 class _ScalarType:
@@ -334,12 +347,17 @@ def _nditer(*args: Any, **kwargs: Any) -> Any:
     return np.nditer(*args, **kwargs)
 
 
+def is_ours_to_follow(thing: Any) -> bool:
+    return _package(thing) in _PACKAGES
+
+
 def class_stand_in(cls: type) -> Any:
     """What to call in place of one of those packages' classes."""
     if not _has_stand_in(cls):
         return cls
-    if issubclass(cls, generator_classes()):
-        return RandomFunction(cls)
+    if _makes_objects(cls):
+        effect = Effect.DRAW if opaque.is_generator(cls) else Effect.ACT
+        return opaque.constant(cls, f"`{'.'.join(cls.__module__.split('.')[:2])}.{cls.__name__}`", effect)
     if cls is np.nditer:
         return _nditer
     if cls is np.ndarray:

@@ -18,10 +18,12 @@ from typing import TYPE_CHECKING, Any
 from cinn.tracer.capture.callees import facts, is_callee
 from cinn.tracer.capture.current import active_reader
 from cinn.tracer.capture.ownership import Role, is_users, is_users_function
+from cinn.tracer.core.callouts import CallOut
 from cinn.tracer.core.frames import current_frame
 from cinn.tracer.core.interfaces import StandIn
 from cinn.tracer.core.operands import static
 from cinn.tracer.core.pytrees import CUSTOM_NODES
+from cinn.tracer.dispatch.fallback import call_out
 
 if TYPE_CHECKING:
     from cinn.tracer.capture.reader import Reader
@@ -32,6 +34,7 @@ _NOT_FORWARDED = {
     *("__init_subclass__", "__class_getitem__", "__set_name__", "__get__", "__set__", "__post_init__"),
 }
 _HEAP_TYPE = 1 << 9
+LRU_CACHE: Any = type(functools.lru_cache(len))
 
 
 def can_proxy(cls: type) -> bool:
@@ -310,7 +313,7 @@ def bound(reader: Reader, owner: type, name: str, instance: Any, cls: type) -> A
         if real := state_of(instance).source:
             script.require(f"{name!r} not in vars({real})", about)
         return _own(instance, "__dict__").setdefault(name, reader.callable(found.func)(instance))
-    if isinstance(found, types.FunctionType):
+    if isinstance(found, types.FunctionType | LRU_CACHE):
         return types.MethodType(reader.callable(found), instance)
     if isinstance(found, functools.partialmethod):
         args, keywords = reader.read(
@@ -381,6 +384,8 @@ class UserClass:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = state_of(self)
         cls = state.cls
+        if not state.reader.trace.root.open:
+            return call_out(CallOut(cls.__name__, cls, args, kwargs))
         if not can_proxy(cls) or cls.__new__ is not object.__new__ or type(cls).__call__ is not type.__call__:
             state.reader.watcher.whole_class(cls)
             made = cls(*args, **kwargs)
@@ -401,7 +406,9 @@ class UserClass:
         return bound(state.reader, owner, name, None, state.cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if getattr(self, name, ABSENT) is not value:  # `+=` on an array assigns that very array.
+        if not state_of(self).reader.trace.root.open:
+            setattr(state_of(self).cls, name, value)
+        elif getattr(self, name, ABSENT) is not value:  # `+=` on an array assigns that very array.
             state_of(self).reader.refuse_global(f"{state_of(self).cls.__name__}.{name}")
 
     def __eq__(self, other: object) -> bool:

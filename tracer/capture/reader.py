@@ -13,45 +13,38 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cinn.prim.base.dlpack import is_writable
+from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError
-from cinn.prim.core.ir import ArrayType, Value
-from cinn.prim.symbolic.sizes import Size, is_symbolic
-from cinn.tracer.capture import builtins, draws, libraries, objects, overlaps, surroundings, weak
+from cinn.prim.core.ir import ArrayType
+from cinn.prim.symbolic.sizes import Size
+from cinn.tracer.capture import arrays, builtins, libraries, objects, outsiders, overlaps, weak
+from cinn.tracer.capture.arrays import ArrayRead
 from cinn.tracer.capture.functions import FunctionCopier, Globals, UserModule
 from cinn.tracer.capture.journal import Journal
 from cinn.tracer.capture.logs import Log
 from cinn.tracer.capture.objects import Proxy, UserClass
 from cinn.tracer.capture.ownership import Role, is_users, is_users_function
+from cinn.tracer.capture.sequences import Integers, SizedRange
 from cinn.tracer.capture.strategy import Strategy
 from cinn.tracer.capture.watcher import Watcher, refuse_assignment
 from cinn.tracer.core import pytrees
-from cinn.tracer.core.frames import Trace, current_frame, refuse
+from cinn.tracer.core.callouts import CallOut
+from cinn.tracer.core.frames import Trace, current_frame
+from cinn.tracer.core.interfaces import Opaque
 from cinn.tracer.core.locations import is_ours, user_location
-from cinn.tracer.core.operands import host_array, is_array, is_cupy_array, plain_array, static
-from cinn.tracer.core.promotion import as_dtype
+from cinn.tracer.core.operands import is_array, static
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, PythonScalar, equality, identical
 from cinn.tracer.core.tracer import Tracer
+from cinn.tracer.dispatch import opaque
+from cinn.tracer.dispatch.facts import Facts
+from cinn.tracer.dispatch.fallback import call_out
 from cinn.tracer.dispatch.masks import Selection
-from cinn.tracer.dispatch.sparse import is_sparse
 from cinn.tracer.numpy.arrays.functional import Vectorized
 from cinn.tracer.numpy.numerics.series import Series, is_series_class
 
 _ATOMS = {type(None), str, bytes, range, slice, frozenset, type(Ellipsis), *DEFAULT_DTYPES}
-_LRU_CACHE = type(functools.lru_cache(len))
-
-
-class ArrayRead(NamedTuple):
-    array: Any
-    source: str
-    about: str
-    tracer: Tracer
-    value: Value
-    members: list[tuple[Any, str, Tracer]] | None = None  # if it is a span: each array in it, its name and its view
-
-    @property
-    def is_changed(self) -> bool:
-        return self.tracer.storage.value is not self.value
+_OURS = {Tracer, Size, Selection, UserClass, UserModule, Log, Integers, SizedRange, weak.Reference}
+_OURS |= {libraries.LibraryModule, outsiders.OutsideModule}
 
 
 class ContainerRead(NamedTuple):
@@ -72,15 +65,14 @@ class Reader:
         self.met_tuple_methods = self.has_traced_bools = self.uses_identities = False
         self.functions = FunctionCopier(self)
         self.arrays: list[ArrayRead] = []
-        self.numbers: dict[
-            str, tuple[Any, str]
-        ] = {}  # those that are traced, by their sources, with their descriptions
+        self.numbers: dict[str, tuple[Any, str]] = {}  # those that are traced, by their sources, with their names
         self.containers: list[ContainerRead] = []
         self.proxies: list[Proxy] = []
         self.logs: list[Log] = []
+        self.integers: list[Integers] = []
         self.mutables: list[tuple[Any, str]] = []  # what a function might reach with no path that a journal can find
         self._journals: list[Journal] = []
-        self._spans: dict[overlaps.Span, ArrayRead] = {}
+        self.spans: dict[overlaps.Span, ArrayRead] = {}
         self.on_device = False  # whether one of the arrays is CuPy's
         self.sources: dict[int, str] = {}  # for the id of each thing that was handed out, the original's name
         self._by_source: dict[str, Any] = {}
@@ -95,7 +87,8 @@ class Reader:
             self.proxies,
             self.logs,
             self.mutables,
-            self._spans,
+            self.spans,
+            self.integers,
             self._by_source,
             self._reals,
             self._by_id,
@@ -141,6 +134,10 @@ class Reader:
         self.script.require(f"id({source}) == {id(self._reals[source])}", "the `id` of an object")
         return id(self._reals[source])
 
+    def real_of(self, seen: Any) -> Any:
+        """The thing from outside that the trace sees as `seen`, or else that itself."""
+        return self._reals.get(self.sources.get(id(seen), ""), seen)
+
     def is_from_outside(self, thing: Any) -> bool:
         return any(real is thing for real in self._reals.values())
 
@@ -166,21 +163,8 @@ class Reader:
         if kind is weakref.ref:
             script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
             return weak.Reference(lambda: self.read(thing(), script.let(f"{source}()"), about, role))
-        if kind in (
-            Tracer,
-            Size,
-            Selection,
-            UserClass,
-            libraries.LibraryModule,
-            UserModule,
-            draws.Generator,
-            Log,
-            weak.Reference,
-        ) or issubclass(kind, Proxy):
+        if kind in _OURS or issubclass(kind, Proxy | Opaque):
             return thing
-        if draws.is_generator(thing):
-            script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
-            return draws.Generator(thing, source)
         if isinstance(thing, tuple | list | dict | collections.deque) and thing is not sys.modules:
             return self._container(thing, source, about, role)
         if is_array(thing):
@@ -226,9 +210,14 @@ class Reader:
             return self._tracked(thing, source, about, copy.copy(thing))
         if isinstance(thing, types.MethodType | types.BuiltinMethodType) and not _is_module(thing.__self__):
             return self._library_method(thing, source, about)
-        if is_sparse(thing):  # It is guarded by its content, and not by its identity.
-            self.watcher.content(source, thing, about)
-            return thing
+        if kind is np.poly1d:
+            self.watcher.content(f"{source}.coeffs", thing.coeffs, about)
+        elif kind.__name__ == "rv_continuous_frozen" and type(thing.dist).__name__ == "norm_gen":
+            script.require(f"type({source}.dist) is {script.pin(type(thing.dist))}", f"the type of {about}")
+            args, kwargs = self.read((thing.args, thing.kwds), script.let(f"{source}.args, {source}.kwds"), about)
+            return libraries.stand_in(thing.dist)(*args, **kwargs)
+        elif not (outsiders.is_code(thing) or outsiders.is_value(thing) or libraries.stand_in(thing) is not thing):
+            return self._opaque(thing, source, about)
         script.require_same(source, thing, about, weakly=_may_hold_arrays(thing))
         return self._code(thing, source, about)
 
@@ -236,135 +225,80 @@ class Reader:
         """Such as `table.get` or `weights.dot`, which is made anew each time that it is looked up."""
         if (replacement := libraries.stand_in(method)) is not method and not is_array(method.__self__):
             self.script.require(f"{source} == {self.script.pin(method)}", about)
-            if not draws.is_generator(method.__self__):
-                self.watcher.library_object(method.__self__, f"{source}.__self__", about)
             return replacement
+        if getattr(method.__self__, method.__name__, None) != method:
+            return self._opaque(method, source, about)
         self.script.require(f"{source}.__name__ == {method.__name__!r}", about)
         owner = self.read(method.__self__, self.script.let(f"{source}.__self__"), about)
+        owner = self.callee(owner) if type(owner) is type else owner
         return method if owner is method.__self__ else getattr(owner, method.__name__)
 
     def _code(self, thing: Any, source: str, about: str) -> Any:
         if type(thing) is types.FunctionType:
-            if isinstance(thing.__globals__, Globals):
+            if isinstance(thing.__globals__, Globals) or is_ours(thing.__code__.co_filename):
                 return thing
             if is_users_function(thing):
                 return self.functions.copy(thing)
             if thing.__globals__ is vars(functools) and hasattr(thing, "dispatch"):
                 return self.dispatcher(thing)
-            if _wraps(thing) and thing.__globals__.get("__name__", "").partition(".")[0] != "cinn":
+            if _wraps(thing):
                 return self.functions.copy(thing, own_globals=False)
-        if (replacement := surroundings.stand_in(thing, self)) is not thing:
-            return replacement
         if isinstance(thing, types.ModuleType):
-            users = is_users(thing.__name__, getattr(thing, "__file__", None))
-            return UserModule(self.functions.globals(vars(thing))) if users else libraries.stand_in(thing)
-        if type(thing) is _LRU_CACHE and _wraps(thing):
+            if is_users(thing.__name__, getattr(thing, "__file__", None)):
+                return UserModule(self.functions.globals(vars(thing)))
+            if (replacement := libraries.stand_in(thing)) is not thing or thing.__name__.partition(".")[0] == "cinn":
+                return replacement
+            return outsiders.OutsideModule(thing, self)
+        if type(thing) is objects.LRU_CACHE and _wraps(thing):
             return self._memoised(thing)
         if callable(thing) and type(thing) is types.BuiltinFunctionType and thing in builtins.FUNCTIONS:
             return builtins.FUNCTIONS[thing]
-        if type(thing).__name__ == "rv_continuous_frozen" and type(thing.dist).__name__ == "norm_gen":
-            args, kwargs = self.read((thing.args, thing.kwds), self.script.let(f"{source}.args, {source}.kwds"), about)
-            return libraries.stand_in(thing.dist)(*args, **kwargs)
         if (replacement := libraries.stand_in(thing)) is not thing:
             return replacement
-        if hasattr(type(thing), "__next__") and not self.trace.eager:
-            problem = f"{about[0].upper()}{about[1:]} is an iterator, which a compiled call would not advance."
-            refuse(problem, "Take the items outside, and pass them in.")
-        self.watcher.library_object(thing, source, about)
-        return thing
+        if isinstance(thing, type) or outsiders.is_value(thing) or type(thing) is np.poly1d:
+            self.watcher.whole_class(thing if isinstance(thing, type) else type(thing))
+            return thing
+        return outsiders.function(thing)
 
     def _array(self, thing: Any, source: str, about: str, role: Role) -> Any:
-        script, array = self.script, plain_array(thing)
-        try:
-            dtype = as_dtype(array.dtype)
-        except DTypeError as error:
-            if role is Role.ARGUMENT and not isinstance(array, np.str_):
-                raise DTypeError(f"{about[0].upper()}{about[1:]}: {error.problem}") from None
-            self.watcher.content(source, array, about)
-            return array
-        scalar = isinstance(array, np.generic)
-        self.on_device |= is_cupy_array(array)
-        name = source if array is thing else script.let(f"{script.pin(plain_array)}({source})")
-        if not array.ndim or array is not thing:
-            script.require(f"type({source}) is {script.pin(type(thing))}", f"the type of {about}")
-
-        if (
-            self.strategy.spans
-            and type(array) is np.ndarray
-            and (span := self.strategy.spans.get(overlaps.placement(array)))
-        ):
-            return self._member(array, name, about, span)
-
-        def specialise() -> np.ndarray:
-            snapshot = np.array(host_array(array), dtype, copy=None if self.trace.eager else True)
-            if not self.trace.eager:
-                script.require(
-                    f"{script.pin(_same_content)}({name}, {script.pin(snapshot)})", f"the content of {about}"
-                )
-            return snapshot
-
-        knowable = self.trace.eager or role is not Role.ARGUMENT or scalar
-        expression = f"{script.pin(np.asarray)}({name})" if scalar else name
-        dynamic = self.trace.dynamic
-        shape = dynamic.shape(array.shape, name, about) if dynamic and dynamic.axes else array.shape
-        value = self.trace.add_input(
-            ArrayType(shape, dtype),
-            about,
-            expression,
-            specialise if knowable else None,
-            None if is_cupy_array(array) or not knowable else array,
-        )
-        tracer = Tracer(value, scalar, self.trace.root)
-        tracer.storage.is_callers = True
-        if not array.flags.c_contiguous:
-            if not is_symbolic(*shape):
-                tracer.storage.strides = tuple(stride // array.itemsize for stride in array.strides)
-            tracer.permuted = array.ndim > 1
-        tracer.readonly = not is_writable(array)
-        tracer.immutable = not scalar and hasattr(type(thing), "__add__") and not hasattr(type(thing), "__iadd__")
-        if tracer.readonly and not scalar:
-            unwritable = f"not {script.pin(is_writable)}({name})"
-            tracer.storage.on_refusal = lambda: script.require(unwritable, f"the flags of {about}")
-        self.arrays.append(ArrayRead(array, name, about, tracer, value))
+        if not arrays.is_compilable(thing):
+            return self._opaque(thing, source, about)
+        tracer = arrays.read_array(self, thing, source, about, role)
         if self.shared:
             self._by_id[id(thing)] = source, tracer
         return tracer
 
-    def _member(self, array: np.ndarray, source: str, about: str, span: overlaps.Span) -> Tracer:
-        script, pin = self.script, self.script.pin
-        offset = (overlaps.address(array) - span.start) // array.itemsize
-        form = f"type({source}), {source}.shape, {source}.strides, {source}.dtype, {source}.flags.writeable"
-        expected = np.ndarray, array.shape, array.strides, array.dtype, array.flags.writeable
-        script.require(f"({form}) == {pin(expected)}", f"the memory layout of {about}")
-        if span not in self._spans:
-            whole = overlaps.stretch(array, offset, span.length)
-            name = script.let(f"{pin(overlaps.stretch)}({source}, {offset}, {span.length})")
-            type_ = ArrayType(whole.shape, as_dtype(whole.dtype))
-            value = self.trace.add_input(type_, about, name, (lambda: whole) if self.trace.eager else None)
-            self._spans[span] = ArrayRead(whole, name, about, Tracer(value, False, self.trace.root), value, [])
-            self._spans[span].tracer.storage.is_callers = True
-            self.arrays.append(self._spans[span])
-        read = self._spans[span]
-        distance = f"{pin(overlaps.address)}({source}) - {pin(overlaps.address)}({read.source})"
-        script.require(f"{distance} == {offset * array.itemsize}", f"the place in memory of {about}")
-        index_map = overlaps.StridedMap(offset, array.shape, tuple(step // array.itemsize for step in array.strides))
-        view = read.tracer.viewed_at(index_map.read(read.tracer.read()), index_map)
-        view.forget()
-        view.readonly = not array.flags.writeable or overlaps.overlaps_itself(array)
-        view.permuted = array.ndim > 1 and not array.flags.c_contiguous
-        assert read.members is not None
-        read.members.append((array, source, view))
+    def _opaque(self, thing: Any, source: str, about: str) -> Any:
+        """Any other object of its class can take its place in a later call."""
+        self.script.require(f"type({source}) is {self.script.pin(type(thing))}", f"the type of {about}")
+        made = opaque.opaque(Facts(thing, type(thing), about, source))
         if self.shared:
-            self._by_id[id(array)] = source, view
-        return view
+            self._by_id[id(thing)] = source, made
+        return made
+
+    def _integers(self, thing: list[Any], source: str, about: str) -> Integers | None:
+        """For a list of them whose length keeps changing."""
+        trace, script, kinds = self.trace, self.script, set(map(type, thing))
+        if trace.history is None or kinds not in ({int}, {np.int64}):
+            return None
+        length = trace.length(trace.visit(about, list), len(thing), f"len({source})")
+        if type(length) is not Size:
+            return None
+        script.require(f"set(map(type, {source})) == {script.pin(kinds)}", f"the type of {about}")
+        name = script.let(f"{script.pin(np.array)}({source}, {script.pin(dtypes.int64)})")
+        value = trace.add_input(ArrayType((length,), dtypes.int64), about, name, None)
+        self.integers.append(Integers(Tracer(value, False, trace.root), thing))
+        return self.integers[-1]
 
     def _container(self, thing: Any, source: str, about: str, role: Role) -> Any:
         script, kind = self.script, type(thing)
         script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
-        if kind is list and about in self.strategy.logs:
+        if kind is list and self.trace.outside.decide(lambda: about in self.strategy.logs):
             self.logs.append(Log(thing, source))
             self.track(self.logs[-1], about)
             return self.logs[-1]
+        if kind is list and role and (integers := self._integers(thing, source, about)) is not None:
+            return integers
         if kind not in (tuple, list, dict):
             self.watcher.whole_class(kind)
         is_dict = isinstance(thing, dict)
@@ -458,7 +392,9 @@ class Reader:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             if any(issubclass(type(x), Proxy) for x in (*args, *kwargs.values())):
-                return self.callable(function.__wrapped__)(*args, **kwargs)
+                if current_frame.get() is not self.trace.root or self.trace.history is None:
+                    return self.callable(function.__wrapped__)(*args, **kwargs)
+                return call_out(CallOut(f"the cached `{function.__name__}`", function, args, kwargs))
             args, kwargs = static(args), {name: static(x) for name, x in kwargs.items()}
             token = current_frame.set(None)
             try:
@@ -472,6 +408,8 @@ class Reader:
 
     def callable(self, function: Any) -> Any:
         """The version of `function` to call in the trace. It may be from outside the trace or from inside."""
+        if issubclass(type(function), Opaque):
+            return function
         inner = function
         while type(inner) in (functools.partial, types.MethodType):
             inner = inner.func if type(inner) is functools.partial else inner.__func__
@@ -491,7 +429,7 @@ class Reader:
             return builtins.CLASSES[cls]
         if is_users(cls.__module__) and not issubclass(cls, BaseException):
             return UserClass(self, cls)
-        return surroundings.class_stand_in(cls) if cls.__module__ == "datetime" else libraries.class_stand_in(cls)
+        return libraries.class_stand_in(cls) if libraries.is_ours_to_follow(cls) else outsiders.class_stand_in(cls)
 
     def adopt(self, tree: Any) -> Any:
         """A tree that has just been built, with proxies for the instances of the user's classes in it."""
@@ -556,7 +494,3 @@ def _item_name(about: str, key: Any) -> str:
 
 def _same_items(items: Sequence[Any], expected: list[Any]) -> bool:
     return len(items) == len(expected) and all(map(identical, items, expected))
-
-
-def _same_content(array: Any, expected: np.ndarray) -> bool:
-    return identical(host_array(array).astype(expected.dtype, copy=False), expected)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import functools
 import operator
-from collections.abc import Container
+import types
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
@@ -15,57 +17,64 @@ from cinn.prim.base.errors import UnsupportedError
 from cinn.prim.core.ir import Value
 from cinn.prim.symbolic.sizes import Size
 from cinn.tracer.capture import objects
-from cinn.tracer.capture.draws import Generator
+from cinn.tracer.capture.arrays import ArrayRead
+from cinn.tracer.capture.functions import EMPTY, Globals, held_by
 from cinn.tracer.capture.libraries import Frozen
 from cinn.tracer.capture.overlaps import StridedMap
 from cinn.tracer.capture.reader import Reader, contents
+from cinn.tracer.capture.sequences import Integers, SizedRange
 from cinn.tracer.core import pytrees
+from cinn.tracer.core.frames import refuse
+from cinn.tracer.core.interfaces import is_opaque
+from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, size_scalar
 from cinn.tracer.core.scalars import PythonScalar
 from cinn.tracer.core.tracer import Storage, Tracer
 from cinn.tracer.core.views import RealStep
+from cinn.tracer.dispatch.facts import facts_of
 from cinn.tracer.dispatch.masks import Selection
-from cinn.tracer.dispatch.sparse import is_sparse
+from cinn.tracer.dispatch.mixing import Column
 from cinn.tracer.numpy.numerics.polynomials import TracedPolynomial
 from cinn.tracer.numpy.numerics.series import Series
+from cinn.tracer.syntax import rewriting
+
+Saved = Callable[[Value], str | None]
 
 
-class Epilogue:
-    """The lines that follow the compiled call, whose results they find in `out`.
+class Builder:
+    """Writes the lines that make real things from what the trace holds. They find the graph's results in `out`.
 
     What is an array from outside, or a view of one, is given as that, unless the graph must have `every_result`. A view
-    of a new array is a copy, unless it is stored somewhere or its storage is among the `joined`.
+    of a new array is a copy, unless it is stored somewhere or its storage is among the `joined`. `saved` gives the
+    variable in which an earlier stage has left a value, if that array is free to be given away.
     """
 
-    def __init__(self, reader: Reader, result: Any, every_result: bool, joined: Container[Storage] = ()) -> None:
+    def __init__(
+        self, reader: Reader, saved: Saved, every_result: bool = False, joined: Container[Storage] = ()
+    ) -> None:
         self.reader, self.pin, self._every_result, self._joined = reader, reader.script.pin, every_result, joined
         self.outputs: list[Value] = []
+        self.lines: list[str] = []
+        self.written: list[ArrayRead] = []
+        self.stored: dict[int, ArrayRead] = {}  # the same, by the numbers of the outputs that are their new contents
+        self.changed: list[str] = []  # the names of containers and objects
+        self.grown: set[str] = set()  # the descriptions of the lists that were appended to and not otherwise changed
+        self.taken: set[Value] = set()  # those of the saved arrays that are given away
+        self._saved, self._is_returning = saved, False
         self._built: dict[int, tuple[Any, str]] = {}
         self._plain = {id(read.tracer): read.source for read in reader.arrays}
         self._plain |= {id(view): source for read in reader.arrays for _, source, view in read.members or ()}
         self._copied: set[Storage] = set()
         self._given: set[Storage] = set()
-        self.lines: list[str] = []
-        self._is_returning = True
-        returned = self._expression(result)
-        self._is_returning, self.result_count = False, len(self.outputs)
-        self.written = [read for read in reader.arrays if read.is_changed]
-        self.changed: list[str] = []  # the names of containers and objects
-        self.grown: set[str] = set()  # the descriptions of the lists that were appended to and not otherwise changed
-        stores = [(self._output(read.tracer.storage.value), read.source) for read in self.written]
+
+    def store_arrays(self) -> None:
+        self.written = [read for read in self.reader.arrays if read.is_changed]
+        self.stored = dict(enumerate(self.written, len(self.outputs)))
+        stores = [(self.new_output(read.tracer.storage.value), read.source) for read in self.written]
         # Compiled code has stored these already, but the evaluator has not.
         self.lines[:0] = [f"if {result} is not {source}: {source}[...] = {result}" for result, source in stores]
-        self._write_back()
-        self.lines.append(f"return {returned}")
 
-    @staticmethod
-    def of(reader: Reader, result: Any, every_result: bool) -> Epilogue:
-        """One in which a view stays joined to its base if the caller gets both."""
-        first = Epilogue(reader, result, every_result)
-        both = first._copied & first._given
-        return Epilogue(reader, result, False, both) if both and not every_result else first
-
-    def _write_back(self) -> None:
+    def write_back(self) -> None:
         for read in self.reader.containers:
             now = contents(read.copy)
             if len(now) != len(read.items) or any(a is not b for a, b in zip(now, read.items)):
@@ -82,16 +91,28 @@ class Epilogue:
             self.changed += [source] if source and changes else []
             for name, item in changes.items():
                 if item is objects.ABSENT:
-                    self.lines.append(f"object.__delattr__({source}, {name!r})")
+                    self.lines.append(f"{self.pin(_forget)}({source}, {name!r})")
                 else:
                     self.lines.append(f"object.__setattr__({source}, {name!r}, {self._expression(item)})")
         for tracer in (array.tracer for array in self.reader.arrays):
             if tracer.parent is not None:  # Its shape was assigned to.
+                if self.reader.script.in_stages:
+                    refuse("The function assigns to the shape of an array, and runs in part as Python.")
                 self.lines.append(f"{self.reader.sources[id(tracer)]}.shape = {self._expression(tracer.shape)}")
         for cell, item in self.reader.functions.assigned_cells():
             self.lines.append(f"{self.pin(cell)}.cell_contents = {self._expression(item)}")
 
     def _output(self, value: Value) -> str:
+        if value not in self.taken and (variable := self._saved(value)):
+            self.taken |= {value} if value.shape else set()
+            return variable
+        return self.new_output(value)
+
+    def _named(self, expression: str) -> str:
+        self.lines.append(f"r{len(self.lines)} = {expression}")
+        return f"r{len(self.lines) - 1}"
+
+    def new_output(self, value: Value) -> str:
         self.outputs.append(value)
         return f"out[{len(self.outputs) - 1}]"
 
@@ -101,8 +122,11 @@ class Epilogue:
         if kind is Tracer and isinstance(thing.weak, PythonScalar):
             thing.read()
             return thing.weak.name
-        if kind is Generator:
-            return thing.source
+        if is_opaque(thing):
+            facts = facts_of(thing)
+            if facts.owner is not None:
+                return objects.attribute_of(self._expression(facts.owner), facts.attribute)
+            return facts.source or self.pin(facts.value)
         if kind is Size:
             return size_scalar(thing).name
         if kind is Value:
@@ -112,13 +136,14 @@ class Epilogue:
             if kind is Tracer:
                 self._depend_on_layout(thing)
             return self.reader.sources[id(thing)]
+        if id(thing) in self._plain and not copied:
+            return self._plain[id(thing)]
         if id(thing) not in self._built:
             self._built[id(thing)] = thing, ""
             expression = self._made(thing)
-            named = kind in (list, dict) or (kind is Tracer and not thing.scalar and not expression.startswith("out["))
-            if issubclass(kind, objects.Proxy) or named:
-                self.lines.append(f"r{len(self.lines)} = {expression}")
-                expression = f"r{len(self.lines) - 1}"
+            named = kind is Tracer and not thing.scalar and not expression.startswith("out[")
+            if issubclass(kind, objects.Proxy | list | dict | set | collections.deque) or named:
+                expression = self._named(expression)
             self._built[id(thing)] = thing, expression
         if not self._built[id(thing)][1]:
             raise UnsupportedError(
@@ -146,8 +171,7 @@ class Epilogue:
             base = next(read.source for read in self.reader.arrays if read.tracer.storage is x.storage)
         for function, *arguments in steps:
             listed = "".join(f", {self._expression(argument)}" for argument in arguments)
-            self.lines.append(f"r{len(self.lines)} = {self.pin(function)}({base}{listed})")
-            base = f"r{len(self.lines) - 1}"
+            base = self._named(f"{self.pin(function)}({base}{listed})")
         return base
 
     def _is_named(self, x: Tracer) -> bool:
@@ -168,7 +192,19 @@ class Epilogue:
             if thing.parent is not None and is_view and not self._copies:
                 return self._view(thing)
             (self._given if thing.parent is None else self._copied).add(storage)
-        if kind in (Tracer, Selection) or (kind is np.ndarray and thing.dtype.kind in "biufc"):
+        if kind is Selection:
+            return self._expression(located(thing.as_tracer)())  # As an operation, it leaves our values valid.
+        if kind is SizedRange:
+            return f"range(*{self._items(thing.bounds)})"
+        if kind is Integers:
+            return f"{self._expression(thing.as_tracer())}.tolist()"
+        if kind is types.FunctionType and type(thing.__globals__) is Globals:
+            return self._function(thing)
+        if kind is types.MethodType:
+            return f"{self.pin(kind)}({self._expression(thing.__func__)}, {self._expression(thing.__self__)})"
+        if kind is types.BuiltinMethodType and isinstance(thing.__self__, list | dict | set | collections.deque):
+            return objects.attribute_of(self._expression(thing.__self__), thing.__name__)
+        if kind in (Tracer, Column) or (kind is np.ndarray and thing.dtype.kind in "biufc"):
             output = self._output(as_value(thing))
             if kind is Tracer and thing.scalar:
                 return f"{output}.item()" if thing.weak else output
@@ -210,15 +246,64 @@ class Epilogue:
             return f"{self.pin(objects.instance_of)}({self.pin(kind)}, {self._items(attributes)})"
         if hasattr(kind, "__next__"):
             raise UnsupportedError("The traced function returns an iterator.", advice="Return a list of its items.")
-        if (isinstance(thing, np.ndarray) or is_sparse(thing)) and not self.reader.is_from_outside(thing):
+        if isinstance(thing, np.ndarray) and not self.reader.is_from_outside(thing):
             return f"{self.pin(thing.copy())}.copy()"
         return self.pin(thing)
+
+    def _function(self, function: Any) -> str:
+        """One of the user's, with its real globals. Its cells are filled afterwards, since it may be in one of them."""
+        copier = self.reader.functions
+        if real := next((real for real, copy in copier.copies.items() if copy is function), None):
+            return self.pin(real)
+        outer = {id(copy): real for real, copy in copier.cells.values()}
+        cells = function.__closure__ or ()
+        new = [cell for cell in cells if id(cell) not in outer and id(cell) not in self._built]
+        for cell in new:
+            self._built[id(cell)] = cell, self._named(f"{self.pin(types.CellType)}()")
+        closure = "".join(f"{self.pin(outer[id(x)]) if id(x) in outer else self._built[id(x)][1]}, " for x in cells)
+        parts = self.pin(rewriting.original(function.__code__)), self.pin(function.__globals__.real)
+        name = self._named(f"{self.pin(types.FunctionType)}({', '.join(parts)}, None, None, ({closure}))")
+        self._built[id(function)] = function, name
+        for slot in ("__defaults__", "__kwdefaults__", "__dict__"):
+            if held := getattr(function, slot):
+                self.lines.append(f"{name}.{slot} = {self._expression(held)}")
+        for cell in new:
+            if (held := held_by(cell)) is not EMPTY:
+                self.lines.append(f"{self._built[id(cell)][1]}.cell_contents = {self._expression(held)}")
+        return name
 
     def _rebuilt(self, thing: Any) -> str:
         if type(thing) is slice:
             return f"slice(*{self._items([thing.start, thing.stop, thing.step])})"
         arguments = f"*{self._items([thing.func, *thing.args])}, **{self._items(thing.keywords)}"
         return f"{self.pin(functools.partial)}({arguments})"
+
+
+class Epilogue(Builder):
+    """The lines that end a call: they write back, and return `result`."""
+
+    def __init__(
+        self, reader: Reader, result: Any, saved: Saved, every_result: bool, joined: Container[Storage] = ()
+    ) -> None:
+        super().__init__(reader, saved, every_result, joined)
+        self._is_returning = True
+        returned = self._expression(result)
+        self._is_returning, self.result_count = False, len(self.outputs)
+        self.store_arrays()
+        self.write_back()
+        self.lines.append(f"return {returned}")
+
+    @staticmethod
+    def of(reader: Reader, result: Any, every_result: bool, saved: Saved = lambda _: None) -> Epilogue:
+        """One in which a view stays joined to its base if the caller gets both."""
+        first = Epilogue(reader, result, saved, every_result)
+        both = first._copied & first._given
+        return Epilogue(reader, result, saved, False, both) if both and not every_result else first
+
+
+def _forget(instance: Any, name: str) -> None:
+    with contextlib.suppress(AttributeError):  # An earlier stage has deleted it.
+        object.__delattr__(instance, name)
 
 
 def _is_constant(thing: Any) -> bool:

@@ -19,10 +19,12 @@ from cinn.prim.base.errors import LinAlgError, ShapeError
 from cinn.prim.ops.checks import require
 from cinn.tracer.core.axes import as_axis
 from cinn.tracer.core.frames import current_frame
+from cinn.tracer.core.interfaces import is_opaque
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import has_tracer, static
 from cinn.tracer.dispatch.entries import TABLE
 from cinn.tracer.dispatch.fallback import untraceable
+from cinn.tracer.dispatch.mixing import must_be_traced
 
 _ROUTINES: dict[str, Callable[..., Any]] = {}
 _PADDING = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap", "constant": "constant"}
@@ -34,11 +36,12 @@ def stand_in(name: str, theirs: Callable[..., Any]) -> Callable[..., Any]:
     """For SciPy's function `name`, which has the first part of its module, as in "ndimage.sobel"."""
     ours, fallback = _ROUTINES.get(name), untraceable(f"scipy.{name}", theirs)
 
-    @located
     def call(*args: Any, **kwargs: Any) -> Any:
         assert ours is not None
-        traced = current_frame.get() and has_tracer([*args, *kwargs.values()]) and _accepts(ours, args, kwargs)
-        result = ours(*args, **kwargs) if traced else NotImplemented
+        given = [*args, *kwargs.values()]
+        is_plain = not any(map(is_opaque, given)) or must_be_traced(given)
+        traced = current_frame.get() and has_tracer(given) and is_plain and _accepts(ours, args, kwargs)
+        result = located(ours)(*args, **kwargs) if traced else NotImplemented
         return fallback(*args, **kwargs) if result is NotImplemented else result
 
     return call if ours else fallback

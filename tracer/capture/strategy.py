@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from cinn.tracer.capture import overlaps
@@ -26,9 +26,17 @@ class Strategy:
     real_bools: bool = False
     # Numbers, by their ids, that the code tests for with `is`. An argument that is one of them is not traced.
     sentinels: frozenset[int] = frozenset()
+    # The call runs as compiled stages with Python between them.
+    in_stages: bool = False
+    # These sizes, by their keys and values, stay plain ints although they keep changing.
+    fixed: frozenset[tuple[Hashable, int]] = frozenset()
 
 
-class Retry(Exception):
+class Abandoned(BaseException):
+    """This attempt at a trace cannot go on. The user's `except Exception` is not meant for that."""
+
+
+class Retry(Abandoned):
     """The function has to be traced again, with these changes to the strategy."""
 
     def __init__(self, strategy: Strategy, **changes: Any) -> None:

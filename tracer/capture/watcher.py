@@ -1,32 +1,26 @@
-"""Guards, by content, the state behind code that cannot be followed and so reads real arrays."""
+"""Guards, by content, what the user's own code reads where it is not followed, as in a method of an enum."""
 
 from __future__ import annotations
 
-import array
 import collections
 import contextlib
-import contextvars
 import enum
 import types
-import weakref
-from collections.abc import Iterable, Mapping, MappingView, Sized
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from cinn.tracer.capture.callees import nested_codes
 from cinn.tracer.capture.objects import ABSENT, attribute_names, attribute_of, can_proxy
 from cinn.tracer.capture.ownership import is_users, is_users_function
 from cinn.tracer.core.frames import refuse
 from cinn.tracer.core.scalars import equality, identical
 from cinn.tracer.core.script import Script
+from cinn.tracer.syntax.rewriting import nested_codes
 
 _DEPTH = 6
 _SIMPLE = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype, enum.Enum)
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType, np.ufunc)
-# The state of these packages' objects changes by itself, and is no input of a computation.
-_UNWATCHED = {"cinn", "logging", "threading", "concurrent", "multiprocessing", "mpi4py", "typing", "jax", "cupy"}
-_UNWATCHED |= {"matplotlib", "_pytest", "unittest", "pathlib", "optree"}
+_CONTAINERS = (list, tuple, set, frozenset, bytearray, collections.deque)
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__"}
 
 
@@ -44,49 +38,16 @@ def _state(thing: Any, snapshot: bool = False, depth: int = _DEPTH, seen: set[in
     """What `thing` holds, in a form for `identical`. A `snapshot` does not change with it."""
     if isinstance(thing, _SIMPLE):
         return thing
-    seen = set() if seen is None else seen
-    if isinstance(thing, _CODE) or not depth or _is_unwatched(type(thing)):
-        return _Same(thing)
-    if depth == _DEPTH and hasattr(type(thing), "bit_generator"):  # A draw from it makes each call trace again.
-        return [_state(thing.bit_generator.state, snapshot)]
-    if type(thing) is np.ndarray and thing.dtype.kind != "O":
+    if type(thing) is np.ndarray:
         return thing.copy() if snapshot else thing
-    if not isinstance(thing, tuple | np.ndarray):
-        if id(thing) in seen:
-            return _Same(thing)
-        seen.add(id(thing))
-    parts = _parts(thing)
-    if not parts and not isinstance(thing, Sized) and not can_proxy(type(thing)):
+    seen = set() if seen is None else seen
+    is_open = isinstance(thing, (dict, *_CONTAINERS)) or can_proxy(type(thing))
+    if not is_open or not depth or (id(thing) in seen and not isinstance(thing, tuple)):
         return _Same(thing)
-    return [type(thing), *(_state(part, snapshot, depth - 1, seen) for part in parts)]
-
-
-def _is_unwatched(cls: type) -> bool:
-    package = cls.__module__.partition(".")[0]
-    return package in _UNWATCHED or (package == "scipy" and cls.__name__.endswith("_gen"))  # a family of distributions
-
-
-def _parts(thing: Any) -> list[Any]:
-    parts: list[Any] = []
-    if isinstance(thing, np.ndarray):
-        parts = [thing.shape, *thing.flat] if thing.dtype.kind == "O" else [np.asarray(thing)]
-    elif isinstance(thing, Mapping):
-        parts = [part for pair in thing.items() for part in pair]
-    elif isinstance(thing, list | tuple | set | frozenset | collections.deque | MappingView):
-        parts = list(thing)  # type: ignore[arg-type]
-    elif isinstance(thing, array.array | memoryview | bytearray) or hasattr(type(thing), "_b_base_"):  # or of ctypes
-        parts = [bytes(thing)]
-    elif isinstance(thing, weakref.ref):
-        parts = [thing()]
-    elif isinstance(thing, contextvars.ContextVar):
-        with contextlib.suppress(LookupError):
-            parts = [thing.get()]
-    elif hasattr(type(thing), "__array__"):
-        with contextlib.suppress(TypeError, RuntimeError):  # It is on a device, or belongs to another library's trace.
-            return [np.asarray(thing)]
+    seen.add(id(thing))
+    items = thing.items() if isinstance(thing, dict) else thing if isinstance(thing, _CONTAINERS) else ()
     attributes = ((name, getattr(thing, name, None)) for name in attribute_names(thing))
-    # SciPy's sparse arrays note what they have found out about themselves in such flags.
-    return parts + [part for pair in attributes if not pair[0].startswith("_has_") for part in pair]
+    return [type(thing), *(_state(part, snapshot, depth - 1, seen) for part in (*items, *attributes))]
 
 
 def _holds(thing: Any, snapshot: Any) -> bool:
@@ -112,16 +73,6 @@ class Watcher:
             self.script.require(f"{pin(_holds)}({source}, {pin(snapshot)})", about)
         else:
             self.script.require(equality(source, snapshot, pin), about)
-
-    def library_object(self, thing: Any, source: str, about: str) -> None:
-        """Such as a data frame, a sparse matrix, an interpolator or a vectorised function."""
-        if isinstance(thing, types.FunctionType | types.ModuleType):
-            return
-        self._code_of(thing)
-        if not isinstance(thing, type | enum.Enum) and isinstance(snapshot := _state(thing, True), list):
-            self._require(source, snapshot, about)
-            for part in _parts(thing):
-                self._code_of(part)
 
     def _code_of(self, thing: Any) -> None:
         self.function(thing)

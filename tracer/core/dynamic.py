@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, TypeAlias
 
 from cinn.prim.base.errors import CinnError, FixedSizeWarning, Location, ShapeError
@@ -27,6 +28,11 @@ class DynamicSizes:
         self.axes: Axes = {}  # of the argument that is being read
         self.pins: dict[str, Location | None] = {}
         self._first: dict[str, tuple[Any, int, str, str]] = {}  # size, value, its name in the script, where it is from
+        self.chosen: dict[
+            tuple[Hashable, int], Size
+        ] = {}  # the symbols that nobody asked for, by their keys and values
+        self._met: dict[str, Size] = {}  # the sizes that a new one may equal, by their texts
+        self._guarded = 0  # how many of the conditions
 
     def shape(self, shape: tuple[int, ...], source: str, about: str) -> Shape:
         """The shape that the trace sees for an array of the present argument."""
@@ -42,28 +48,63 @@ class DynamicSizes:
             result[axis], expected, first, origin = self._first[name]
             if value != expected:
                 raise ShapeError(f"The size `{name}` is {expected} in {origin}, but {value} in {where}.")
+            self.meet([result[axis]])  # type: ignore[arg-type]
             if variable != first:
                 self.script.require(f"{variable} == {first}", f"the size `{name}`")
         return tuple(result)
 
+    def meet(self, shape: Shape) -> None:
+        self._met |= {size.text: size for size in shape if type(size) is Size}
+
+    def like(self, value: int) -> str | None:
+        """The text of the latest size that was met with this value."""
+        return next((text for text, size in reversed(self._met.items()) if size.value == value), None)
+
+    def symbol(self, key: Hashable, value: int, variable: str, like: str | None) -> Size:
+        """A size for the script's `variable`. Lengths that are equal now share one, since two would never fit."""
+        if like is None:
+            name = next(name for n in itertools.count(len(self._first) + 1) if (name := f"n{n}") not in self._first)
+            self._first[name] = self.sizes.add(name, value), value, variable, ""
+            self.meet([self._first[name][0]])  # type: ignore[arg-type]
+        size = self.chosen[key, value] = self._met[like or name]
+        if like is not None:
+            self.script.require(f"{variable} == {self.variable(size)}", "which lengths are equal")
+        return size
+
+    @property
+    def pinned(self) -> frozenset[tuple[Hashable, int]]:
+        """Those of the `chosen` that hold for one value alone."""
+        return frozenset(key for key, size in self.chosen.items() if size.text in self.sizes.pinned)
+
     def variable(self, size: Size) -> str:
         """The script's name for the value of a formula."""
+        if size.text in self._first:
+            return self.variable_of(size.text)
         return self.script.let(f"{self.script.pin(functools.partial(evaluate, size.formula))}({self._values()})")
 
+    def variable_of(self, name: str) -> str:
+        return self._first[name][2]
+
     def _values(self) -> str:
-        return self.script.let(f"{{{', '.join(f'{name!r}: {self._first[name][2]}' for name in self.sizes.values)}}}")
+        text = f"{{{', '.join(f'{name!r}: {self._first[name][2]}' for name in self.sizes.values)}}}"
+        return text if self.script.in_stages else self.script.let(text)
 
     def _note_pin(self, name: str) -> None:
         self.pins.setdefault(name, user_location())
 
-    def close(self) -> None:
-        """Guards the conditions that the trace relied on."""
-        self.sizes.close()
-        self.sizes.on_pin = _ignore
-        if conditions := list(self.sizes.conditions):
+    def guard(self) -> None:
+        """Guards the conditions that the trace has relied on since the last time."""
+        new = Sizes()
+        new.conditions = dict(list(self.sizes.conditions.items())[self._guarded :])
+        self._guarded += len(new.conditions)
+        if conditions := list(new.conditions):
             about = f"the sizes that were traced for, which meet `{'`, `'.join(conditions[:4])}`"
             about += " and more" * (len(conditions) > 4)
-            self.script.require(f"{self.script.pin(self.sizes.allow)}({self._values()})", about)
+            self.script.require(f"{self.script.pin(new.allow)}({self._values()})", about)
+
+    def close(self) -> None:
+        self.sizes.close()
+        self.sizes.on_pin = _ignore
         self._warn()
 
     def again(self, script: Script) -> DynamicSizes:
@@ -89,7 +130,7 @@ class DynamicSizes:
     def _warn(self) -> None:
         """Says where a size lost its freedom. Code that treats 0 or 1 apart costs only one more trace."""
         for name, where in self.pins.items():
-            if self._first[name][1] > 1:
+            if name in self._first and self._first[name][1] > 1 and self._first[name][3]:
                 message = f"This needs the value of the dynamic size `{name}`, so each value of it is traced anew."
                 warnings.warn_explicit(message, FixedSizeWarning, *(where or ("<unknown>", 0)))
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -16,22 +18,21 @@ from cinn.prim.core.evaluator import evaluate_value, unknown_inputs
 from cinn.prim.core.graph import Scope, is_local
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.ops.elementwise import stop_gradient
-from cinn.prim.symbolic.sizes import is_symbolic
+from cinn.prim.symbolic.sizes import Dim, is_symbolic, traced_sizes
 from cinn.prim.transforms import autodiff
+from cinn.tracer.core.callouts import Outside
 from cinn.tracer.core.dynamic import DynamicSizes
+from cinn.tracer.core.history import History
 from cinn.tracer.core.locations import noted, user_location
 from cinn.tracer.core.outcomes import Outcomes, is_worth_guarding
 from cinn.tracer.core.script import Script
 
 if TYPE_CHECKING:
-    from cinn.tracer.core.tracer import Storage
+    from cinn.tracer.core.tracer import Storage, Tracer
 
 current_frame: ContextVar[Frame | None] = ContextVar("frame", default=None)
 
-_WAY_OUT = (
-    "Use np.where, cinn.lax.cond or cinn.lax.while_loop, mark the argument as static, "
-    "or apply cinn.jit to a smaller part of the program."
-)
+_WAY_OUT = "Use np.where, cinn.lax.cond or cinn.lax.while_loop, or compute the value before this function is called."
 
 
 class Input(NamedTuple):
@@ -46,10 +47,17 @@ class Input(NamedTuple):
 class Trace:
     """What all the frames of one outermost call share. An `eager` trace serves one call, and knows its inputs."""
 
-    def __init__(self, eager: bool, check_bounds: bool = True, dynamic: DynamicSizes | None = None) -> None:
-        self.eager, self.check_bounds = eager, check_bounds
-        self.dynamic = dynamic
-        self.script = dynamic.script if dynamic else Script()
+    def __init__(self, script: Script, eager: bool, check_bounds: bool, dynamic: DynamicSizes | None) -> None:
+        self.script, self.eager, self.check_bounds, self.dynamic = script, eager, check_bounds, dynamic
+        self.outside = Outside()
+        self.history: History | None = None  # Only the traces of a function that `jit` calls have one.
+        self.fixed: frozenset[tuple[Hashable, int]] = frozenset()  # the sizes that may not become symbols
+        self.tracers: dict[int, weakref.ref[Tracer]] | None = {} if script.in_stages else None  # by their numbers
+        self.versions: set[Value] = set()  # in stages: what the caller's arrays have held since they were last stored
+        self.is_strict = False  # whether a call-out is refused
+        self.has_opaques = False
+        self.needs_tracers = False  # whether the function would not run on real arrays, as one with `x.at` would not
+        self._visits: Counter[Hashable] = Counter()
         self.inputs: dict[Value, Input] = {}
         self.names: dict[Value, str] = {}  # of inputs, for messages
         self.aliases: dict[Value, Value] = {}  # an inner frame's input, and the outer value that it always equals
@@ -69,19 +77,47 @@ class Trace:
         if self.operations > limits.MOST_OPERATIONS:
             raise limits.too_many_operations(user_location())
 
+    def visit(self, *place: Hashable) -> Hashable:
+        """A key for this visit to a place, which the same visit has in the function's other traces too."""
+        self._visits[place] += 1
+        return *place, self._visits[place]
+
+    def varies(self, key: Hashable, value: Any) -> bool:
+        history = self.history
+        return history is not None and self.outside.decide(lambda: history.varies(key, value))
+
+    def length(self, key: Hashable, value: int, variable: str, is_ragged: bool = False) -> Dim:
+        """A symbol for the script's `variable` if that keeps changing, and otherwise `value`, which is not guarded."""
+        history = self.history
+
+        def is_symbol() -> bool:
+            assert history is not None
+            is_free = value >= 0 and (key, value) not in self.fixed and not history.is_fixed(key, value)
+            return is_free and (is_ragged or history.varies(key, value))
+
+        if history is None or not self.outside.decide(is_symbol):
+            return value
+        if self.dynamic is None:
+            self.dynamic = DynamicSizes(self.script)
+            traced_sizes.set(self.dynamic.sizes)
+        dynamic = self.dynamic
+        like = self.outside.decide(lambda: dynamic.like(value))
+        return dynamic.symbol(key, value, self.script.let(variable), like)
+
     def release(self) -> None:
         """Lets go of the caller's arrays at once; the trace itself has cycles, and waits for the collector."""
         self.inputs.clear()
         self.known.clear()
 
     @contextmanager
-    def checking_bounds(self, wanted: bool) -> Iterator[None]:
-        """For an inner `jit`, which can turn the checks off but not on again."""
-        before, self.check_bounds = self.check_bounds, self.check_bounds and wanted
+    def with_options(self, check_bounds: bool, is_strict: bool) -> Iterator[None]:
+        """For an inner `jit`, which can turn the checks off and strictness on, but neither back again."""
+        before = self.check_bounds, self.is_strict
+        self.check_bounds, self.is_strict = self.check_bounds and check_bounds, self.is_strict or is_strict
         try:
             yield
         finally:
-            self.check_bounds = before
+            self.check_bounds, self.is_strict = before
 
     def add_input(self, type_: ArrayType, name: str, *source: Any) -> Value:
         """`source` has the fields of an Input."""
@@ -98,6 +134,8 @@ class Frame:
         self.scope = Scope()
         self.overwritten: dict[Storage, Value] = {}  # outer arrays that it wrote to, and what they held before
         self.open = False
+        self.has_other_way = False  # whether NumPy can take over the operation that is being traced
+        self._modes: frozenset[str] = frozenset()
 
     def __enter__(self) -> Frame:
         self.parent = current_frame.get()
@@ -201,6 +239,8 @@ def concrete(value: Value, need: str, advice: str = _WAY_OUT) -> np.ndarray:
     """The read-only array of `value`. `need` names what needs it, as the subject of a sentence."""
     trace = active_frame().trace
     if (source := _obstacle(value, trace)) is not None:
+        if can_look_at(value):
+            return trace.outside.look(value, need)
         cause = trace.names.get(source, "a value known only at run time")
         problem = f"{need} needs the value of {value.type}, which depends on {cause}."
         raise noted(ConcretizationError(problem, user_location(), advice))
@@ -214,12 +254,35 @@ def concrete(value: Value, need: str, advice: str = _WAY_OUT) -> np.ndarray:
 def decided(value: Value, need: str) -> np.ndarray:
     """`concrete` for a truth value or a count. Where that is cheap, it is guarded and its inputs are not."""
     trace = active_frame().trace
+    if trace.script.in_stages and not is_known(value, guard=False) and can_look_at(value):
+        return trace.outside.look(value, need)
     outcome = trace.outcomes.add(value, trace.inputs, trace.aliases) if _needs_guard(value) else None
     return concrete(value, need) if outcome is None else outcome
 
 
+def can_have(value: Value) -> bool:
+    """Whether a call-out can be given the array of `value`."""
+    trace = active_frame().trace
+    return is_known(value) or (not trace.is_strict and trace.outside.can_have(value))
+
+
+def can_look_at(value: Value) -> bool:
+    return not active_frame().has_other_way and can_have(value)
+
+
+def is_steady(values: Sequence[Value], use: str) -> bool:
+    """Whether the trace should depend on these values. It stops doing so once that may be the cause of new traces."""
+    trace = active_frame().trace
+    if not all(map(is_known, values)):
+        return False
+    if trace.history is None or trace.is_strict or all(is_known(value, guard=False) for value in values):
+        return True
+    return not trace.varies(trace.visit(use, user_location()), str(trace.history.traces))
+
+
 def _needs_guard(value: Value) -> bool:
-    return not active_frame().trace.dynamic and not is_known(value, guard=False) and is_known(value)
+    trace = active_frame().trace
+    return not trace.dynamic and not trace.script.in_stages and not is_known(value, guard=False) and is_known(value)
 
 
 def _evaluated(value: Value, trace: Trace) -> Any:

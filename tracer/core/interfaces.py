@@ -28,6 +28,16 @@ class Interceptor:
         raise NotImplementedError
 
 
+class Opaque:
+    """What the trace sees of an object that it cannot look into. `dispatch.opaque` makes each use of it a call-out."""
+
+    __slots__ = ()
+
+
+def is_opaque(thing: Any) -> bool:
+    return issubclass(type(thing), Opaque)
+
+
 class StandIn:
     """What the trace sees in place of one of the user's objects."""
 

@@ -8,19 +8,34 @@ from typing import Any
 
 import numpy as np
 
-from cinn.prim.base import dlpack
+from cinn.prim.base import dlpack, dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import ConcretizationError, DTypeError, ShapeError, UnsupportedError
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import constant
 from cinn.prim.symbolic.sizes import Size, distinct
-from cinn.tracer.core.frames import Trace, active_frame, carries_derivative, concrete, escaped, refuse
-from cinn.tracer.core.interfaces import Deferred, StandIn
+from cinn.tracer.core.callouts import CallOut, Effect
+from cinn.tracer.core.frames import (
+    Trace,
+    active_frame,
+    can_have,
+    carries_derivative,
+    concrete,
+    escaped,
+    is_known,
+    refuse,
+)
+from cinn.tracer.core.interfaces import Deferred, Opaque, StandIn, is_opaque
 from cinn.tracer.core.locations import noted, user_location
 from cinn.tracer.core.promotion import Operand, as_dtype, common_dtype, convert
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, PythonScalar, Weak, gathered
 from cinn.tracer.core.tracer import Tracer
+
+FOR_A_DERIVATIVE = (
+    "Give that code a derivative with cinn.custom_vjp, or apply cinn.lax.stop_gradient to a value that is meant as a "
+    "constant."
+)
 
 
 def is_cupy_array(x: Any) -> bool:
@@ -67,7 +82,7 @@ def host_array(x: Any) -> np.ndarray:
 def has_tracer(x: Any) -> bool:
     if isinstance(x, list | tuple):
         return any(type(item) not in DEFAULT_DTYPES and has_tracer(item) for item in x)
-    return type(x) is Tracer or type(x) is Size or issubclass(type(x), Deferred)
+    return type(x) is Tracer or type(x) is Size or issubclass(type(x), Deferred | Opaque)
 
 
 def is_traced_scalar(x: Any) -> bool:
@@ -95,7 +110,7 @@ def size_scalar(size: Size) -> PythonScalar:
 class _SizeScalar(PythonScalar):
     def __init__(self, trace: Trace, name: str, size: Size) -> None:
         super().__init__(trace, name, size.value, f"the size `{size.text}`")
-        self.size = size
+        self.size = self._size = size
 
     def specialise(self) -> Any:
         return self.size.specialise()
@@ -109,6 +124,8 @@ def as_value(x: Any, dtype: DType | None = None) -> Value:
         return convert(x, dtype)
     if issubclass(type(x), Deferred):
         return as_value(x.as_tracer(), dtype)
+    if is_opaque(x):
+        return as_value(x.__array__(), dtype)
     if has_tracer(x):
         if all(type(item) is Tracer and isinstance(item.weak, PythonScalar) for item in x):
             return gathered(list(map(as_operand, x)), dtype)
@@ -137,8 +154,7 @@ def known_array(x: Tracer, need: str) -> np.ndarray:
     array = concrete(x.read(), need)
     if carries_derivative(x.read()):
         problem = f"{need} takes {x!r} out of the trace, which would lose its derivative."
-        advice = "Use NumPy's functions on it, or cinn.lax.stop_gradient if it is meant as a constant."
-        raise noted(ConcretizationError(problem, user_location(), advice))
+        raise noted(ConcretizationError(problem, user_location(), FOR_A_DERIVATIVE))
     return array
 
 
@@ -155,7 +171,22 @@ def static(x: Any, need: str = "This argument") -> Any:
         return type(x)([static(item, need) for item in x])
     if type(x) is slice:
         return slice(*static((x.start, x.stop, x.step), need))
+    if is_opaque(x):
+        return active_frame().trace.outside.constant(x)
     return static(x.as_tracer(), need) if issubclass(type(x), Deferred) else x
+
+
+def as_sizes(x: Any, need: str = "This argument") -> Any:
+    """`static` for a shape or the bounds of a slice, in which an integer that keeps changing is a symbolic size."""
+    if type(x) in (tuple, list):
+        return type(x)([as_sizes(item, need) for item in x])
+    if type(x) is Tracer and x.scalar and x.dtype in dtypes.INTEGER:
+        value, trace = x.read(), active_frame().trace
+        if not isinstance(x.weak, PythonScalar) and trace.history and not is_known(value) and can_have(value):
+            x = trace.outside.call(CallOut("a length", int, (x,), effect=Effect.PURE, only_reads=True, is_ragged=True))
+        if type(x) is Tracer and isinstance(x.weak, PythonScalar):
+            return x.weak.as_size()
+    return static(x, need)
 
 
 def wrap(result: Any, scalars: bool = True, permuted: bool = False) -> Any:

@@ -22,6 +22,10 @@ Operand: TypeAlias = Any
 _SAMPLES: dict[Any, Any] = {int: 0, float: 0.0, complex: 0j}
 
 
+class ForeignDTypeError(DTypeError):
+    """NumPy has this dtype, and compiled code does not."""
+
+
 def as_dtype(spec: Any) -> DType:
     """The dtype that `spec` names, in native byte order."""
     dtype: DType = dtypes.bfloat16 if type(spec) is str and spec == "bfloat16" else np.dtype(spec)
@@ -29,7 +33,7 @@ def as_dtype(spec: Any) -> DType:
         dtype = dtype.newbyteorder()
     if dtype not in dtypes.ALL:
         kind = {"O": "object", "U": "string", "S": "string", "T": "string"}.get(dtype.kind)
-        raise DTypeError(f"Arrays of dtype {dtype}{f' ({kind} arrays)' if kind else ''} cannot be compiled.")
+        raise ForeignDTypeError(f"Arrays of dtype {dtype}{f' ({kind} arrays)' if kind else ''} cannot be compiled.")
     return np.dtype(dtype.name) if dtype.kind in "iu" else dtype  # `longlong` equals int64 but is another object.
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,8 +16,10 @@ from cinn.prim.base.errors import CinnError
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.ops.checks import require
 from cinn.prim.ops.elementwise import cast
+from cinn.prim.symbolic.sizes import Size
 from cinn.tracer.core.frames import Trace, active_frame
 from cinn.tracer.core.handlers import is_handled
+from cinn.tracer.core.locations import user_location
 
 DEFAULT_DTYPES: dict[type, DType] = {
     bool: dtypes.bool_,
@@ -25,6 +27,8 @@ DEFAULT_DTYPES: dict[type, DType] = {
     float: dtypes.float64,
     complex: dtypes.complex128,
 }
+_IN_FORMULAS = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.neg)
+_DEEPEST_FORMULA = 8
 _PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "u": int, "f": float, "V": float, "c": complex}
 
 
@@ -57,9 +61,9 @@ class _NarrowingError(CinnError, OverflowError):
 class PythonScalar(Weak):
     """A number that the script computes on each call, as the variable `name`; this time it is `number`."""
 
-    is_clock = False
-    # The time between two readings of a clock differs in every call, so no use of it sets a guard.
-    is_duration = False
+    recipe: tuple[Callable[..., Any], Sequence[Any], int] | None = None  # a function, its operands, and their depth
+    is_ragged = False  # whether it is known to depend on the data
+    _size: Any = None
 
     def __init__(self, trace: Trace, name: str, number: Any, about: str) -> None:
         self.trace, self.name, self.number, self.about = trace, name, number, about
@@ -92,17 +96,30 @@ class PythonScalar(Weak):
     def specialise(self) -> Any:
         """The number. Another will be traced again."""
         script = self.trace.script
-        if not self.is_duration:
-            script.require(equality(self.name, self.number, script.pin), f"the value of {self.about}")
+        script.require(equality(self.name, self.number, script.pin), f"the value of {self.about}")
         return self.number
+
+    def as_size(self) -> Any:
+        """An integer for a shape or a slice: a symbolic size if it keeps changing, and otherwise the number."""
+        if self._size is None and self.python_type is int:
+            key = self.trace.visit(self.about, user_location())
+            if self.is_ragged or self.trace.varies(key, self.number):
+                self._size = self._formula(key)
+        return self.specialise() if self._size is None else self._size
+
+    def _formula(self, key: Hashable) -> Any:
+        if self._size is None and self.recipe:
+            function, operands, _ = self.recipe
+            self._size = function(*(x._formula(key) if isinstance(x, PythonScalar) else x for x in operands))
+        elif self._size is None:
+            size = self.trace.length(key, self.number, self.name, is_ragged=True)
+            self._size = size if type(size) is Size else self.specialise()
+        return self._size
 
     def formatted(self, spec: str) -> str:
         """Its text. A number with another will be traced again."""
         script, text = self.trace.script, format(self.number, spec)
-        if not self.is_duration:
-            script.require(
-                f"format({self.name}, {script.pin(spec)}) == {script.pin(text)}", f"the value of {self.about}"
-            )
+        script.require(f"format({self.name}, {script.pin(spec)}) == {script.pin(text)}", f"the value of {self.about}")
         return text
 
 
@@ -129,8 +146,11 @@ def computed(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     arguments = ", ".join(x.name if isinstance(x, PythonScalar) else script.pin(x) for x in operands)
     scalar = PythonScalar(first.trace, script.let(f"{script.pin(function)}({arguments})"), result, first.about)
     traced = [x for x in operands if isinstance(x, PythonScalar)]
-    between = function is operator.sub and len(traced) == 2 and all(x.is_clock for x in traced)
-    scalar.is_duration = type(result) is not bool and (between or all(x.is_duration for x in traced))
+    depth = max(x.recipe[2] + 1 if x.recipe else 0 for x in traced)
+    whole = all(x.python_type is int if isinstance(x, PythonScalar) else type(x) is int for x in operands)
+    if whole and function in _IN_FORMULAS and depth < _DEEPEST_FORMULA:
+        scalar.recipe = function, operands, depth
+    scalar.is_ragged = any(x.is_ragged for x in traced)
     return scalar
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import struct
 import weakref
 from collections.abc import Callable, Sequence
 from types import CodeType
@@ -12,13 +13,18 @@ MISS: Any = object()  # What a script returns when the call is not one that it w
 
 
 class Script:
-    """Straight-line code, written as tracing goes. Objects enter it by `pin`, so no text of the user's is ever run."""
+    """Straight-line code, written as tracing goes. Objects enter it by `pin`, so no text of the user's is ever run.
 
-    def __init__(self) -> None:
+    A script `in_stages` is split into several functions, which keep their variables in the dict `s`.
+    """
+
+    def __init__(self, in_stages: bool = False) -> None:
+        self.in_stages = in_stages
+        self.variables = 0  # how many it has
         self.namespace: dict[str, Any] = {"MISS": MISS}
         self._prologue: list[tuple[str, str | None]] = []  # (statement, the fault if it is a guard)
         self.late_guards: list[tuple[str, str]] = []  # (condition, fault)
-        self._pins: dict[int, str] = {}
+        self._pins: dict[Any, str] = {}
         self._borrowed: list[tuple[Any, str]] = []
         self._watching: list[tuple[weakref.ref[Any], str]] = []
         self._names: dict[str, str] = {}
@@ -27,23 +33,33 @@ class Script:
 
     def pin(self, thing: Any) -> str:
         """A name for this very object."""
-        name = self._pins.get(id(thing))
+        kind = type(thing)  # Whether equal values are one object may differ from one trace to the next.
+        key = (kind, thing) if kind in (int, str) else (kind, struct.pack("d", thing)) if kind is float else id(thing)
+        name = self._pins.get(key)
         if name is None:
-            name = self._pins[id(thing)] = f"c{len(self.namespace)}"
+            name = self._pins[key] = f"c{len(self.namespace)}"
             self.namespace[name] = thing
         return name
 
-    def let(self, expression: str) -> str:
-        """A name for what `expression` gives at the start of each call."""
-        name = self._names.get(expression)
+    def variable(self) -> str:
+        self.variables += 1
+        return f"s[{self.variables}]" if self.in_stages else f"v{self.variables}"
+
+    def let(self, expression: str, anew: bool = False) -> str:
+        """A name for what `expression` gives at the start of the first stage that asks, or with `anew` of this one."""
+        name = None if anew and self.in_stages else self._names.get(expression)
         if name is None:
-            name = self._names[expression] = f"v{len(self._names)}"
+            name = self._names[expression] = self.variable()
             self._prologue.append((f"{name} = {expression}", None))
         return name
 
+    def replace(self, variable: str, expression: str) -> None:
+        """Gives a variable another value, after the lines so far."""
+        self._prologue.append((f"{variable} = {expression}", None))
+
     def unpack(self, expression: str, count: int, about: str) -> list[str]:
         """Names for the items of a sequence, whose length is thereby guarded."""
-        names = [f"u{len(self._prologue)}_{number}" for number in range(count)]
+        names = [self.variable() for _ in range(count)]
         self._prologue.append((statement := f"[{', '.join(names)}] = {expression}", None))
         self._lengths[statement] = f"len({expression}) == {count}", about
         return names
@@ -57,14 +73,26 @@ class Script:
 
     def require_same(self, source: str, thing: Any, about: str, weakly: bool) -> None:
         """Guards that `source` is `thing`. With `weakly`, the script does not keep that alive."""
-        if weakly and id(thing) not in self._pins and type(thing).__weakrefoffset__:
+        if weakly:
+            self.borrow(thing, about)
+        self.require(f"{source} is {self.pin(thing)}", about)
+
+    def borrow(self, thing: Any, about: str) -> None:
+        """Makes `pin` hold `thing` weakly."""
+        if id(thing) not in self._pins and type(thing).__weakrefoffset__:
             self._pins[id(thing)] = self.let(f"{self.pin(weakref.ref(thing))}()")
             self._borrowed.append((thing, about))
-        self.require(f"{source} is {self.pin(thing)}", about)
+
+    def split(self) -> Script:
+        """Ends a stage: its lines move to the script that this gives."""
+        stage = Script(self.in_stages)
+        stage.namespace, stage._lengths, stage._watching = self.namespace, self._lengths, self._watching
+        stage._prologue, stage.late_guards, self._prologue, self.late_guards = self._prologue, self.late_guards, [], []
+        return stage
 
     def let_go(self, expire: Callable[[Any], None]) -> None:
         """Stops keeping alive what is guarded weakly. `expire` is called when one of those things dies."""
-        self._watching = [(weakref.ref(thing, expire), about) for thing, about in self._borrowed]
+        self._watching += [(weakref.ref(thing, expire), about) for thing, about in self._borrowed]
         for thing, _ in self._borrowed:
             del self._pins[id(thing)]
         self._borrowed.clear()
@@ -78,7 +106,7 @@ class Script:
         """A guard that the fast way into compiled code implies, and that is tested only if that way is refused."""
         self.late_guards.append((condition, about))
 
-    def function(self, parameters: Sequence[str], body: Sequence[str], guarded: bool = True) -> Callable[..., Any]:
+    def function(self, body: Sequence[str], guarded: bool = True) -> Callable[..., Any]:
         """The prologue and then `body`. A prologue that raises is a miss: tracing again reports the user's line."""
         lines = [
             line if about is None else f"if not ({line}): return MISS"
@@ -87,18 +115,16 @@ class Script:
         ]
         if guarded and lines:
             lines = ["try:", *(f" {line}" for line in lines), "except Exception: return MISS"]
-        return self._define(parameters, [*lines, *body])
+        return self._define([*lines, *body])
 
-    def explainer(self, parameters: Sequence[str]) -> Callable[..., str | None]:
+    def explainer(self) -> Callable[..., str | None]:
         """A function that names what made a call miss, or gives None if every guard holds."""
         lines = [
             f" {line}" if about is None else f" if not ({line}): return {self.pin(about)}"
             for entry in (*self._prologue, *self.late_guards)
             for line, about in filter(None, (self._lengths.get(entry[0]), entry))
         ]
-        return self._define(
-            parameters, ["try:", " pass", *lines, "except Exception: return 'the structure of an input'"]
-        )
+        return self._define(["try:", " pass", *lines, "except Exception: return 'the structure of an input'"])
 
     def guards_before(self, about: str) -> int:
         """The number of guards before the first one `about` this, or of all of them."""
@@ -106,13 +132,19 @@ class Script:
         subjects = [subject for _, subject in entries]
         return subjects.index(about) if about in subjects else len(subjects)
 
-    def _define(self, parameters: Sequence[str], lines: Sequence[str]) -> Callable[..., Any]:
+    def evaluate(self, expression: str, variables: dict[int, Any]) -> Any:
+        """For a script in stages, while its call runs."""
+        return eval(_compiled(expression, "eval"), self.namespace, {"s": variables})
+
+    def _define(self, lines: Sequence[str]) -> Callable[..., Any]:
         defined: dict[str, Any] = {}
-        exec(_compiled("\n ".join([f"def run({', '.join(parameters)}):", *lines])), self.namespace, defined)
+        head = f"def run(args, kwargs{', s' * self.in_stages}):"
+        exec(_compiled("\n ".join([head, *lines]), "exec"), self.namespace, defined)
         run: Callable[..., Any] = defined["run"]
         return run
 
 
 @functools.lru_cache(64)
-def _compiled(text: str) -> CodeType:
-    return compile(text, "<cinn call>", "exec")
+def _compiled(text: str, mode: str) -> CodeType:
+    code: CodeType = compile(text, "<cinn call>", mode)
+    return code

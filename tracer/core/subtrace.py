@@ -12,6 +12,7 @@ from cinn.tracer.core import pytrees
 from cinn.tracer.core.aliases import Aliases
 from cinn.tracer.core.following import Changes, followed, follower
 from cinn.tracer.core.frames import Frame, active_frame, refuse_change
+from cinn.tracer.core.interfaces import is_opaque
 from cinn.tracer.core.operands import as_value, has_tracer, is_array, wrap
 from cinn.tracer.core.ported import as_jax_passes, is_called_by_ported_code
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, Weak
@@ -67,7 +68,7 @@ def is_weak(leaf: Any) -> bool:
 
 
 def is_data(leaf: Any) -> bool:
-    return type(leaf) in DEFAULT_DTYPES or has_tracer(leaf) or is_array(leaf)
+    return type(leaf) in DEFAULT_DTYPES or (has_tracer(leaf) and not is_opaque(leaf)) or is_array(leaf)
 
 
 def trace_function(

@@ -25,6 +25,7 @@ class Storage:
         "__weakref__",
         "before_write",
         "frame",
+        "holder",
         "is_callers",
         "maybe_shared",
         "on_refusal",
@@ -46,6 +47,7 @@ class Storage:
         self.strides: Strides | None = None  # in elements, if they are known not to be those of C order
         self.written = False  # even if a transform has kept the write to itself
         self.views: list[weakref.ref[Tracer]] = []
+        self.holder: weakref.ref[Any] | None = None  # the selection that it is a part of
         self.origin: Storage | None = None  # for a copy that a transform or a layout has made, the first original
         self.before_write: Callable[[], None] | None = None  # is called once
         # For `max(x, 1)` and the like: whether Python would have a plain int here, which cannot wrap around.
@@ -89,6 +91,8 @@ class Storage:
         frame.trace.count_operation()
         frame.trace.layout_matters |= self.regrouped
         self.value, self.written = value, True
+        if self.is_callers and frame.trace.script.in_stages:
+            frame.trace.versions.add(value)
 
 
 class Tracer:
@@ -119,6 +123,9 @@ class Tracer:
         self.permuted = False  # whether its axes may lie in memory in another order than C's
         self.readonly = False
         self.immutable = False  # as JAX's arrays are, whose `+=` makes a new one
+        trace = self.storage.frame.trace
+        if trace.tracers is not None:
+            trace.tracers[trace.operations] = weakref.ref(self)
 
     @staticmethod
     def of_weak(weak: Weak) -> Tracer:

@@ -1,4 +1,4 @@
-"""The one table of array functions, and the way from a call on tracers to a function on Values.
+"""The entries of the table of array functions, and the way from a call on tracers to a function on Values.
 
 A function's annotations say how its arguments arrive:
 
@@ -16,36 +16,47 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
 from cinn.prim.base.dtypes import DType
-from cinn.prim.base.errors import ConcretizationError, DTypeError, UnsupportedError
+from cinn.prim.base.errors import CinnError, ConcretizationError, DTypeError, UnsupportedError
+from cinn.prim.base.limits import LimitError
 from cinn.prim.core.graph import ancestors
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full
 from cinn.prim.ops.elementwise import select
 from cinn.prim.symbolic.sizes import distinct
-from cinn.tracer.core.frames import current_frame, escaped
-from cinn.tracer.core.interfaces import Interceptor, StandIn
-from cinn.tracer.core.locations import located
-from cinn.tracer.core.operands import as_operand, as_value, as_values, has_tracer, static, wrap
-from cinn.tracer.core.promotion import Operand, as_dtype, can_cast, common_dtype, convert, kind_of, loop_dtypes
+from cinn.tracer.core.callouts import CallOut, Effect
+from cinn.tracer.core.frames import ChangesOutside, active_frame, can_have, carries_derivative, current_frame, is_known
+from cinn.tracer.core.interfaces import Interceptor, StandIn, is_opaque
+from cinn.tracer.core.locations import is_ours, located
+from cinn.tracer.core.operands import as_operand, as_sizes, as_value, as_values, has_tracer, static, wrap
+from cinn.tracer.core.promotion import (
+    ForeignDTypeError,
+    Operand,
+    as_dtype,
+    can_cast,
+    common_dtype,
+    convert,
+    kind_of,
+    loop_dtypes,
+)
 from cinn.tracer.core.scalars import DEFAULT_DTYPES
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.core.views import IndexMap
-from cinn.tracer.dispatch.fallback import on_known_values, untraceable
+from cinn.tracer.dispatch import mixing
+from cinn.tracer.dispatch.arguments import Contents, substituted
+from cinn.tracer.dispatch.facts import facts_of
+from cinn.tracer.dispatch.fallback import RAGGED, call_out, untraceable
+from cinn.tracer.dispatch.registry import TABLE as TABLE
 
 F = TypeVar("F", bound=Callable[..., Any])
 Raw: TypeAlias = Any
-
-# NumPy's functions go by their path under `numpy`: "sum", "linalg.norm". Others have a prefix: "scipy.special.erf",
-# "nn.relu", "lax.rsqrt". "cinn.linalg.eigh" is what `cinn.numpy` offers where it differs from NumPy, and
-# "ndarray.sort" is a method that differs from the function of that name.
-TABLE: dict[str, Function] = {}
 
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "Value": as_value,
@@ -91,13 +102,75 @@ class Function:
         return f"<cinn function {self.name}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if current_frame.get() is None:
+        frame = current_frame.get()
+        if frame is None:
             return self._outside(args, kwargs)
-        return self._traced(args, kwargs)
+        trace = frame.trace
+        if not trace.has_opaques or (result := self._with_opaques(args, kwargs)) is NotImplemented:
+            before, frame.has_other_way = frame.has_other_way, not trace.is_strict
+            try:
+                result = self._traced(args, kwargs)
+            except (UnsupportedError, ConcretizationError, ForeignDTypeError) as error:
+                result = error
+            finally:
+                frame.has_other_way = before
+            if type(result) is not Tracer and issubclass(type(result), CinnError):
+                return self._otherwise(result, args, kwargs)
+        if trace.outside.is_due and not is_ours(sys._getframe(1).f_code.co_filename):
+            return trace.outside.handed_over(result)
+        return result
+
+    def _otherwise(self, refusal: CinnError, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Leaves the call to NumPy. Where it cannot be, and only a size or a choice was needed, that is looked at."""
+        frame, theirs = active_frame(), self.theirs_for(kwargs)
+        if isinstance(refusal, LimitError | ChangesOutside) or self.__name__ in _ABOUT_LAYOUTS:
+            raise refusal
+        values = [x.read() for x in Contents(args, kwargs).tracers]
+        if frame.trace.is_strict and not (theirs and all(map(is_known, values))):
+            raise refusal
+        is_free = theirs and all(map(can_have, values))
+        may_look = isinstance(refusal, ConcretizationError) and not frame.has_other_way and not frame.trace.eager
+        if may_look and (not is_free or any(map(carries_derivative, values))):
+            return self._traced(args, kwargs)
+        if not is_free:
+            raise refusal
+        return call_out(self._call_out(args, kwargs, theirs))
+
+    def theirs_for(self, kwargs: Mapping[str, Any]) -> Any:
+        """NumPy's or SciPy's own function, if it takes these keywords."""
+        return None if kwargs and not self._added_keywords.isdisjoint(kwargs) else self._theirs
+
+    @functools.cached_property
+    def _theirs(self) -> Any:
+        home, _, name = self.name.rpartition(".")
+        if home in ("ndarray", "ufunc"):
+            known = hasattr(np.ndarray, name) or home == "ufunc"
+            return functools.partial(member, name) if known else None
+        return None if home.startswith("random") or name == "*" else original(self.name)
+
+    def _call_out(self, args: tuple[Any, ...], kwargs: dict[str, Any], theirs: Any) -> CallOut:
+        if self.name.startswith("ufunc.") and isinstance(args[0], Ufunc):
+            args = (args[0].ufunc, *args[1:])
+        package, ragged = "scipy" if self.name.startswith("scipy.") else "numpy", self.name in RAGGED
+        return CallOut(f"`{self.name}`", theirs, args, kwargs, Effect.PURE, package, ragged, ragged)
+
+    def _with_opaques(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Another library's object decides for itself what NumPy's function means for it."""
+        flat = [item for x in (*args, *kwargs.values()) for item in (x if type(x) in (list, tuple) else [x])]
+        if not any(map(is_opaque, flat)):
+            return NotImplemented
+        if any(is_opaque(x) and facts_of(x).cls is str for x in flat):  # It is an option, such as a mode.
+            args, kwargs = substituted((args, kwargs), lambda x: static(x) if x.__class__ is str else x)
+            return self(*args, **kwargs)
+        if not mixing.must_be_traced(flat) and (theirs := self.theirs_for(kwargs)):
+            return call_out(self._call_out(args, kwargs, theirs))
+        if isinstance(self, Ufunc) and not kwargs:
+            return mixing.operate(self.name, self, args)
+        return NotImplemented
 
     def _outside(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if has_tracer([*args, *kwargs.values()]):
-            raise escaped()
+            return call_out(CallOut(self.name, self, args, kwargs))
         theirs = None if self.name.startswith(("scipy.", "random.")) else original(self.name)
         if theirs is None or (kwargs and not self._added_keywords.isdisjoint(kwargs)):
             return Function.evaluate(self, args, kwargs)
@@ -122,15 +195,7 @@ class Function:
                 return result
             if issubclass(type(x), StandIn) and (result := self._offered(x, args, kwargs)) is not NotImplemented:
                 return result
-        try:
-            return self.apply(args, kwargs)
-        except (UnsupportedError, ConcretizationError):
-            theirs = None if self.name.startswith("random.") else original(self.name)
-            if self.name.startswith("ufunc."):
-                args = (args[0].ufunc, *args[1:])
-            if theirs is None or (result := on_known_values(theirs, args, kwargs)) is NotImplemented:
-                raise
-            return result
+        return self.apply(args, kwargs)
 
     def _offered(self, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Leaves the call to an instance of the user's class that overrides NumPy's functions."""
@@ -156,7 +221,7 @@ class Function:
             if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
                 positional.append(name)
             key = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, name)  # type: ignore[call-overload]
-            converters[key] = _converter(str(parameter.annotation), f"The argument `{name}` of `{self.name}`")
+            converters[key] = _converter(name, str(parameter.annotation), f"The argument `{name}` of `{self.name}`")
         return positional, converters
 
     def apply(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -211,11 +276,22 @@ _ACCUMULATING = {
     *(nan + name for nan in ("", "nan") for name in ("sum", "prod", "cumsum", "cumprod", "mean", "var", "std")),
     *("trace", "einsum", "cumulative_sum", "cumulative_prod", "ufunc.reduce", "ufunc.accumulate"),
 }
+_ABOUT_LAYOUTS = {"as_strided", "strides", "flags", "isfortran"}  # A call-out would get arrays in C order.
 _IGNORED = {"device", "like", "subok", "precision"}
 
 
-def _converter(annotation: str, need: str) -> Callable[[Any], Any]:
-    convert_ = _CONVERTERS.get(annotation.removesuffix(" | None")) or functools.partial(static, need=need)
+_SIZES = {"shape", "newshape", "new_shape", "N", "M", "n", "k", "num", "size", "start", "stop"}
+
+
+def member(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An attribute of an array or a ufunc, called if it is a method."""
+    found = getattr(owner, name)
+    return found(*args, **kwargs) if callable(found) else found
+
+
+def _converter(name: str, annotation: str, need: str) -> Callable[[Any], Any]:
+    known = functools.partial(as_sizes if name in _SIZES else static, need=need)
+    convert_ = _CONVERTERS.get(annotation.removesuffix(" | None")) or known
     return (lambda x: None if x is None else convert_(x)) if annotation.endswith(" | None") else convert_
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,8 @@ from cinn.prim.ops.indexing import gather
 from cinn.prim.ops.literals import IOTA
 from cinn.prim.ops.reductions import reduce
 from cinn.prim.symbolic.sizes import Dim, is_certainly
-from cinn.tracer.core.frames import active_frame, concrete, is_known
+from cinn.tracer.core.callouts import CallOut, Effect
+from cinn.tracer.core.frames import active_frame, concrete, is_known, is_steady
 from cinn.tracer.core.interfaces import Deferred, Interceptor
 from cinn.tracer.core.locations import located, user_location
 from cinn.tracer.core.operands import as_operand, as_value, wrap
@@ -29,8 +31,8 @@ from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch.entries import TABLE, Function, Ufunc
 
 WAY_OUT = (
-    "A selection by a traced mask can be used elementwise, assigned through the same mask, and reduced, as by sum, "
-    "mean, max or median. For anything else keep the full shape, with np.where or `where=`."
+    "Here a selection by a traced mask can be used elementwise, assigned through the same mask, and reduced, as by "
+    "sum, mean, max or median. For anything else keep the full shape, with np.where or `where=`."
 )
 _REDUCTIONS = {"sum", "prod", "mean", "var", "std", "any", "all", "min", "max", "amin", "amax"}
 _ELEMENTWISE = {"where", "clip", "astype", "round", "around", "copy", "real", "imag", "ndarray.astype", "ndarray.copy"}
@@ -76,10 +78,23 @@ class Selection(Deferred, Interceptor):
     __array_priority__ = 2000
 
     def __init__(self, full: Value, mask: Value, axis: int) -> None:
-        self.full, self.mask, self.axis = full, mask, axis
+        self._full, self._mask, self.axis = Tracer(full), Tracer(mask), axis  # As tracers, they outlast a stage.
+        self._full.storage.holder = weakref.ref(self)
         self.frame, self.location = active_frame(), user_location()
         self.viewed = False  # whether it shares memory with another, so that it cannot be updated in place
         self._tracer: Tracer | None = None  # Once `as_tracer` has made this, it takes the place of `full` and `mask`.
+
+    @property
+    def full(self) -> Value:
+        return self._full.storage.value
+
+    @full.setter
+    def full(self, value: Value) -> None:
+        self._full.storage.value = value
+
+    @property
+    def mask(self) -> Value:
+        return self._mask.storage.value
 
     @property
     def dtype(self) -> dtypes.DType:
@@ -171,18 +186,24 @@ class Selection(Deferred, Interceptor):
         self.viewed |= bool(result.ndim)
         return result
 
-    @located
     def as_tracer(self) -> Tracer:
         """The selection as a real array, which needs the mask's value."""
         if self._tracer is None:
-            mask = concrete(self.mask, f"The shape of a boolean selection (made at {self.location})", WAY_OUT)
-            full = self.full
-            if not mask.ndim:  # It selects from a new axis of length 1.
-                mask, full = mask[None], layout.reshape(full, (*full.shape[: self.axis], 1, *full.shape[self.axis :]))
-            axes = range(self.axis, self.axis + mask.ndim)
-            picked = gather(full, [constant(index, dtypes.int64) for index in mask.nonzero()], axes)
-            self._tracer = Tracer(layout.move_axis(picked, 0, self.axis), frame=self.frame)
+            mask = self.mask if self.mask.ndim else layout.reshape(self.mask, (1,))
+            self._tracer = self._picked(places(mask, f"The shape of a boolean selection (made at {self.location})"))
         return self._tracer
+
+    @located
+    def _picked(self, indices: list[Value]) -> Tracer:
+        full = self.full
+        if not self.mask.ndim:  # It selects from a new axis of length 1.
+            full = layout.reshape(full, (*full.shape[: self.axis], 1, *full.shape[self.axis :]))
+        picked = gather(full, indices, range(self.axis, self.axis + len(indices)))
+        return Tracer(layout.move_axis(picked, 0, self.axis), frame=self.frame)
+
+    def parts(self) -> tuple[Any, ...]:
+        """What `selected` makes the real array from."""
+        return (self._full, self._mask, self.axis) if self._tracer is None else (self._tracer, None, 0)
 
     def intercept(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Does what can be done at the full shape; gives NotImplemented for the rest."""
@@ -234,6 +255,23 @@ class Selection(Deferred, Interceptor):
             problem = f"The `{function.name}` of an empty selection is not defined."
             require(reduce("or", self.mask, range(self.mask.ndim)), problem)
         return function(wrap(self.full), axis, where=wrap(mask), **options)
+
+
+def selected(full: Any, mask: Any, axis: int) -> Any:
+    return full if mask is None else full[(*[slice(None)] * axis, mask)]
+
+
+def _nonzero(mask: Any) -> Any:
+    return mask.nonzero()
+
+
+def places(mask: Value, need: str) -> list[Value]:
+    """The positions of the true elements along each axis. How many there are is a symbolic size, unless it is known."""
+    trace = active_frame().trace
+    if is_steady([mask], "a mask") or trace.is_strict or not trace.outside.can_have(mask):
+        return [constant(index, dtypes.int64) for index in concrete(mask, need, WAY_OUT).nonzero()]
+    call = CallOut("the positions in a mask", _nonzero, (Tracer(mask),), {}, Effect.PURE, "numpy", True, True)
+    return [index.read() for index in trace.outside.call(call)]
 
 
 def positions(mask: Value) -> tuple[Selection, ...]:

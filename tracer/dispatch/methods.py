@@ -17,10 +17,11 @@ import numpy as np
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.prim.ops import layout
-from cinn.prim.symbolic.sizes import Size
+from cinn.prim.symbolic.sizes import Size, is_certainly
+from cinn.tracer.core.callouts import Effect
 from cinn.tracer.core.following import follower
-from cinn.tracer.core.frames import active_frame, concrete, current_frame, decided, is_known, refuse
-from cinn.tracer.core.interfaces import StandIn
+from cinn.tracer.core.frames import active_frame, can_look_at, concrete, current_frame, decided, is_known, refuse
+from cinn.tracer.core.interfaces import StandIn, is_opaque
 from cinn.tracer.core.locations import located, user_location
 from cinn.tracer.core.operands import as_operand, as_value, is_array, known_array, static
 from cinn.tracer.core.ported import runs_ported_code
@@ -28,10 +29,11 @@ from cinn.tracer.core.promotion import can_cast, convert, kind_of
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, PythonScalar, Weak, computed
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.core.views import IndexMap
-from cinn.tracer.dispatch import sparse, subscripts
-from cinn.tracer.dispatch.entries import TABLE, MissingError, lookup
+from cinn.tracer.dispatch import subscripts
+from cinn.tracer.dispatch.entries import TABLE, MissingError, lookup, member
 from cinn.tracer.dispatch.fallback import untraceable
 from cinn.tracer.dispatch.masks import Selection
+from cinn.tracer.dispatch.opaque import operate
 from cinn.tracer.dispatch.python_numbers import as_python_int, carry_python_wins, check_as_python
 
 _ARITHMETIC = {
@@ -48,6 +50,7 @@ _LIKE_FUNCTIONS = {
     *("diagonal", "dot", "max", "mean", "min", "nonzero", "prod", "put", "ravel", "repeat", "round", "searchsorted"),
     *("squeeze", "std", "sum", "swapaxes", "take", "trace", "var"),
 }
+_FILING = ("tofile", "dump")
 
 
 def is_number(x: Any) -> bool:
@@ -93,13 +96,11 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[...,
         x, other = operands[0], operands[-1]
         if reflected:
             operands = other, x
+        if type(other) is not Tracer and is_opaque(other):
+            return operate(special, operands, other)
         if type(other) not in (Tracer, Selection, float, int) and not _is_arithmetic(other):
             if (other is None or type(other) is str) and special in ("eq", "ne") and x.ndim:
                 return TABLE["full"](x.shape, special == "ne")
-            if type(x) is Tracer and x.ndim and sparse.is_sparse(other):
-                return sparse.product(special, other, x, reflected)
-            if type(x) is Tracer and sparse.is_sparse(other):
-                return python(*(static(item, "Scaling a sparse matrix") if item is x else item for item in operands))
             if type(x) is Tracer and x.weak and isinstance(other, numbers.Number):  # such as a Fraction
                 return python(*(static(item) if item is x else item for item in operands))
             return NotImplemented
@@ -155,6 +156,8 @@ def _in_place(special: str, name: str) -> Callable[..., Any]:
     def method(x: Any, other: Any) -> Any:
         if (type(x) is Tracer and (x.scalar or x.immutable)) or runs_ported_code(sys._getframe(1)):
             return getattr(operator, f"__{special}__")(x, other)
+        if is_opaque(other) and type(x) is Tracer:
+            return operate(f"i{special}", (x, other), other)
         return _update_selection(x, name, other) if type(x) is Selection else TABLE[name](x, other, out=x)
 
     return method
@@ -216,8 +219,6 @@ def _array_namespace(_: Any, api_version: str | None = None) -> Any:
 
 
 def _array(x: Tracer, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-    if sparse.is_multiplying(sys._getframe(1)):
-        return np.array(None)
     array = np.asarray(known_array(x, "Code that cinn does not follow, in making a real NumPy array,"), dtype)
     return array.copy() if copy else array
 
@@ -230,14 +231,21 @@ def _getattr(x: Any, name: str) -> Any:
     scalar = type(x) is Tracer and x.scalar and not hasattr(np.ndarray, name)
     if scalar and hasattr(x.weak.python_type if x.weak else x.dtype.type, name):  # such as `is_integer`
         return getattr(static(x), name)
+    if name == "at":
+        active_frame().trace.needs_tracers = True
     if entry := TABLE.get(f"ndarray.{name}"):
         return entry(x) if name == "at" or not callable(getattr(np.ndarray, name, len)) else functools.partial(entry, x)
     if name in _LIKE_FUNCTIONS:
         return functools.partial(TABLE.get(name) or untraceable(name, getattr(np, name)), x)
     if type(x) is Selection:
         return operator.mul(x.count(), x.width) if name == "size" else getattr(x.as_tracer(), name)
-    if name == "at" or hasattr(np.ndarray, name):
+    if name == "at":
         raise MissingError(f"`ndarray.{name}` is not supported on traced values.", user_location())
+    if hasattr(np.ndarray, name):
+        call = untraceable(
+            f"ndarray.{name}", functools.partial(member, name), Effect.ACT if name in _FILING else Effect.PURE
+        )
+        return functools.partial(call, x) if callable(getattr(np.ndarray, name)) else call(x)
     raise AttributeError(f"A traced array has no attribute {name!r}.")
 
 
@@ -249,13 +257,37 @@ def _only_element(x: Tracer, need: str) -> Any:
     return (concrete if x.dtype in dtypes.INEXACT else decided)(x.read(), need).item()
 
 
-@located
-def _bool(x: Tracer) -> bool:
-    if isinstance(x.weak, PythonScalar):
-        return bool(static(x if x.weak.python_type is bool else in_python(bool, x)))
+def _looking(method: Callable[[Tracer], Any]) -> Callable[[Tracer], Any]:
+    """For a method that needs the one element. It is fetched before an operation begins, where a stage can end."""
+    inner = located(method)
+
+    def call(x: Tracer) -> Any:
+        trace, is_computed = active_frame().trace, not isinstance(x.weak, PythonScalar) and is_certainly(x.size, 1)
+        if is_computed and trace.script.in_stages and not is_known(x.read(), False) and can_look_at(x.read()):
+            x = x if x.scalar else Tracer(x.read())
+            array = trace.outside.look(x.read(), _need())
+            trace.known[x.read()] = array
+        return trace.outside.handed_over(inner(x))
+
+    return call
+
+
+def _need() -> str:
     location = user_location()
     word = location.text.partition(" ")[0] if location else ""
-    return bool(_only_element(x, f"`{word}`" if word in ("if", "elif", "while", "assert") else "A truth test"))
+    return f"`{word}`" if word in ("if", "elif", "while", "assert") else "A truth test"
+
+
+def _bool(x: Tracer) -> bool:
+    is_number = not isinstance(x.weak, PythonScalar) and x.dtype != dtypes.bool_
+    return bool(_truth(x != 0 if is_number and is_certainly(x.size, 1) else x))
+
+
+@_looking
+def _truth(x: Tracer) -> bool:
+    if isinstance(x.weak, PythonScalar):
+        return bool(static(x if x.weak.python_type is bool else in_python(bool, x)))
+    return bool(_only_element(x, _need()))
 
 
 @located
@@ -265,7 +297,7 @@ def _int(x: Tracer) -> int:
     return int(_only_element(x, "`int`"))
 
 
-@located
+@_looking
 def _index(x: Tracer) -> int:
     if x.dtype not in dtypes.INTEGER | (dtypes.BOOL if x.weak else set()) or x.shape:
         raise DTypeError(f"{x!r} cannot be used as an integer.")
@@ -326,10 +358,11 @@ def _hash(x: Tracer) -> int:
 
 def _format(x: Tracer, spec: str) -> str:
     """A number in a string may steer the program, so it is the real one where that is known."""
-    if x.scalar and current_frame.get() and x.storage.frame.open and is_known(x.read()):
+    if current_frame.get() and x.storage.frame.open and can_look_at(x.read()):
         if isinstance(x.weak, PythonScalar):
             return x.weak.formatted(spec)
-        return format(_only_element(x, "Formatting") if x.weak else concrete(x.read(), "Formatting")[()], spec)
+        array = concrete(x.read(), "Formatting")
+        return format(array.item() if x.weak else array[()] if x.scalar else array, spec)
     return repr(x)
 
 
@@ -391,7 +424,7 @@ def _install() -> None:
         "__index__": _index,
         "__hash__": _hash,
         "__format__": _format,
-        "__str__": lambda x: _format(x, "") if x.weak else repr(x),
+        "__str__": lambda x: _format(x, ""),
         "__contains__": lambda x, item: bool((x == item).any()),
         "__copy__": lambda x: x if x.scalar else TABLE["copy"](x),
         "__deepcopy__": _deep_copy,

@@ -1,50 +1,58 @@
-"""The product of one of SciPy's sparse matrices, which is a constant of the trace, and a traced array."""
+"""The product of one of SciPy's sparse matrices and a traced array, in compiled code."""
 
 from __future__ import annotations
 
 import sys
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from cinn.prim.base.errors import ShapeError
-from cinn.tracer.core.locations import located
-from cinn.tracer.dispatch.entries import TABLE
+from cinn.tracer.core.callouts import CallOut, Effect
+from cinn.tracer.core.frames import active_frame, runs_once
+from cinn.tracer.core.locations import user_location
+from cinn.tracer.core.operands import as_sizes
+from cinn.tracer.dispatch.fallback import call_out
+from cinn.tracer.dispatch.registry import TABLE
 
 
-def is_sparse(x: Any) -> bool:
-    return type(x).__module__.startswith("scipy.sparse.") and sys.modules["scipy.sparse"].issparse(x)
+def multiplies(special: str, cls: type) -> bool:
+    """Whether this operator of this class is the product with a sparse matrix."""
+    if not cls.__module__.startswith("scipy.sparse.") or not hasattr(cls, "tocsr"):
+        return False
+    return special == "matmul" or (special == "mul" and not issubclass(cls, sys.modules["scipy.sparse"].sparray))
 
 
-def is_multiplying(frame: FrameType) -> bool:
-    """Whether this is SciPy's product. It leaves the work to an operand that NumPy takes for a mere object."""
-    return frame.f_code.co_name == "_matmul_dispatch" and frame.f_globals["__name__"].startswith("scipy.sparse.")
+def product(matrix: Any, x: Any, on_the_left: bool) -> Any:
+    """`matrix @ x` or `x @ matrix`, for an opaque matrix."""
+    given = matrix, not on_the_left, not runs_once(active_frame())
+    call = CallOut("the entries of a sparse matrix", _entries, given, effect=Effect.READ, only_reads=True)
+    shape, rows, columns, data = call_out(call)
+    (height, width), x = as_sizes(shape), x if on_the_left else x.T
+    if x.ndim > 2 or width != x.shape[0]:
+        raise ShapeError(f"A sparse matrix of shape {(height, width)} cannot multiply {x!r}.", user_location())
+    across, dtype = (..., *[None] * (x.ndim - 1)), np.result_type(data.dtype, x.dtype)
+    terms = x[columns] * data[across]
+    if columns.ndim == 2:
+        result = TABLE["where"](rows[across], terms, dtype.type(0)).sum(1, dtype)
+    else:
+        result = TABLE["zeros"]((height, *x.shape[1:]), dtype)
+        TABLE["ufunc.at"](TABLE["add"], result, rows, terms)
+    return result if on_the_left else result.T
 
 
-@located
-def product(special: str, matrix: Any, x: Any, on_the_left: bool) -> Any:
-    """`matrix @ x` or `x @ matrix`, and the same with `*` where that is the matrix product."""
-    multiplies = special == "matmul" or (
-        special == "mul" and not isinstance(matrix, sys.modules["scipy.sparse"].sparray)
-    )
-    if not multiplies or matrix.ndim != 2 or x.ndim not in (1, 2):
-        return NotImplemented
-    return _times(matrix.tocsr(), x) if on_the_left else _times(matrix.T.tocsr(), x.T).T
+def _entries(matrix: Any, transposed: bool, is_reused: bool) -> tuple[Any, ...]:
+    """The shape, and the row, the column and the value of each entry.
 
-
-def _times(matrix: Any, x: Any) -> Any:
-    if matrix.shape[1] != x.shape[0]:
-        raise ShapeError(f"A sparse matrix of shape {matrix.shape} cannot multiply {x!r}.")
-    dtype, counts, across = np.result_type(matrix.dtype, x.dtype), np.diff(matrix.indptr), (..., *[None] * (x.ndim - 1))
+    Rows of much the same length are padded to one, if that pays: the product is then a sum that fuses. In place of
+    the rows comes a mask of the real entries.
+    """
+    matrix = (matrix.T if transposed else matrix).tocsr()
+    counts = np.diff(matrix.indptr)
     width = counts.max(initial=0)
-    if width * len(counts) > 2 * matrix.nnz or not width:
-        result = TABLE["zeros"]((len(counts), *x.shape[1:]), dtype)
-        terms = x[matrix.indices[: matrix.nnz]] * matrix.data[: matrix.nnz][across]
-        TABLE["ufunc.at"](TABLE["add"], result, np.repeat(np.arange(len(counts)), counts), terms)
-        return result
-    # Rows of much the same length are padded to one, which makes the product a sum that fuses.
+    if not is_reused or not width or width * len(counts) > 2 * matrix.nnz:
+        rows = np.repeat(np.arange(len(counts)), counts)
+        return matrix.shape, rows, matrix.indices[: matrix.nnz], matrix.data[: matrix.nnz]
     present = np.arange(width) < counts[:, None]
     places = np.where(present, matrix.indptr[:-1, None] + np.arange(width), 0)
-    terms = x[matrix.indices[places]] * matrix.data[places][across]
-    return TABLE["where"](present[across], terms, dtype.type(0)).sum(1, dtype)
+    return matrix.shape, present, matrix.indices[places], matrix.data[places]

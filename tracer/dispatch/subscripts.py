@@ -12,13 +12,12 @@ from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, IndexingError, ShapeError, UnsupportedError
 from cinn.prim.core.ir import ArrayType, Shape, Value
 from cinn.prim.ops import layout
-from cinn.prim.ops.constants import constant
 from cinn.prim.ops.elementwise import maximum, minimum
 from cinn.prim.symbolic.sizes import Dim, Size, at_least_zero, by_formula, is_certainly, is_symbolic, least
 from cinn.tracer.core.axes import as_integer
 from cinn.tracer.core.frames import concrete, is_known
 from cinn.tracer.core.locations import located
-from cinn.tracer.core.operands import as_operand, as_value, is_array, static, wrap
+from cinn.tracer.core.operands import as_operand, as_sizes, as_value, is_array, static, wrap
 from cinn.tracer.core.promotion import convert, kind_of
 from cinn.tracer.core.scalars import PythonScalar
 from cinn.tracer.core.tracer import Tracer
@@ -36,7 +35,7 @@ def _item(item: Any) -> Any:
     if type(item) is int or item is None or item is Ellipsis or (type(item) is Size and item.is_whole):
         return item
     if type(item) is slice:
-        parts = static((item.start, item.stop, item.step), "A slice")
+        parts = (*as_sizes((item.start, item.stop), "A slice"), static(item.step, "A slice"))
         return slice(*[part if part is None else as_integer(part, "A bound of a slice") for part in parts])
     if isinstance(item, np.integer):
         return int(item)
@@ -55,8 +54,7 @@ def expand_masks(x: Value, items: Sequence[Any]) -> list[Any]:
     expanded: list[Any] = []
     for item, axis in zip(items, first_axes(x.ndim, items)):
         if isinstance(item, Value) and item.dtype == bool and item.shape:
-            mask = concrete(masks.fitted(item, x, axis), "The shape of a boolean selection", masks.WAY_OUT)
-            expanded += [constant(positions, dtypes.int64) for positions in np.nonzero(mask)]
+            expanded += masks.places(masks.fitted(item, x, axis), "The shape of a boolean selection")
         else:
             expanded.append(item)
     return expanded
@@ -237,7 +235,12 @@ class _RunTimeMap:
     """The view `x[i]`, where `i` is a traced integer. It is a ViewMap."""
 
     def __init__(self, items: Sequence[Any], shape: Shape) -> None:
-        self.items, self._shape = items, shape
+        self._items = [Tracer(item) if isinstance(item, Value) else item for item in items]  # So they outlast a stage.
+        self._shape = shape
+
+    @property
+    def items(self) -> list[Any]:
+        return [item.storage.value if type(item) is Tracer else item for item in self._items]
 
     def read(self, parent: Value) -> Value:
         return _advanced("getitem")(parent, self.items)

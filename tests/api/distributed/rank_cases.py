@@ -327,7 +327,11 @@ def ranks_compare_the_values_of_symbolic_sizes():
 @case("several")
 def a_result_is_never_baked_into_a_trace():
     with pytest.raises(ConcretizationError):
-        cinn.jit(lambda x: x if dist.all_reduce(1) > 0 else -x)(np.ones(2))
+        cinn.jit(lambda x: x if dist.all_reduce(1) > 0 else -x, strict=True)(np.ones(2))
+    signed = cinn.jit(lambda x: x if dist.all_reduce(x[0]) > 0 else -x)
+    for last in (1.0, -100.0, 2.0, -100.0):  # Only one rank's argument changes.
+        mine = np.array([last if RANK == 0 else 1.0])
+        assert signed(mine) == mine * np.sign(last)
     assert cinn.grad(lambda x: 2 * x if dist.all_reduce(x) > 0 else x)(1.0) == 2
 
     def nosy(x):

@@ -80,7 +80,7 @@ def test_a_tensor_with_a_lazy_sign_is_refused(monkeypatch):
             return self.memory.__dlpack__(**options)
 
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(Tensor=Tensor))
-    doubled = cinn.jit(lambda x: 2 * x)
+    doubled = cinn.jit(lambda x: 2 * x, strict=True)
     assert_same(doubled(Tensor(False)), np.full(2, 2.0))
     with pytest.raises(UnsupportedError, match="resolve_neg"):
         doubled(Tensor(True))

@@ -224,7 +224,7 @@ def test_the_next_call_sees_a_change_in_place():
         agrees(program, grid(3), compiled=compiled)
     shift = 3.0
     agrees(program, grid(3), compiled=compiled)
-    assert compiled.cache_info().misses == len(changes) + 1
+    assert compiled.cache_info().misses == 5  # A change in a library's object needs no trace.
 
 
 def test_a_captured_table_can_be_indexed_by_a_traced_value():
@@ -309,7 +309,7 @@ def assigns_global(x):
 
 def test_an_assignment_to_a_global_is_refused_at_its_line():
     with pytest.raises(UnsupportedError, match=r"global `GAIN`(.|\n)*GAIN = x.sum\(\)"):
-        cinn.jit(assigns_global)(grid(3))
+        cinn.jit(assigns_global, strict=True)(grid(3))
     assert GAIN == 2.0
 
 
@@ -328,32 +328,32 @@ COUNTER = iter(range(9))
 @pytest.mark.parametrize(
     ("function", "argument", "cause"),
     [
-        (lambda x: x + np.random.rand(3), grid(3), "np.random"),
-        (lambda x: x + RNG.normal(), grid(3), "np.random"),
-        (lambda x: x + np.random.default_rng().normal(), grid(3), "np.random"),
-        (lambda x: x + random.random(), grid(3), "Random numbers"),
-        (lambda x: x + next(COUNTER), grid(3), "iterator"),
-        (lambda x: x, np.ma.array(grid(3)), "masked array"),
-        (lambda x: x, grid(2, 2).view(np.matrix), "np.matrix"),
-        (lambda x: x, np.array([None]), "object arrays"),
-        (lambda x: x, np.array(["a"]), "string arrays"),
+        (lambda x: x + np.random.rand(3), grid(3), "random.rand"),
+        (lambda x: x + RNG.normal(), grid(3), "Generator.normal"),
+        (lambda x: x + np.random.default_rng().normal(), grid(3), "default_rng"),
+        (lambda x: x + random.random(), grid(3), "random"),
+        (lambda x: x + next(COUNTER), grid(3), "next item of the global `COUNTER`"),
+        (lambda x: x + 1, np.ma.array(grid(3)), "operator of the argument `x`"),
+        (lambda x: x * x, grid(2, 2).view(np.matrix), "operator of the argument `x`"),
+        (lambda x: x[0], np.array([None]), "item of the argument `x`"),
+        (lambda x: np.sort(x), np.array(["a"]), "`sort` cannot be compiled"),
         (lambda x: x.astype(object), grid(3), "object arrays"),
         (lambda x: np.unique(x), grid(3), "depends on traced data"),
-        (lambda x: np.array2string(x), grid(3), "`array2string` is not supported"),
-        (lambda x: scipy.sparse.csr_array(x), grid(2, 2), "cinn does not follow"),
+        (lambda x: np.array2string(x), grid(3), "`array2string` cannot be compiled"),
+        (lambda x: scipy.sparse.csr_array(x), grid(2, 2), "csr_array"),
     ],
 )
-def test_a_refusal_names_its_cause_and_line(function, argument, cause):
+def test_a_strict_refusal_names_its_cause_and_line(function, argument, cause):
     with pytest.raises(CinnError, match=cause) as caught:
-        cinn.jit(function)(argument)
+        cinn.jit(function, strict=True)(argument)
     assert "test_capture.py" in str(caught.value)
 
 
 def test_a_function_of_jax_says_that_it_cannot_take_a_tracer():
     import jax.numpy as jnp
 
-    with pytest.raises(UnsupportedError, match="JAX's function `sin`"):
-        cinn.jit(lambda x: jnp.sin(x))(grid(3))
+    with pytest.raises(UnsupportedError, match=r"sin`(.|\n)*cinn.numpy"):
+        cinn.jit(lambda x: jnp.sin(x), strict=True)(grid(3))
 
 
 def test_plain_grad_may_draw_random_numbers():
@@ -381,7 +381,7 @@ def test_a_data_dependent_branch_is_refused_and_changes_nothing():
 
     x = grid(3)
     with pytest.raises(ConcretizationError, match=r"`while` .* the argument `x`(.|\n)*while abs(.|\n)*while_loop"):
-        cinn.jit(solver)(x)
+        cinn.jit(solver, strict=True)(x)
     assert_same(x, grid(3))
 
 
@@ -404,17 +404,19 @@ def test_numpy_is_unchanged_for_other_threads_and_afterwards():
         thread.start(), thread.join()
         return x
 
-    cinn.jit(program)(grid(2))
+    with pytest.warns(UserWarning, match="changes a container"):
+        cinn.jit(program)(grid(2))
     assert seen == ["ndarray"] and np.zeros is zeros
 
 
-def test_print_shows_the_type_and_shape(capsys):
-    cinn.jit(lambda x: print(x))(grid(2, 3))
-    assert capsys.readouterr().out == "Traced<float64[2,3]>\n"
 
 
 def test_an_escaped_tracer_is_an_error():
-    leaked = cinn.jit(lambda x: lambda: x + 1)(grid(2))
+    box = cinn.jit(lambda x: KeyError(x))(grid(2))
+
+    def leaked():
+        return box.args[0] + 1
+
     with pytest.raises(CinnError, match="escaped"):
         leaked()
     with pytest.raises(CinnError, match="escaped"):

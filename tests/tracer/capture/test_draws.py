@@ -14,7 +14,7 @@ DRAWS = [
     lambda x, rng: rng.permutation(x),
     lambda x, rng: x + rand(3),
     lambda x, rng: x + random.gauss(0, 1),
-    lambda x, rng: x + default_rng().random(),
+    lambda x, rng: x + default_rng(5).random(),
     lambda x, rng: x + np.random.RandomState(0).rand(),
     lambda x, rng: x + scipy.stats.norm.rvs(),
     lambda x, rng: x + scipy.stats.expon.rvs(random_state=rng),
@@ -22,10 +22,21 @@ DRAWS = [
 
 
 @pytest.mark.parametrize("draw", DRAWS)
-def test_a_compiled_function_may_not_draw(draw):
+def test_a_compiled_function_draws_what_python_would(draw):
+    def story(jit):
+        rng, f = default_rng(0), jit(draw)
+        np.random.seed(1)
+        random.seed(2)
+        yield [f(grid(3), rng) for _ in range(3)], rng.random(), np.random.random(), random.random()
+
+    assert tells_the_same(story) == 1
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_strict_function_may_not_draw(draw):
     rng = default_rng(0)
-    with pytest.raises(UnsupportedError, match=r"Random numbers from `np.random`.*\n.*test_draws.py"):
-        cinn.jit(draw)(grid(3), rng)
+    with pytest.raises(UnsupportedError, match=r"would run as Python.*\n.*test_draws.py"):
+        cinn.jit(draw, strict=True)(grid(3), rng)
     assert rng.random() == default_rng(0).random()
 
 
@@ -40,7 +51,7 @@ def test_a_generator_that_is_not_used_may_be_passed_along():
 def test_plain_grad_draws_what_numpy_would_on_each_call():
     rng, twin = default_rng(0), default_rng(0)
     gradient = cinn.grad(lambda x, rng: (x * rng.normal(size=3) * default_rng(7).random()).sum())
-    for _ in range(2):
+    for _ in range(4):
         assert_same(gradient(grid(3), rng), twin.normal(size=3) * default_rng(7).random())
 
 
@@ -52,12 +63,3 @@ def test_a_draw_never_hides_a_derivative():
 def test_one_draw_does_not_serve_all_lanes():
     with pytest.raises(UnsupportedError, match="Random numbers"):
         cinn.grad(lambda x: cinn.vmap(lambda v: v * rand())(x).sum())(grid(3))
-
-
-def test_a_library_that_draws_unseen_makes_each_call_trace():
-    def story(jit):
-        np.random.seed(0)
-        f = jit(lambda x: x + scipy.stats.expon.rvs(size=2))
-        yield f(grid(2)), f(grid(2))
-
-    tells_the_same(story)

@@ -83,7 +83,8 @@ def program(kind, transform):
 @pytest.mark.parametrize("kind", changers())
 @pytest.mark.parametrize("name", REFUSING)
 def test_a_function_that_may_run_many_times_or_never_cannot_change_state(name, kind):
-    with pytest.raises(UnsupportedError, match=r"changes .* from outside it"):
+    cause = "the next item" if kind in ("iterator", "counter", "generator") else r"changes .* from outside it"
+    with pytest.raises(UnsupportedError, match=cause):
         cinn.jit(program(kind, REFUSING[name]))(X)
 
 

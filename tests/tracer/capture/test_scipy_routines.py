@@ -7,14 +7,14 @@ from scipy.spatial.distance import cdist, pdist, squareform
 import cinn
 from cinn.errors import UnsupportedError
 from cinn.tracer.driver import Request, trace_call
-from cinn.tracer.eager import _evaluated
+from cinn.tracer.eager import evaluated
 from tests.tracer.agreement import agrees, assert_same, grid
 
 
 def matches(function, *args):
     """Traces as `jit` does, and leaves the arithmetic to the evaluator."""
     traced = trace_call(Request(function, args))
-    results = traced.runner(lambda *arrays: _evaluated(traced.graph, *arrays))(args, {})
+    results = traced.runner(lambda *arrays: evaluated(traced.graph, *arrays))(args, {})
     for got, want in zip(results, function(*args), strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         np.testing.assert_allclose(got, want, atol=200 * np.finfo(np.result_type(want, 1.0)).eps)
@@ -76,7 +76,7 @@ def test_a_frozen_distribution_comes_out_real():
 
 def test_an_option_that_is_not_reproduced_is_refused():
     with pytest.raises(UnsupportedError, match="gaussian_filter"):
-        cinn.jit(lambda x: ndimage.gaussian_filter(x, 1.0, order=1))(grid(4))
+        cinn.jit(lambda x: ndimage.gaussian_filter(x, 1.0, order=1), strict=True)(grid(4))
 
 
 BANDED = scipy.sparse.diags_array([1.0, -2.0, 3.0], offsets=[-1, 0, 1], shape=(4, 4))
@@ -91,11 +91,11 @@ def test_a_sparse_matrix_multiplies_a_traced_array():
     assert cinn.grad(lambda x: (BANDED @ x).sum())(grid(4)).tolist() == [-1, 2, 2, 1]
 
 
-def test_a_sparse_argument_is_compared_by_its_content():
+def test_sparse_arguments_share_a_trace():
     compiled = cinn.jit(lambda matrix, x: matrix @ x)
     for scale in (1, 1, 2):
         assert_same(compiled(scale * RAGGED, grid(4)), scale * RAGGED @ grid(4))
-    assert compiled.cache_info().misses == 2
+    assert compiled.cache_info().misses == 1
 
 
 @pytest.mark.parametrize("scale", [0.1, 30.0, 1e5, 1e9])

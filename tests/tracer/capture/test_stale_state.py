@@ -266,7 +266,7 @@ def test_a_log_or_a_counter_stops_making_new_traces():
 def test_an_assignment_to_a_class_is_refused_and_undone():
     cls = settings()
     with pytest.raises(UnsupportedError, match=r"`Settings\.k`"):
-        cinn.jit(lambda c, x: setattr(c, "k", x))(cls, X)
+        cinn.jit(lambda c, x: setattr(c, "k", x), strict=True)(cls, X)
     assert cls.k == 1
 
 
@@ -316,7 +316,7 @@ def test_the_environment_and_files_are_checked_on_each_call(tmp_path, monkeypatc
         monkeypatch.setenv("GAIN", text)
         path.write_text(text)
         assert [f() for f in functions] == [float(text)] * 4
-    assert [f.cache_info().misses for f in functions] == [2] * 4
+    assert [f.cache_info().misses for f in functions] == [1] * 4
 
 
 def test_clocks_and_entropy_are_read_on_each_call():
@@ -348,9 +348,11 @@ def test_adding_in_place_to_a_global_or_a_class_array_is_no_assignment():
 
 
 @pytest.mark.parametrize("view", [np.asarray, np.frombuffer])
-def test_a_write_to_the_memory_of_another_kind_of_object_is_refused(view):
-    with pytest.raises(UnsupportedError, match="not an array"):
-        cinn.jit(lambda view, numbers, x: view(numbers).__iadd__(x))(view, array.array("d", [1, 2]), X)
+def test_a_write_reaches_the_memory_of_another_kind_of_object(view):
+    numbers, f = array.array("d", [1, 2]), cinn.jit(lambda view, numbers, x: view(numbers).__iadd__(x))
+    for _ in range(3):
+        f(view, numbers, np.array([1.0, 2.0]))
+    assert list(numbers) == [4, 8]
 
 
 def test_a_result_that_a_library_made_belongs_to_the_caller():
@@ -412,7 +414,7 @@ def test_an_object_and_its_vars_are_not_taken_for_two_things():
         return attributes["x"]
 
     box = types.SimpleNamespace(x=np.ones(1))
-    jitted = cinn.jit(f)
+    jitted = cinn.jit(f, strict=True)
     assert jitted(box, {"x": np.ones(1)}) == 1
     with pytest.raises(UnsupportedError, match="dict of that object's attributes"):
         jitted(box, vars(box))

@@ -269,12 +269,12 @@ def test_an_exception_in_a_callback_reaches_the_caller_and_the_next_call_works()
         if x < 0:
             raise KeyError("negative")
 
-    f = cinn.jit(lambda x: lax.fori_loop(0, 3, lambda i, x: (cinn.debug.callback(complain, x), x - 1)[1], x))
+    f = cinn.jit(lambda x: lax.fori_loop(0, 3, lambda i, x: (cinn.debug.callback(complain, x), x - 1)[1], x), strict=True)
     with pytest.raises(KeyError, match="negative"):
         f(np.array(1))
     assert f(np.array(5)) == 2
     with pytest.raises(UnsupportedError, match="as an argument"):
-        cinn.jit(lambda x: (lambda y: cinn.debug.callback(lambda: print(y)))(x + 1))(X)
+        cinn.jit(lambda x: (lambda y: cinn.debug.callback(lambda: print(y)))(x + 1), strict=True)(X)
 
 
 @pytest.mark.parametrize(
@@ -289,4 +289,4 @@ def test_an_exception_in_a_callback_reaches_the_caller_and_the_next_call_works()
 )
 def test_a_real_jax_function_that_meets_a_tracer_says_so(call):
     with pytest.raises(cinn.errors.CinnError, match="JAX"):
-        cinn.jit(call)(X)
+        cinn.jit(call, strict=True)(X)

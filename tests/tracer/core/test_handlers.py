@@ -32,7 +32,13 @@ def raises_another(x):
 @pytest.mark.parametrize("function", [catches_everything, suppresses, raises_another])
 def test_a_handler_cannot_swallow_a_refusal(function):
     with pytest.raises(ConcretizationError):
-        cinn.jit(function)(grid(3))
+        cinn.jit(function, strict=True)(grid(3))
+
+
+@pytest.mark.parametrize("function", [catches_everything, suppresses, raises_another])
+def test_a_handler_does_not_see_the_way_to_python(function):
+    compiled = agrees(function, 3 * grid(3))
+    agrees(function, -3 * grid(3), compiled=compiled)
 
 
 def test_a_handler_that_names_our_error_may_catch_it():
@@ -42,7 +48,7 @@ def test_a_handler_that_names_our_error_may_catch_it():
         except ConcretizationError:
             return -x
 
-    assert_same(cinn.jit(program)(grid(3)), -grid(3))
+    assert_same(cinn.jit(program, strict=True)(grid(3)), -grid(3))
 
 
 def attempt(action):
@@ -105,4 +111,4 @@ def test_raising_on_floating_point_faults_is_refused():
 
     agrees(program, grid(4), "ignore")
     with pytest.raises(UnsupportedError, match="errstate"):
-        cinn.jit(program)(grid(4), "raise")
+        cinn.jit(program, strict=True)(grid(4), "raise")

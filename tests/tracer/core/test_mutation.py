@@ -1,3 +1,5 @@
+import operator
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -160,7 +162,7 @@ def test_a_write_is_refused_where_numpy_might_have_made_a_view():
         return y
 
     with pytest.raises(UnsupportedError, match="reshape of the other"):
-        cinn.jit(program)(grid(2, 3))
+        cinn.jit(program, strict=True)(grid(2, 3))
 
 
 def add_then_read(a, b):
@@ -176,7 +178,7 @@ def test_one_array_passed_twice_is_one_array():
 
 
 def test_overlapping_arguments_of_two_dtypes_are_refused_only_if_they_share_an_element():
-    compiled, x = cinn.jit(add_then_read), np.zeros(6)
+    compiled, x = cinn.jit(add_then_read, strict=True), np.zeros(6)
     compiled(x[::2], x[1::2].view(np.int64))
     with pytest.raises(UnsupportedError, match="`a`, which overlaps the argument `b`"):
         compiled(x[:3], x[2:5].view(np.int64))
@@ -197,7 +199,7 @@ def test_a_read_only_argument_is_not_written_to():
         (lambda x: np.broadcast_to(x, (2, 3)).__setitem__(0, 1), ValueError),
         (lambda x: x.astype(int).__iadd__(x), TypeError),
         (lambda x: x.__iadd__(np.ones((2, 3))), ValueError),
-        (lambda x: x.sum().__setitem__((), 1), TypeError),
+        (lambda x: operator.setitem(x.sum(), (), 1), TypeError),
         (lambda x: x.__setitem__(3, 1), IndexError),
         (lambda x: x.__setitem__(0, 1j), TypeError),
     ],
@@ -250,7 +252,7 @@ def test_the_extreme_of_an_empty_selection_raises():
 @pytest.mark.parametrize("use", [lambda x: x[x > 0], lambda x: x[x > 0][1:].sum(), lambda x: x[x > 0] + x[x < 0]])
 def test_a_selection_whose_length_is_needed_is_refused(use):
     with pytest.raises(ConcretizationError, match="boolean selection"):
-        cinn.jit(use)(grid(4))
+        cinn.jit(use, strict=True)(grid(4))
 
 
 def test_overlapping_arguments_share_their_memory_wherever_they_lie():
@@ -288,14 +290,15 @@ def test_a_view_that_is_stored_stays_a_view():
 
 
 def test_a_write_to_an_array_that_overlaps_itself_is_refused():
-    compiled = cinn.jit(lambda x: x.__setitem__(0, 5))
+    compiled = cinn.jit(lambda x: x.__setitem__(0, 5), strict=True)
     compiled(np.zeros(3))
     with pytest.raises(UnsupportedError, match="elements overlap"):
         compiled(np.lib.stride_tricks.as_strided(np.zeros(3), (3,), (0,)))
 
 
 def test_the_bytes_of_a_byte_swapped_argument_are_not_viewed():
-    compiled = agrees(lambda x: x.view(np.uint8), grid(2))
+    compiled = cinn.jit(lambda x: x.view(np.uint8), strict=True)
+    assert_same(compiled(grid(2)), grid(2).view(np.uint8))
     with pytest.raises(UnsupportedError, match="not in this machine's order"):
         compiled(grid(2).astype(np.dtype(float).newbyteorder()))
 

@@ -61,7 +61,7 @@ def test_a_test_that_numpy_computes_from_numbers_guards_only_its_outcome():
 def test_printing_a_number_makes_no_new_trace(capsys):
     compiled = cinn.jit(lambda k: print(k))
     compiled(1.0), compiled(2.0)
-    assert capsys.readouterr().out == "Traced<float>\n"
+    assert capsys.readouterr().out == "1.0\n2.0\n" and compiled.cache_info().misses == 1
 
 
 def test_rounding_a_float_is_pythons_and_not_numpys():
@@ -80,7 +80,7 @@ def test_rounding_a_float_is_pythons_and_not_numpys():
 )
 def test_what_only_python_could_give_is_refused(function, cause):
     with pytest.raises(UnsupportedError, match=cause):
-        cinn.jit(function)(np.array([3.0, -2.0]))
+        cinn.jit(function, strict=True)(np.array([3.0, -2.0]))
 
 
 def test_an_array_of_rank_0_is_not_a_scalar():

@@ -56,7 +56,7 @@ def _run(graph, *arrays):
 
 def run_traced(function, args):
     """The result, and the arguments afterwards."""
-    call = trace_call(Request(function, tuple(args)))
+    call = trace_call(Request(function, tuple(args), is_strict=True))
     return call.runner(functools.partial(_run, call.graph))(tuple(args), {}), args
 
 

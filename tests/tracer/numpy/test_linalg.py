@@ -59,11 +59,11 @@ def test_eigenvectors_and_wide_qr_factors_have_derivatives():
 
 def test_results_whose_shape_or_dtype_depends_on_data_are_refused():
     a, b = np.ones((4, 2)), np.arange(4.0)
-    np.testing.assert_allclose(cinn.jit(lambda a, b: np.linalg.lstsq(a, b)[0])(a, b), np.linalg.lstsq(a, b)[0])
+    np.testing.assert_allclose(cinn.jit(lambda a, b: np.linalg.lstsq(a, b)[0], strict=True)(a, b), np.linalg.lstsq(a, b)[0])
     with pytest.raises(UnsupportedError, match="full rank"):
-        cinn.jit(np.linalg.lstsq)(a, b)
+        cinn.jit(np.linalg.lstsq, strict=True)(a, b)
     with pytest.raises(UnsupportedError, match="real or complex"):
-        cinn.jit(np.linalg.eigvals)(np.eye(2))
+        cinn.jit(np.linalg.eigvals, strict=True)(np.eye(2))
 
 
 def test_a_large_solve_and_its_gradient_factorise_once():

@@ -176,7 +176,7 @@ def iterable(y: Raw) -> bool:
 
 @function("shares_memory", "may_share_memory")
 def _shares_memory(a: Raw, b: Raw, max_work: Any = None) -> bool:
-    # An UnsupportedError would let NumPy answer for copies of known values, which share nothing.
+    # After an UnsupportedError, NumPy might answer for copies, which share nothing.
     raise DTypeError("Whether two arrays share memory cannot be asked while tracing.")
 
 

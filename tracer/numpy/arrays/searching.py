@@ -16,10 +16,11 @@ from cinn.prim.ops.constants import constant, full, iota
 from cinn.prim.ops.elementwise import cast, eq, ne, select
 from cinn.prim.ops.indexing import scatter
 from cinn.tracer.core.axes import as_shape
-from cinn.tracer.core.frames import is_known
+from cinn.tracer.core.frames import can_look_at, is_known
 from cinn.tracer.core.operands import as_value
 from cinn.tracer.core.promotion import promote
 from cinn.tracer.dispatch.entries import Raw, function
+from cinn.tracer.dispatch.masks import places as true_positions
 from cinn.tracer.dispatch.masks import positions
 from cinn.tracer.numpy.basics.cumulative import cumsum
 from cinn.tracer.numpy.basics.elementwise import greater_equal
@@ -103,6 +104,8 @@ def digitize(x: Value, bins: Value, right: bool = False) -> Value:
 def true_places(mask: Value, size: int | None, name: str) -> tuple[Value, Value | None]:
     """The flat positions of the true elements, and, with a `size`, which of that many positions are real."""
     if size is None:
+        if can_look_at(mask):
+            return true_positions(ravel(mask), f"`{name}`")[0], None
         return constant(np.flatnonzero(deciding_shape(mask, name, _GIVE_A_SIZE)), dtypes.int64), None
     shape, flat = as_shape(size), ravel(mask)
     ranks = select(flat, cumsum(cast(flat, dtypes.int64)) - 1, -1)
@@ -117,11 +120,11 @@ def filled(x: Value, real: Value | None, fill: Any, axis: int = 0) -> Value:
 
 
 def unravelled(flat: Value, shape: tuple[int, ...]) -> tuple[Value, ...]:
-    places = []
+    found = []
     for size in shape[:0:-1]:
-        places.append(e.rem(flat, size))
+        found.append(e.rem(flat, size))
         flat = e.quot(flat, size)
-    return (flat, *places[::-1])[: len(shape)]
+    return (flat, *found[::-1])[: len(shape)]
 
 
 def _nonzero(name: str, a: Value, size: int | None, fill_value: Any) -> tuple[Value, ...]:

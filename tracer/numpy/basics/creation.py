@@ -9,7 +9,7 @@ import numpy as np
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
-from cinn.prim.base.errors import DTypeError, ShapeError
+from cinn.prim.base.errors import ConcretizationError, DTypeError, ShapeError
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import constants, layout
 from cinn.prim.ops.elementwise import cast
@@ -17,6 +17,7 @@ from cinn.prim.symbolic.sizes import at_least_zero, is_symbolic
 from cinn.tracer.core import promotion
 from cinn.tracer.core.axes import as_shape
 from cinn.tracer.core.following import follower
+from cinn.tracer.core.frames import active_frame
 from cinn.tracer.core.interfaces import Deferred, StandIn
 from cinn.tracer.core.operands import as_operand, as_value, has_tracer, is_traced_scalar, wrap
 from cinn.tracer.core.promotion import Operand, can_cast, convert
@@ -199,6 +200,8 @@ def _item(a: Raw, *position: Any) -> Any:
 
 @function("ndarray.tolist")
 def _tolist(a: Raw) -> Any:
+    if is_symbolic(*a.shape) and active_frame().trace.history and active_frame().has_other_way:
+        raise ConcretizationError("The length of this list changes from call to call.")
     return [_tolist(row) for row in a] if a.ndim else weakened(a)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from cinn.prim.base.errors import CinnError, ConcretizationError, ShapeError
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import checks
-from cinn.tracer.core.frames import active_frame, concrete, is_known
+from cinn.tracer.core.frames import active_frame, can_look_at, concrete, is_known
 
 _MOST_SEARCHED = 100
 KEEP_THE_SHAPE = "Keep the full shape and use a mask with np.where, or call it outside the compiled function."
@@ -17,7 +17,7 @@ KEEP_THE_SHAPE = "Keep the full shape and use a mask with np.where, or call it o
 
 def deciding_shape(x: Value, name: str, advice: str = KEEP_THE_SHAPE) -> np.ndarray:
     """The array of `x`, on which the shape of the result of the function `name` depends."""
-    if not is_known(x):
+    if not is_known(x) and not can_look_at(x):
         raise ConcretizationError(f"The shape of the result of `{name}` depends on traced data.", advice=advice)
     return concrete(x, f"`{name}`")
 

@@ -5,36 +5,42 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
 
 from cinn.prim.base.errors import CinnError
 from cinn.prim.core.graph import Graph, is_local
-from cinn.prim.core.ir import ArrayType
+from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.symbolic.sizes import Size
+from cinn.prim.transforms.specialise import detached
+from cinn.tracer.core.frames import Input, Trace
 from cinn.tracer.core.operands import is_cupy_array
 from cinn.tracer.core.script import Script
 
-Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-_PARAMETERS = ("args", "kwargs")
+Run = Callable[..., Any]  # of `args` and `kwargs`, and for a stage of its variables too
 
 
 @dataclasses.dataclass(eq=False)
 class TracedCall:
-    """The graph's inputs are `array_count` arrays, and then the Python numbers that it uses."""
+    """A whole call, or one stage of it."""
 
     graph: Graph
     script: Script
     input_names: list[str]  # for messages
     input_expressions: str  # of the script, with commas between
     fast_expressions: str  # the same for `try_call`, which takes Python's numbers as they are
-    array_count: int
     devices: list[bool]  # whether each input is CuPy's
     epilogue: list[str]  # the lines that write back and build the result from `out`
-    may_catch: bool  # whether the function might catch an error that its compiled code raises
-    logs: frozenset[str]  # the lists that grew, which the next trace can take to be only appended to
+    may_catch: bool = False  # whether the function might catch an error that its compiled code raises
+    array_count: int = 0  # of the inputs, which come before the Python numbers, in a trace that has no stages
+    has_chosen_sizes: bool = False  # whether it has symbolic sizes that the user did not name
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is a stage with nothing to compute."""
+        return self.script.in_stages and not self.graph.nodes and not self.graph.outputs
 
     @property
     def on_device(self) -> bool:
@@ -50,7 +56,7 @@ class TracedCall:
 
     def runner(
         self,
-        call: Callable[..., Any],
+        call: Callable[..., Any] | None,
         try_call: Callable[..., Any] | None = None,
         guarded: bool = True,
         retry: Run | None = None,
@@ -59,6 +65,8 @@ class TracedCall:
 
         `retry` takes over a call in which the graph raises an error that the function might have caught.
         """
+        if call is None:
+            return self.script.function(self.epilogue or ["pass"], guarded)
         pin = self.script.pin
         checked = pin(functools.partial(_checked_call, call, self.graph.input_types, self.devices))
         late = [f"if not ({condition}): return MISS" for condition, _ in self.script.late_guards if guarded]
@@ -74,17 +82,17 @@ class TracedCall:
         if retry and self.may_catch and all(map(is_local, self.graph.nodes)):
             lines = ["try:", *(f" {line}" for line in lines), f"except {pin(CinnError)}: out = None"]
             lines.append(f"if out is None: return {pin(retry)}(args, kwargs)")
-        return self.script.function(_PARAMETERS, [*lines, *self.epilogue], guarded)
+        return self.script.function([*lines, *self.epilogue], guarded)
 
-    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], *variables: Any) -> list[Any]:
         """The arrays that the graph would be given."""
-        return self.script.function(_PARAMETERS, [f"return [{self.input_expressions}]"], False)(args, kwargs)
+        return self.script.function([f"return [{self.input_expressions}]"], False)(args, kwargs, *variables)
 
     def difference(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """What keeps this trace from serving another call."""
-        if about := self.script.explainer(_PARAMETERS)(args, kwargs):
+        if about := self.script.explainer()(args, kwargs, *[{}] * self.script.in_stages):
             return about
-        inputs = self.inputs(args, kwargs)
+        inputs = [] if self.script.in_stages else self.inputs(args, kwargs)
         for name, x, type_, device in zip(self.input_names, inputs, self.graph.input_types, self.devices):
             if not _fits(x, type_, device):
                 return f"the shape, dtype or kind of {name}"
@@ -93,6 +101,28 @@ class TracedCall:
     def guards_before(self, difference: str) -> int:
         """How many guards held in a call that had this `difference`."""
         return self.script.guards_before(difference)
+
+
+def traced_call(
+    trace: Trace, graph: Graph, sources: list[Value], on_device: Container[Value], lines: list[str], is_part: bool
+) -> TracedCall:
+    """`sources` are the trace's inputs that the graph takes. One that `is_part` of a trace is copied out of it."""
+    inputs, names = [trace.inputs[x] for x in sources], [trace.names[x] for x in sources]
+    graph, hidden = detached(graph, trace.aliases) if is_part else (graph, [])
+    for name in hidden:
+        assert trace.dynamic is not None
+        inputs.append(Input(f"{trace.script.pin(np.empty)}(({trace.dynamic.variable_of(name)}, 0), bool)", None))
+        names.append(f"the size `{name}`")
+    return TracedCall(
+        graph,
+        trace.script,
+        input_names=names,
+        input_expressions=", ".join(x.expression for x in inputs),
+        fast_expressions=", ".join(x.as_number or x.expression for x in inputs),
+        devices=[x in on_device for x in sources] + [False] * len(hidden),
+        epilogue=lines,
+        has_chosen_sizes=bool(trace.dynamic and trace.dynamic.chosen),
+    )
 
 
 def _fits(x: Any, type_: ArrayType, device: bool) -> bool:

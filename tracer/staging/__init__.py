@@ -1,0 +1,1 @@
+"""Runs a call as compiled stages, with Python between them."""
