@@ -13,10 +13,11 @@ from weakref import WeakValueDictionary
 from cinn.lowering.cache import source_override
 from cinn.lowering.ir import printing
 from cinn.lowering.ir.kernel import Kernel
-from cinn.lowering.ir.program import Instruction
+from cinn.lowering.ir.program import Instruction, Program
 from cinn.lowering.ir.target import Executable
 from cinn.lowering.ir.traffic import bytes_moved
 from cinn.lowering.memory.donation import with_donations
+from cinn.lowering.pieces import PiecewiseExecutable, pieces_of
 from cinn.lowering.pipeline import lower
 from cinn.lowering.report.rows import Survey
 from cinn.lowering.sized import SizedExecutable, Template, make_template
@@ -51,14 +52,24 @@ class LoweredGraph:
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._target, self.target_name = graph, target, target.name
-        self.template: Template | None = None
-        with _collector_paused():
-            if graph.sizes:
-                self.template = make_template(graph, graph.sizes.values, target)
-                self.program = self.template.instance(graph.sizes.values, target)
-            else:
-                self.program = lower(graph, target.budget)
         self._compiled: dict[Hashable, Executable] = {}
+        is_free = graph.sizes and not graph.sizes.conditions and not target.budget.on_gpu
+        self._pieces = pieces_of(graph) if is_free else []
+        if not self._pieces:
+            _ = self.program  # What cannot be lowered is refused now.
+
+    @cached_property
+    def template(self) -> Template | None:
+        sizes = self._graph.sizes
+        with _collector_paused():
+            return make_template(self._graph, sizes.values, self._target) if sizes else None
+
+    @cached_property
+    def program(self) -> Program:
+        with _collector_paused():
+            if self.template and self._graph.sizes:
+                return self.template.instance(self._graph.sizes.values, self._target)
+            return lower(self._graph, self._target.budget)
 
     @property
     def graph_as_run(self) -> Graph:
@@ -115,7 +126,10 @@ class LoweredGraph:
 
     def compile(self) -> Executable:
         edits = source_override.fingerprint()
-        if edits not in self._compiled and self.template:
+        if edits not in self._compiled and self._pieces:
+            whole = PiecewiseExecutable(self._graph, self._pieces, lambda x: LoweredGraph(x, self._target).compile())
+            self._compiled.setdefault(edits, whole)
+        elif edits not in self._compiled and self.template:
             self._compiled.setdefault(
                 edits, SizedExecutable(self._graph, self._target, self.template, _collector_paused)
             )

@@ -34,6 +34,7 @@ from cinn.prim.transforms.specialise import Substitution, specialise
 MOST_SIZES = 512  # whose plans are kept
 _MOST_CONSTANT_BYTES = 256 << 20  # On a device, each plan has its own copy of the constants.
 MOST_TEMPLATES = 128
+_DRAFT_USES = 16  # after which a size gets its best plan
 _RANGE_RATIO = 4  # Heuristics see the sizes 2, 8, 32 and so on, each of which stands for those up to the next.
 
 
@@ -150,6 +151,9 @@ class SizedExecutable:
         self._names, self._places = list(places), list(places.values())
         self._lock = Lock()
         self._executables: OrderedDict[tuple[int, ...], Any] = OrderedDict()
+        self._drafts: dict[
+            tuple[int, ...], tuple[int, Any]
+        ] = {}  # for sizes that may never come again, with their uses
         # Each template's first executable keeps its kernels loaded.
         self._templates: list[tuple[Template, Executable]] = []
         self.kernels_compiled = 0
@@ -180,10 +184,17 @@ class SizedExecutable:
             if len(shape) != x.ndim:
                 raise ShapeError(f"Input {number} has shape {shape}, but the program was compiled for {x.shape}.")
         key = tuple(shapes[number][axis] for number, axis in self._places)
-        executable = self._executables.get(key) or self._add(key)
+        executable = self._executables.get(key)
+        if executable is None:
+            uses, draft = self._drafts.pop(key, (0, None))
+            executable = draft if draft and uses < _DRAFT_USES else self._add(key, may_draft=not uses)
+            if key not in self._executables:
+                self._drafts[key] = uses + 1, executable
+                while len(self._drafts) > MOST_SIZES:
+                    self._drafts.pop(next(iter(self._drafts)), None)
         return executable(*arrays)
 
-    def _add(self, key: Sequence[int], made: Template | None = None) -> Any:
+    def _add(self, key: Sequence[int], made: Template | None = None, may_draft: bool = False) -> Any:
         values = dict(zip(self._names, key))
         if not self._sizes.allow(values):
             raise ShapeError(f"The program was traced for other sizes than {values}: {self._broken(values)}.")
@@ -191,12 +202,16 @@ class SizedExecutable:
             known = next((template for template, _ in self._templates if template.serves(values)), None)
             template = known or made or make_template(self._graph, values, self._target)
             program = template.instance(values, self._target)
-            executable = with_donations(self._target.compile(program), program)
+            constants = sum(x.nbytes for each in program.programs for x in each.buffers if x.role == "constant")
+            is_light = may_draft and known and constants * MOST_SIZES < _MOST_CONSTANT_BYTES
+            draft = self._target.draft(program) if is_light else None
+            executable = with_donations(draft or self._target.compile(program), program)
             self.kernels_compiled += executable.kernels_compiled
+            if draft:
+                return executable
             if not known:
                 self._templates = [(template, executable), *self._templates][:MOST_TEMPLATES]
             self._executables[tuple(key)] = executable
-            constants = sum(x.nbytes for each in program.programs for x in each.buffers if x.role == "constant")
             while len(self._executables) > min(MOST_SIZES, 8 + _MOST_CONSTANT_BYTES // (constants + 1)):
                 self._executables.popitem(last=False)
         return executable

@@ -26,6 +26,9 @@ class Target(Protocol):
     def compile(self, program: Program) -> Executable:
         """Needs no device until the result is called."""
 
+    def draft(self, program: Program) -> Executable | None:
+        """One with the same results that is ready sooner and may run slower, if there is such a thing."""
+
     def survey(self, program: Program) -> Survey:
         """The steps that the target makes of the program, for `explain` and `profile`."""
 

@@ -21,10 +21,10 @@ from cinn.tracer.capture.reader import Reader
 from cinn.tracer.capture.results import Epilogue
 from cinn.tracer.capture.strategy import Retry, Strategy
 from cinn.tracer.core.dynamic import Axes, DynamicSizes
+from cinn.tracer.core.experience import Experience
 from cinn.tracer.core.following import current_follower
 from cinn.tracer.core.frames import Trace, current_frame
 from cinn.tracer.core.handlers import Handlers
-from cinn.tracer.core.history import History
 from cinn.tracer.core.locations import current_observer, failing_line, user_location
 from cinn.tracer.core.operands import is_cupy_array
 from cinn.tracer.core.ported import as_jax_passes, is_ported
@@ -48,7 +48,7 @@ class Request:
     dynamic: Mapping[int | str, Axes] = dataclasses.field(default_factory=dict)
     check_bounds: bool = True
     eager: bool = False  # The trace serves this call alone, so it may know every value.
-    history: History | None = None  # With one, the trace serves many calls, and nothing may be frozen into it.
+    history: Experience | None = None  # With one, the trace serves many calls, and nothing may be frozen into it.
     is_strict: bool = False
     is_transform: bool = False  # The function is `grad` or the like, which treats the arguments as it should.
     every_result: bool = False  # Even a result that is an argument, or a view of one, is an output of the graph.

@@ -11,13 +11,13 @@ from cinn.tracer.capture.strategy import Abandoned, Retry, Strategy
 from cinn.tracer.core.locations import failing_line
 from cinn.tracer.core.script import Script
 from cinn.tracer.driver import Attempt, Request, first_attempt
-from cinn.tracer.staging.stages import Host, Progress, Spoiled, Stages
-from cinn.tracer.staging.tree import Stage
+from cinn.tracer.staging.stages import Backend, Progress, Spoiled, Stages
+from cinn.tracer.staging.tree import CallStage
 
 
 class Outcome(NamedTuple):
     result: Any
-    root: Stage | None  # if the call has made a new tree
+    root: CallStage | None  # if the call has made a new tree
     script: Script
     trouble: CinnError | None  # why the function should run as plain Python from now on
 
@@ -43,7 +43,7 @@ def may_be_ours(error: BaseException) -> bool:
     return isinstance(error, ConcretizationError | UnsupportedError | TypeError | AttributeError)
 
 
-def run_in_stages(request: Request, strategy: Strategy, host: Host, progress: Progress) -> Outcome:
+def run_in_stages(request: Request, strategy: Strategy, host: Backend, progress: Progress) -> Outcome:
     history = request.history
     assert history is not None
     attempt = first_attempt(request, dataclasses.replace(strategy, logs=history.logs) if progress.done else strategy)

@@ -42,7 +42,7 @@ def choose_target(target: str | None, traced: TracedCall) -> str:
     return target or os.environ.get("CINN_TARGET") or ("cuda" if traced.on_device else "cpu")
 
 
-class Host:
+class GraphCompiler:
     """Compiles the graphs of one jitted function, and counts their kernels."""
 
     def __init__(self, target: str | None, is_rehearsing: bool = False) -> None:

@@ -13,7 +13,7 @@ from weakref import ref
 
 import numpy as np
 
-from cinn._private.compiling import Host, choose_target, compiler, jit_is_disabled, lower_anew
+from cinn._private.compiling import GraphCompiler, choose_target, compiler, jit_is_disabled, lower_anew
 from cinn._private.options import Options
 from cinn._private.plain import run_plainly, warn_of_python
 from cinn._private.retracing import RetraceWatch
@@ -24,9 +24,9 @@ from cinn.prim.base.locks import Lock
 from cinn.prim.core.graph import Graph
 from cinn.tracer.capture.strategy import Retry, Strategy
 from cinn.tracer.core.dynamic import Axes
+from cinn.tracer.core.experience import Experience
 from cinn.tracer.core.following import followed
 from cinn.tracer.core.frames import current_frame
-from cinn.tracer.core.history import History
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.core.operands import is_cupy_array, static
 from cinn.tracer.core.ported import as_jax_passes, is_ported
@@ -35,8 +35,8 @@ from cinn.tracer.driver import Request, trace_call
 from cinn.tracer.eager import run_eagerly
 from cinn.tracer.running import Uncaptured, as_trouble, may_be_ours, run_in_stages
 from cinn.tracer.staging.calls import Run, TracedCall
-from cinn.tracer.staging.stages import Progress, Step
-from cinn.tracer.staging.tree import Stage, runner
+from cinn.tracer.staging.stages import Progress, StageRun
+from cinn.tracer.staging.tree import CallStage, runner
 
 _MOST_SIGNATURES = 256  # of the top-level arguments
 _MOST_TRACES = 64  # for one such signature
@@ -78,8 +78,8 @@ class Jitted:
     def clear_cache(self) -> None:
         self._last: Run = _miss
         self._entries: OrderedDict[Any, list[_Entry]] = OrderedDict()
-        self._history = History()
-        self._host = Host(self._options.target)
+        self._history = Experience()
+        self._host = GraphCompiler(self._options.target)
         self._watch = RetraceWatch(self._function)
         self._hits = self._misses = self._resumed = 0
         self._trouble: CinnError | None = None  # why it runs as plain Python
@@ -181,7 +181,12 @@ class Jitted:
         return self._run_plainly(args, kwargs, failure)
 
     def _resume(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], done: Stage | None, variables: Any, error: CinnError | None
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        done: CallStage | None,
+        variables: Any,
+        error: CinnError | None,
     ) -> Any:
         self._hits -= 1
         if error is not None and not self._may_run_plainly:
@@ -268,25 +273,25 @@ class Jitted:
     def _note(self, traced: TracedCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._watch.note(traced, args, kwargs, self._options.static(len(args)))
 
-    def _typed(self, args: tuple[Any, ...], kwargs: dict[str, Any], history: History | None) -> Request:
+    def _typed(self, args: tuple[Any, ...], kwargs: dict[str, Any], history: Experience | None) -> Request:
         """For a call in which a `ShapeDtypeStruct` may stand for an array."""
         return self._options.request(tuple(map(with_arrays, args)), with_arrays(kwargs), history)
 
-    def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Step]:
+    def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[StageRun]:
         """The stages of a call. If there are several they are run, call-outs included, but on copies of the arrays."""
-        request = self._typed(args, kwargs, History())
+        request = self._typed(args, kwargs, Experience())
         args, kwargs = request.args, dict(request.kwargs)
         try:
             traced = trace_call(request)
         except Retry as retry:
             strategy = retry.strategy
         else:
-            return [Step(traced, traced.inputs(args, kwargs), "", None, 0.0, 0.0)]
+            return [StageRun(traced, traced.inputs(args, kwargs), "", None, 0.0, 0.0)]
         finally:
             self._history.needs_tracers |= bool(request.history and request.history.needs_tracers)
         progress = Progress(args, kwargs, steps=[])
         try:
-            run_in_stages(request, strategy, Host(self._options.target, is_rehearsing=True), progress)
+            run_in_stages(request, strategy, GraphCompiler(self._options.target, is_rehearsing=True), progress)
         except Uncaptured as uncaptured:
             raise uncaptured.error from uncaptured.error.__cause__
         return progress.steps or []

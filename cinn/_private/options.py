@@ -9,7 +9,7 @@ from typing import Any
 from cinn.prim.base.errors import DTypeError
 from cinn.prim.symbolic.sizes import is_usable_name
 from cinn.tracer.core.dynamic import Axes
-from cinn.tracer.core.history import History
+from cinn.tracer.core.experience import Experience
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.driver import Request
 
@@ -94,7 +94,7 @@ class Options:
     def dynamic(self, count: int) -> dict[int | str, Axes]:
         return {_from_front(key, count): axes for key, axes in self._dynamic.items()}
 
-    def request(self, args: tuple[Any, ...], kwargs: dict[str, Any], history: History | None) -> Request:
+    def request(self, args: tuple[Any, ...], kwargs: dict[str, Any], history: Experience | None) -> Request:
         count = len(args)
         donated = {_from_front(key, count) for key in self.donated}
         static, dynamic = self.static(count), self.dynamic(count)

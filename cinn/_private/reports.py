@@ -18,7 +18,7 @@ from cinn.prim.base.errors import CinnError, DTypeError, UnsupportedError
 from cinn.tracer.core.frames import current_frame
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.running import as_trouble, may_be_ours
-from cinn.tracer.staging.stages import Step
+from cinn.tracer.staging.stages import StageRun
 
 
 class Report(Findings):
@@ -98,7 +98,7 @@ def _report(kind: str, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ta
     target = target or jitted._options.target
     if not steps[0].traced.script.in_stages:
         return _of_one(name, steps[0], target, kind == "profile")
-    alike: dict[Any, list[Step]] = {}
+    alike: dict[Any, list[StageRun]] = {}
     for step in (step for step in steps if not step.traced.is_empty):
         alike.setdefault((step.traced.graph.key, step.location), []).append(step)
     reports = [
@@ -115,14 +115,14 @@ def _report(kind: str, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ta
     return StagedReport(name, [(report, len(each)) for report, each in reports], _places(steps[:-1], compiled), None)
 
 
-def _places(steps: list[Step], compiled_seconds: float) -> list[InPython]:
+def _places(steps: list[StageRun], compiled_seconds: float) -> list[InPython]:
     total, places = compiled_seconds + sum(step.seconds for step in steps), {}
     for step in steps:
         places.setdefault((step.name, step.location), []).append(step.seconds)
     return [InPython(*place, len(times), sum(times), sum(times) / (total or 1)) for place, times in places.items()]
 
 
-def _of_one(name: str, step: Step, target: str | None, timed: bool) -> Report:
+def _of_one(name: str, step: StageRun, target: str | None, timed: bool) -> Report:
     traced, inputs = step.traced, step.inputs
     lowered = lower_anew(traced.graph, choose_target(target, traced))
     survey, token = lowered.survey(), in_step.set(not traced.graph.is_local)

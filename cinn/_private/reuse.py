@@ -14,8 +14,8 @@ from cinn._private.jit import Jitted
 from cinn._private.options import Options
 from cinn.prim.base.errors import CinnError
 from cinn.tracer.capture.strategy import Strategy
+from cinn.tracer.core.experience import Experience
 from cinn.tracer.core.frames import active_frame
-from cinn.tracer.core.history import History
 from cinn.tracer.driver import Request
 from cinn.tracer.staging.stages import Progress
 
@@ -56,7 +56,7 @@ class _Applied:
 
 
 class _TransformOptions(Options):
-    def request(self, args: tuple[Any, ...], kwargs: dict[str, Any], history: History | None) -> Request:
+    def request(self, args: tuple[Any, ...], kwargs: dict[str, Any], history: Experience | None) -> Request:
         return dataclasses.replace(super().request(args, kwargs, history), is_transform=True)
 
 

@@ -13,6 +13,8 @@ from cinn.lowering.report.rows import Survey
 from cinn.prim.base.errors import TargetError
 from cinn.prim.symbolic.sizes import Sizes
 
+_MOST_DRAFT_BYTES = 64 << 20  # Beyond this, strips save too much memory to go without.
+
 
 class CpuTarget:
     name = "cpu"
@@ -26,6 +28,10 @@ class CpuTarget:
 
     def compile(self, program: Program) -> CpuExecutable:
         return CpuExecutable(program)
+
+    def draft(self, program: Program) -> CpuExecutable | None:
+        stored = sum(x.nbytes for each in program.programs for x in each.buffers if x.role == "internal")
+        return CpuExecutable(program, has_strips=False) if stored < _MOST_DRAFT_BYTES else None
 
     def survey(self, program: Program) -> Survey:
         return CpuSurvey(program)

@@ -33,13 +33,13 @@ class CpuExecutable:
 
     handles_donors = True
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, has_strips: bool = True) -> None:
         threads = thread_count()
         self.program, self._inputs = program, program.inputs
         with loading_meanwhile():
             compiled, self.kernels_compiled = kernel_cache.compile_kernels(program.kernels, threads)
         self._compiled = list(compiled.values())
-        self.work = _work(compiled, threads, program)
+        self.work = _work(compiled, threads, program) if has_strips else list(_steps(program, compiled, threads))
         plan = plan_workspace(self.work)
         waves = [self.work[wave.start : wave.stop] for wave in plan.waves]
         table = Table(program, waves, plan.offsets, plan.nbytes, threads)

@@ -56,6 +56,9 @@ class CudaTarget:
             return SimulatedProgram(program, self.arch or nvrtc.DEFAULT_ARCH)
         return DeviceProgram(program, self.arch)
 
+    def draft(self, program: Program) -> None:
+        return None
+
     def survey(self, program: Program) -> Survey:
         return CudaSurvey(program, simulated=self.name == "cuda-sim")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from contextlib import suppress
@@ -32,6 +33,7 @@ def _cores(process: int) -> int:
     return min(allowed, cgroup_quota() or allowed)
 
 
+@functools.cache
 def cgroup_quota(root: Path = Path("/sys/fs/cgroup")) -> int | None:
     """How many cores' worth of time a container may use, rounded up, or None if there is no limit."""
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # versions 2 and 1

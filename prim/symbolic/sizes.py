@@ -66,6 +66,7 @@ class Sizes:
         self.equated: set[str] = set()  # The names in an equation that was found to hold.
         self.pinned: set[str] = set()  # Those of them that it leaves with a single value.
         self.on_pin: Callable[[str], None] = lambda name: None  # Is called with each name that is specialised.
+        self.before_pin: Callable[[Size], None] = lambda size: None  # May raise, to keep a size free.
         self.clamps = True  # Whether `at_least_zero` gives a formula, and not a condition.
         self.has_clamped = self.closed = False
         self.modes: frozenset[str] = frozenset()  # Which of `structural` and `by_formula` are in force.
@@ -262,6 +263,7 @@ class Size(SymbolicInt, _Integer):
 
     def specialise(self) -> Any:
         """The value, which becomes a condition."""
+        self.sizes.before_pin(self)
         self.sizes.require_equation(_condition("==", self, self.value), may_pin=True)
         for name in self.sizes.pinned & names(self.formula):
             self.sizes.on_pin(name)

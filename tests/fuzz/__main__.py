@@ -11,7 +11,7 @@ from collections import Counter
 
 import numpy as np
 
-from tests.fuzz import aliases, checks, gaps, sizes, writes
+from tests.fuzz import aliases, callouts, checks, gaps, sizes, writes
 from tests.fuzz.generator import generate
 from tests.fuzz.machines import another_machine
 
@@ -20,6 +20,7 @@ FAMILIES = {
     "writes": (writes.generate, writes.check_writes, "that write to parts of their arguments"),
     "gaps": (gaps.generate, gaps.check_gaps, "gradients through discarded NaNs, against finite differences"),
     "aliases": (aliases.generate, aliases.check_aliases, "on objects with aliases, under each transform"),
+    "callouts": (callouts.generate, callouts.check_callouts, "with effects, branches and lengths from the data"),
 }
 
 

@@ -14,12 +14,12 @@ from cinn.tracer.capture.callees import facts
 from cinn.tracer.capture.logs import LogIsRead
 from cinn.tracer.capture.overlaps import can_write, overlapping, overlaps_itself, placement, spans_for
 from cinn.tracer.capture.reader import Reader
-from cinn.tracer.capture.results import Builder
+from cinn.tracer.capture.results import Maker
 from cinn.tracer.capture.strategy import Retry
 from cinn.tracer.core.frames import refuse
 
 
-def close(reader: Reader, epilogue: Builder, used: list[ArrayRead]) -> None:
+def close(reader: Reader, epilogue: Maker, used: list[ArrayRead]) -> None:
     """Adds the last guards of a trace or a stage, or raises if this attempt cannot go on. The graph has the `used`."""
     if any(log.is_read for log in reader.logs):
         raise LogIsRead
@@ -93,7 +93,7 @@ def _guard_written_arrays(reader: Reader, used: list[ArrayRead], stored: list[Ar
         script.require(f"not {script.pin(overlapping)}(({listed}), {count})", about)
 
 
-def _guard_changed_objects(reader: Reader, epilogue: Builder) -> None:
+def _guard_changed_objects(reader: Reader, epilogue: Maker) -> None:
     """The same for the containers and objects that the function changes."""
     reals, script = _containers_and_objects(reader), reader.script
     names = {source: source for source in reals}

@@ -76,6 +76,8 @@ class LibraryModule(ModuleType):
                 return pattern_class(found)
             return class_stand_in(found) if _has_stand_in(found) and is_callee(caller) else found
         result = stand_in(found, path)
+        if result is found and callable(found) and path.startswith("scipy."):  # such as a routine of LAPACK
+            result = untraceable(path, found)
         setattr(self, name, result)
         return result
 

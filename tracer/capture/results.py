@@ -41,7 +41,7 @@ from cinn.tracer.syntax import rewriting
 Saved = Callable[[Value], str | None]
 
 
-class Builder:
+class Maker:
     """Writes the lines that make real things from what the trace holds. They find the graph's results in `out`.
 
     What is an array from outside, or a view of one, is given as that, unless the graph must have `every_result`. A view
@@ -279,7 +279,7 @@ class Builder:
         return f"{self.pin(functools.partial)}({arguments})"
 
 
-class Epilogue(Builder):
+class Epilogue(Maker):
     """The lines that end a call: they write back, and return `result`."""
 
     def __init__(

@@ -72,6 +72,9 @@ class SizedRange(Deferred, Sequence[int]):
     def __iter__(self) -> Any:
         return iter(range(*self.bounds))
 
+    def __bool__(self) -> bool:
+        return bool(self.as_tracer().shape[0])
+
     def __len__(self) -> int:
         return len(range(*self.bounds))
 

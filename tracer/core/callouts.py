@@ -36,7 +36,7 @@ class CallOut:
     is_differentiated: bool = False  # A derivative reaches its arguments, so its results must not pass for constants.
 
 
-class Outside:
+class Surroundings:
     """How a trace reaches what lies outside compiled code. `tracer.staging` has the ways."""
 
     is_due = False  # whether the rest of this call should run as plain Python

@@ -72,6 +72,11 @@ class DynamicSizes:
         return size
 
     @property
+    def named(self) -> set[str]:
+        """The symbols of `dynamic_axes`, and those that hold for one value alone by now."""
+        return {name for name, (*_, origin) in self._first.items() if origin} | self.sizes.pinned
+
+    @property
     def pinned(self) -> frozenset[tuple[Hashable, int]]:
         """Those of the `chosen` that hold for one value alone."""
         return frozenset(key for key, size in self.chosen.items() if size.text in self.sizes.pinned)
@@ -104,7 +109,7 @@ class DynamicSizes:
 
     def close(self) -> None:
         self.sizes.close()
-        self.sizes.on_pin = _ignore
+        self.sizes.on_pin = self.sizes.before_pin = _ignore
         self._warn()
 
     def again(self, script: Script) -> DynamicSizes:
@@ -135,5 +140,5 @@ class DynamicSizes:
                 warnings.warn_explicit(message, FixedSizeWarning, *(where or ("<unknown>", 0)))
 
 
-def _ignore(name: str) -> None:
+def _ignore(_: Any) -> None:
     """A closed trace must not keep its script alive through its sizes."""

@@ -18,11 +18,12 @@ from cinn.prim.core.evaluator import evaluate_value, unknown_inputs
 from cinn.prim.core.graph import Scope, is_local
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.ops.elementwise import stop_gradient
-from cinn.prim.symbolic.sizes import Dim, is_symbolic, traced_sizes
+from cinn.prim.symbolic.formulas import names
+from cinn.prim.symbolic.sizes import Dim, Size, is_symbolic, traced_sizes
 from cinn.prim.transforms import autodiff
-from cinn.tracer.core.callouts import Outside
+from cinn.tracer.core.callouts import Surroundings
 from cinn.tracer.core.dynamic import DynamicSizes
-from cinn.tracer.core.history import History
+from cinn.tracer.core.experience import Experience
 from cinn.tracer.core.locations import noted, user_location
 from cinn.tracer.core.outcomes import Outcomes, is_worth_guarding
 from cinn.tracer.core.script import Script
@@ -49,8 +50,8 @@ class Trace:
 
     def __init__(self, script: Script, eager: bool, check_bounds: bool, dynamic: DynamicSizes | None) -> None:
         self.script, self.eager, self.check_bounds, self.dynamic = script, eager, check_bounds, dynamic
-        self.outside = Outside()
-        self.history: History | None = None  # Only the traces of a function that `jit` calls have one.
+        self.outside = Surroundings()
+        self.history: Experience | None = None  # Only the traces of a function that `jit` calls have one.
         self.fixed: frozenset[tuple[Hashable, int]] = frozenset()  # the sizes that may not become symbols
         self.tracers: dict[int, weakref.ref[Tracer]] | None = {} if script.in_stages else None  # by their numbers
         self.versions: set[Value] = set()  # in stages: what the caller's arrays have held since they were last stored
@@ -101,8 +102,15 @@ class Trace:
             self.dynamic = DynamicSizes(self.script)
             traced_sizes.set(self.dynamic.sizes)
         dynamic = self.dynamic
+        dynamic.sizes.before_pin = self._keep_free
         like = self.outside.decide(lambda: dynamic.like(value))
         return dynamic.symbol(key, value, self.script.let(variable), like)
+
+    def _keep_free(self, size: Size) -> None:
+        """An operation that needs the value of a symbol that nobody asked for is better left to NumPy."""
+        frame, dynamic = current_frame.get(), self.dynamic
+        if frame and frame.has_other_way and dynamic and not names(size.formula) & dynamic.named:
+            raise UnsupportedError(f"This needs the value of a length that keeps changing, {size.text}.")
 
     def release(self) -> None:
         """Lets go of the caller's arrays at once; the trace itself has cycles, and waits for the collector."""

@@ -101,11 +101,15 @@ class PythonScalar(Weak):
 
     def as_size(self) -> Any:
         """An integer for a shape or a slice: a symbolic size if it keeps changing, and otherwise the number."""
-        if self._size is None and self.python_type is int:
+        if self.python_type is int:
             key = self.trace.visit(self.about, user_location())
-            if self.is_ragged or self.trace.varies(key, self.number):
-                self._size = self._formula(key)
+            if self._has_symbol() or self.is_ragged or self.trace.varies(key, self.number):
+                return self._formula(key)
         return self.specialise() if self._size is None else self._size
+
+    def _has_symbol(self) -> bool:
+        operands = self.recipe[1] if self.recipe else ()
+        return type(self._size) is Size or any(isinstance(x, PythonScalar) and x._has_symbol() for x in operands)
 
     def _formula(self, key: Hashable) -> Any:
         if self._size is None and self.recipe:
@@ -113,6 +117,8 @@ class PythonScalar(Weak):
             self._size = function(*(x._formula(key) if isinstance(x, PythonScalar) else x for x in operands))
         elif self._size is None:
             size = self.trace.length(key, self.number, self.name, is_ragged=True)
+            if type(size) is Size:
+                self.trace.script.require(f"{self.name} >= 0", f"the sign of {self.about}")
             self._size = size if type(size) is Size else self.specialise()
         return self._size
 

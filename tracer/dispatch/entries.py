@@ -129,7 +129,8 @@ class Function:
         if frame.trace.is_strict and not (theirs and all(map(is_known, values))):
             raise refusal
         is_free = theirs and all(map(can_have, values))
-        may_look = isinstance(refusal, ConcretizationError) and not frame.has_other_way and not frame.trace.eager
+        may_look = isinstance(refusal, ConcretizationError) or frame.trace.dynamic is not None
+        may_look &= not frame.has_other_way and not frame.trace.eager
         if may_look and (not is_free or any(map(carries_derivative, values))):
             return self._traced(args, kwargs)
         if not is_free:

@@ -83,7 +83,7 @@ def call_out(call: CallOut, folds: bool = True) -> Any:
     if not is_at_hand or (not runs_once(frame) and not _is_repeatable(call)):
         return _in_graph(call, frame)
     result = trace.outside.call(call)
-    if call.is_differentiated and call.package not in SINKS and _loses_derivative(call, result):
+    if call.is_differentiated and _loses_derivative(call, result):
         refuse_derivative(call)
     return trace.outside.handed_over(result)
 
@@ -161,7 +161,7 @@ def _loses_derivative(call: CallOut, result: Any) -> bool:
     if is_opaque(result):
         return issubclass(facts_of(result).cls, np.ndarray | np.generic | float | complex)
     is_method = not is_opaque(call.function) or facts_of(call.function).owner is not None
-    return result is None and call.effect is Effect.ACT and is_method
+    return result is None and call.effect is Effect.ACT and is_method and call.package not in SINKS
 
 
 def refuse_derivative(call: CallOut) -> NoReturn:

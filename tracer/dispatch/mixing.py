@@ -49,7 +49,9 @@ def operate(special: str, function: Callable[..., Any], operands: Sequence[Any])
         return Column(result, labelled[0]) if result.ndim else result
     for x in filter(is_opaque, operands):
         cls = facts_of(x).cls
-        has_own_rules = hasattr(cls, "__array_priority__") and (issubclass(cls, np.ndarray) or not hasattr(cls, "__dlpack__"))
+        has_own_rules = hasattr(cls, "__array_priority__") and (
+            issubclass(cls, np.ndarray) or not hasattr(cls, "__dlpack__")
+        )
         if facts_of(x).is_tainted or (has_own_rules and not _is_pandas(x, "Series")):
             refuse_derivative(CallOut(f"arithmetic with {facts_of(x).name}", function, tuple(operands)))
     for other in labelled[1:]:

@@ -217,4 +217,4 @@ def _class_for(cls: type, base: type) -> type:
     if cls.__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
         members["__eq__"] = lambda x, other: x is other or use(x, "the identity", operator.eq, x, other)
     members["__hash__"] = _hash if cls.__hash__ is not None else None
-    return type(cls.__name__, (base,) if base is _Foreign else (Opaque, base), members)
+    return type(cls.__name__, (base,) if base is _Foreign else (base, Opaque), members)

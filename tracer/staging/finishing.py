@@ -36,7 +36,9 @@ class Finish:
         self._made: dict[int, tuple[Any, Any]] = {id(copy): (copy, real) for real, copy in self._copier.copies.items()}
         self._profile = sys.getprofile()
         self._cells = [pair for pair in self._copier.cells.values() if id(pair[1]) in self._copier.assigned]
-        self._agreed: list[Any] = []  # what each of those cells and its copy last both held
+        self._agreed = [
+            held_by(real) for real, _ in self._cells
+        ]  # what each of those cells and its copy last both held
 
     def begin(self, twins: Iterable[tuple[Any, Any]] | None, top: types.FrameType) -> None:
         """With `twins`, the real state is newer than the trace's, and those real things stand for the trace's own."""

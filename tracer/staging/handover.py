@@ -12,7 +12,7 @@ from cinn.prim.core.ir import Value
 from cinn.tracer.capture import builtins, libraries, objects, outsiders
 from cinn.tracer.capture.functions import Globals, UserModule, held_by
 from cinn.tracer.capture.reader import Reader
-from cinn.tracer.capture.results import Builder, Saved
+from cinn.tracer.capture.results import Maker, Saved
 from cinn.tracer.core.callouts import CallOut
 from cinn.tracer.core.frames import active_frame, refuse
 from cinn.tracer.core.interfaces import is_opaque
@@ -38,7 +38,7 @@ def original_of(thing: Any) -> Any:
     return vars(thing).get("theirs", thing) if kind is types.FunctionType else _BUILT_INS.get(id(thing), thing)
 
 
-class Handover(Builder):
+class Handover(Maker):
     """If it is `whole`, the call-out gets the arrays themselves, and otherwise copies. `on_host` wraps an output."""
 
     def __init__(self, reader: Reader, saved: Saved, is_whole: bool, on_host: Callable[[Value, str], str]) -> None:
@@ -109,7 +109,7 @@ class Handover(Builder):
         if self.is_whole:
             return
         is_outer = id(thing) in reader.sources or any(thing is copy for copy in reader.functions.copies.values())
-        probe = Builder(reader, lambda _: None)
+        probe = Maker(reader, lambda _: None)
         probe.write_back()
         if not is_outer or probe.changed or probe.lines or any(read.is_changed for read in reader.arrays):
             refuse(

@@ -25,7 +25,7 @@ from cinn.prim.ops.checks import CHECK
 from cinn.prim.symbolic.sizes import traced_sizes
 from cinn.tracer.capture import guards
 from cinn.tracer.capture.reader import Reader
-from cinn.tracer.capture.results import Builder, Epilogue
+from cinn.tracer.capture.results import Epilogue, Maker
 from cinn.tracer.capture.strategy import Abandoned
 from cinn.tracer.core.callouts import CallOut, Effect
 from cinn.tracer.core.frames import active_frame, current_frame, refuse, runs_once
@@ -45,14 +45,14 @@ from cinn.tracer.staging.finishing import Finish
 from cinn.tracer.staging.handover import Handover
 from cinn.tracer.staging.ledger import Ledger, Saving
 from cinn.tracer.staging.returns import Raised, Returns
-from cinn.tracer.staging.tree import Stage, Variables
+from cinn.tracer.staging.tree import CallStage, Variables
 from cinn.tracer.staging.ways import Unstaged, needed
 
 T = TypeVar("T")
 MOST_STAGES = 128  # in one call
 
 
-class Host(Protocol):
+class Backend(Protocol):
     """Compiles the stages. `jit` provides it."""
 
     def prepare(self, traced: TracedCall, is_reused: bool) -> tuple[Any, Any]:
@@ -69,7 +69,7 @@ class Spoiled(Abandoned):
         self.error = error
 
 
-class Step(NamedTuple):
+class StageRun(NamedTuple):
     """A stage as one call ran it, for a report."""
 
     traced: TracedCall
@@ -86,28 +86,27 @@ class Progress:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    done: Stage | None = None
+    done: CallStage | None = None
     variables: Variables = dataclasses.field(default_factory=dict)
     is_ending: bool = False  # whether Python is to take over as soon as it can, since the trace cannot be kept
     trouble: CinnError | None = None  # why no trace of this function can be kept
-    steps: list[Step] | None = None  # With these, the call is a rehearsal, which leaves its arguments as they are.
+    steps: list[StageRun] | None = None  # With these, the call is a rehearsal, which leaves its arguments as they are.
 
 
 class Stages(Unstaged):
-    def __init__(self, reader: Reader, host: Host, progress: Progress) -> None:
+    def __init__(self, reader: Reader, host: Backend, progress: Progress) -> None:
         super().__init__(reader)
         self.host, self.progress, self.ledger = host, progress, Ledger(reader)
         self.finish: Finish | None = None
-        self.first: Stage | None = None  # of those that this trace has added
+        self.first: CallStage | None = None  # of those that this trace has added
         self.is_reusable = not progress.is_ending
         self.grown: set[str] = set()
         self.top: types.FrameType = sys._getframe()  # from which the function is called
         self._to_replay = progress.done.path if progress.done else []
-        self._stage, self._count = self._next_stage(None), 0
         self._abandoned: BaseException | None = None
         self._handling = sys.exc_info()[1]
         self._snapped: set[state.Slot] = set()
-        self._present: list[tuple[Stage, Sequence[Any]]] = []  # the real state, while it is put back for a replay
+        self._present: list[tuple[CallStage, Sequence[Any]]] = []  # the real state, while it is put back for a replay
         self._twins: list[tuple[Any, Any]] | None = None
         self._copied: set[str] = set()
         for stage in self._to_replay:
@@ -115,11 +114,12 @@ class Stages(Unstaged):
                 script, (slots, variable) = stage.traced.script, stage.snapshot
                 first = script.evaluate(variable, progress.variables)
                 self._present.append((stage, state.exchange(script, slots, first, progress.variables)))
+        self._stage, self._count = self._next_stage(None), 0
 
-    def _next_stage(self, parent: Stage | None) -> Stage:
+    def _next_stage(self, parent: CallStage | None) -> CallStage:
         self._is_replay = bool(self._to_replay)
         self.is_due = self.progress.is_ending and not self._is_replay
-        stage = self._to_replay.pop(0) if self._is_replay else Stage(parent, self.reader.strategy)
+        stage = self._to_replay.pop(0) if self._is_replay else CallStage(parent, self.reader.strategy)
         self._notes = iter(stage.notes)
         return stage
 
@@ -216,6 +216,7 @@ class Stages(Unstaged):
         script, is_whole = self.script, self._is_whole()
         handover = self._handover(is_whole)
         arguments, result = handover.arguments(call), script.variable()
+        handover.lines.append(f"given = {arguments}")
         has_arrays, given = handover.has_arrays and not call.only_reads, list(handover.arrays)
         may_call_back = handover.has_objects or (call.effect is Effect.ACT and _may_hold_code(call.function))
         may_call_back &= call.package != "text" or handover.has_objects
@@ -224,7 +225,7 @@ class Stages(Unstaged):
             self._flush(handover)
         if may_call_back:
             self._snapshot(handover)
-        lines = [f"try: {result} = {script.pin(_caller(user_location(), call))}({arguments})"]
+        lines = [f"try: {result} = {script.pin(_caller(user_location(), call))}(*given)"]
         lines += [f"except BaseException as error: {result} = {script.pin(Raised)}(error)"]
         if self.progress.steps is not None:
             clock = script.pin(time.perf_counter)
@@ -379,7 +380,7 @@ class Stages(Unstaged):
             builder.lines.append(f"{variable} = {self._on_host(value, builder.new_output(value))}")
         return list(self.ledger.live()), savings
 
-    def _close(self, builder: Builder, effects: list[Node]) -> None:
+    def _close(self, builder: Maker, effects: list[Node]) -> None:
         """Makes the present stage's graph and guards."""
         trace, reader, stage = self.trace, self.reader, self._stage
         nodes, sources = needed(trace, builder.outputs, effects)
@@ -410,7 +411,7 @@ class Stages(Unstaged):
         stage.is_committed |= bool(builder.written or has_effects or not stage.is_alone)
         stage.is_committed |= stage.parent is not None and stage.parent.is_committed
 
-    def _run(self, stage: Stage, name: str, has_arrays: bool = False) -> Any:
+    def _run(self, stage: CallStage, name: str, has_arrays: bool = False) -> Any:
         progress, traced = self.progress, stage.traced
         if stage.parent is None:
             self.host.begin(traced)
@@ -429,7 +430,9 @@ class Stages(Unstaged):
                 refuse("An array changed its shape or dtype while the function was traced.")
             if progress.steps is not None:
                 seconds = progress.variables.pop("seconds", 0.0)
-                progress.steps.append(Step(traced, inputs, name, stage.place[1], seconds, time.perf_counter() - start))
+                progress.steps.append(
+                    StageRun(traced, inputs, name, stage.place[1], seconds, time.perf_counter() - start)
+                )
         except CinnError as error:
             if not stage.is_alone or self.trace.needs_tracers or progress.is_ending:
                 self._give_up()
@@ -479,14 +482,14 @@ class Stages(Unstaged):
         things = [handover.expression(x) for x in tracers]
         things += [f"{self.script.pin(masks.selected)}(*{handover.expression(x.parts())})" for x in selections]
         variable = self.script.variable()
-        self.ledger.doomed = []
-        self._cut(handover, CallOut("", None), [f"{variable} = [{', '.join(things)}]"], True, True)
-        for stand_in, real in zip([*tracers, *selections], self.value_of(variable)):
-            settle(stand_in, real)
+        handover.lines.append(f"{variable} = [{', '.join(things)}]")
+        self._cut(handover, CallOut("", None), [], True, True)
         self.finish, self.is_due, self.trace.root.open = Finish(self.reader), False, False
         current_frame.set(None)
         traced_sizes.set(None)
         current_observer.set(None)
+        for stand_in, real in zip([*tracers, *selections], self.value_of(variable)):
+            settle(stand_in, real)
         self.finish.begin(self._twins, self.top)
         return self.finish.real(result)
 

@@ -16,13 +16,13 @@ Variables = dict[Any, Any]  # those of the script, in one call
 
 
 @dataclasses.dataclass(eq=False)
-class Stage:
+class CallStage:
     """Guards, then compiled code, then one call-out or the end of the call."""
 
-    parent: Stage | None
+    parent: CallStage | None
     strategy: Strategy
     notes: list[Any] = dataclasses.field(default_factory=list)  # the decisions that were made in tracing it
-    children: tuple[Stage, ...] = ()
+    children: tuple[CallStage, ...] = ()
     place: tuple[str, Location | None] = "", None  # what ends it
     variables: int = 0  # how many the script has by then
     snapshot: Snapshot | None = None  # of the Python state that it is the first to put at risk
@@ -35,7 +35,7 @@ class Stage:
     run: Callable[..., Any] = dataclasses.field(init=False)
 
     @property
-    def path(self) -> list[Stage]:
+    def path(self) -> list[CallStage]:
         stages = [self]
         while stages[-1].parent is not None:
             stages.append(stages[-1].parent)
@@ -43,10 +43,10 @@ class Stage:
 
 
 # Goes on with a call after its last whole stage, if any. It is given the error if compiled code has raised one.
-Resume = Callable[[tuple[Any, ...], dict[str, Any], Stage | None, Variables, CinnError | None], Any]
+Resume = Callable[[tuple[Any, ...], dict[str, Any], CallStage | None, Variables, CinnError | None], Any]
 
 
-def runner(root: Stage, resume: Resume) -> Run:
+def runner(root: CallStage, resume: Resume) -> Run:
     """Runs stage after stage, each time the first whose guards hold. It gives MISS if those of `root` do not."""
     roots = (root,)
 

@@ -20,7 +20,7 @@ from cinn.tracer.capture.callbacks import Originals
 from cinn.tracer.capture.reader import Reader
 from cinn.tracer.capture.strategy import Retry
 from cinn.tracer.core import pytrees
-from cinn.tracer.core.callouts import CallOut, Effect, Outside
+from cinn.tracer.core.callouts import CallOut, Effect, Surroundings
 from cinn.tracer.core.frames import Trace, active_frame, concrete, current_frame, is_known, refuse, runs_once
 from cinn.tracer.core.interfaces import is_opaque
 from cinn.tracer.core.locations import located
@@ -48,7 +48,7 @@ def needed(trace: Trace, values: Iterable[Value], effects: Iterable[Node] = ()) 
     return sorted(found, key=lambda node: node.serial), sorted(starts, key=lambda x: x.serial)
 
 
-class Known(Outside):
+class Known(Surroundings):
     """For a trace that serves one call, or none: a call-out is made at once, on values that are known."""
 
     def __init__(self, reader: Reader) -> None:
@@ -57,7 +57,7 @@ class Known(Outside):
     def call(self, call: CallOut) -> Any:
         def seen(result: Any) -> Any:
             is_plain = type(result).__module__ == "builtins" or isinstance(result, np.generic) or is_constant(result)
-            if is_plain and not (call.is_differentiated and holds_derivative(result)):
+            if type(result) is str or (is_plain and not (call.is_differentiated and holds_derivative(result))):
                 return result
             return opaque.opaque(result_facts(call, type(result), result))
 
@@ -68,7 +68,7 @@ class Known(Outside):
 
     def constant(self, thing: Any) -> Any:
         facts = facts_of(thing)
-        if facts.is_tainted and self.trace.differentiated and facts.cls is not str:
+        if facts.is_tainted and self.trace.differentiated:
             refuse_derivative(CallOut(facts.name, thing))
         if facts.owner is not None:
             return getattr(self.constant(facts.owner), facts.attribute)
@@ -146,10 +146,9 @@ def holds_derivative(result: Any) -> bool:
 
 
 def result_facts(call: CallOut, cls: type, value: Any, source: str | None = None) -> Facts:
-    name = call.name if call.is_differentiated else f"a `{cls.__name__}`"
-    is_text = cls is str
-    effect, package = Effect.PURE if is_text else Effect.ACT, "text" if is_text and call.package == "text" else ""
-    return Facts(value, cls, name, source, effect, package, is_result=True, is_tainted=call.is_differentiated)
+    is_tainted = call.is_differentiated and cls is not str
+    name, effect = call.name if is_tainted else f"a `{cls.__name__}`", Effect.PURE if cls is str else Effect.ACT
+    return Facts(value, cls, name, source, effect, is_result=True, is_tainted=is_tainted)
 
 
 class _Place:

@@ -409,8 +409,6 @@ def test_numpy_is_unchanged_for_other_threads_and_afterwards():
     assert seen == ["ndarray"] and np.zeros is zeros
 
 
-
-
 def test_an_escaped_tracer_is_an_error():
     box = cinn.jit(lambda x: KeyError(x))(grid(2))
 

@@ -269,7 +269,9 @@ def test_an_exception_in_a_callback_reaches_the_caller_and_the_next_call_works()
         if x < 0:
             raise KeyError("negative")
 
-    f = cinn.jit(lambda x: lax.fori_loop(0, 3, lambda i, x: (cinn.debug.callback(complain, x), x - 1)[1], x), strict=True)
+    f = cinn.jit(
+        lambda x: lax.fori_loop(0, 3, lambda i, x: (cinn.debug.callback(complain, x), x - 1)[1], x), strict=True
+    )
     with pytest.raises(KeyError, match="negative"):
         f(np.array(1))
     assert f(np.array(5)) == 2

@@ -59,7 +59,9 @@ def test_eigenvectors_and_wide_qr_factors_have_derivatives():
 
 def test_results_whose_shape_or_dtype_depends_on_data_are_refused():
     a, b = np.ones((4, 2)), np.arange(4.0)
-    np.testing.assert_allclose(cinn.jit(lambda a, b: np.linalg.lstsq(a, b)[0], strict=True)(a, b), np.linalg.lstsq(a, b)[0])
+    np.testing.assert_allclose(
+        cinn.jit(lambda a, b: np.linalg.lstsq(a, b)[0], strict=True)(a, b), np.linalg.lstsq(a, b)[0]
+    )
     with pytest.raises(UnsupportedError, match="full rank"):
         cinn.jit(np.linalg.lstsq, strict=True)(a, b)
     with pytest.raises(UnsupportedError, match="real or complex"):

@@ -170,7 +170,9 @@ def test_print_logging_and_warnings_show_real_values_and_the_users_line(caplog):
             text = compiled(np.arange(2.0) + step, step)
         assert text == f"step {step}|{2.0 * step + 1}|{{'x': array([{step}.])}}\n"
         assert (caught[0].filename, caught[0].lineno) == (__file__, line + 4)
-    assert [(x.message, x.lineno, x.funcName) for x in caplog.records] == [(f"peak {n}.0", line + 3, "noisy") for n in (1, 2, 3, 4)]
+    assert [(x.message, x.lineno, x.funcName) for x in caplog.records] == [
+        (f"peak {n}.0", line + 3, "noisy") for n in (1, 2, 3, 4)
+    ]
     assert compiled.cache_info().misses == 1
 
 

@@ -40,6 +40,7 @@ RAGGED = [
     lambda x, k: np.linspace(0, 1, np.count_nonzero(x > 0)),
     lambda x, k: x[x > 0].tolist(),
     lambda x, k: x[x > 9],
+    lambda x, k: np.fft.rfft(np.pad(x[x > -1], 2, "reflect")) * 2,
     bounce,
     fill,
 ]

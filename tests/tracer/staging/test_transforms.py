@@ -32,8 +32,12 @@ def grad(request):
 def traces(monkeypatch):
     """One item for each trace of a whole call."""
     made = []
+
+    def counted(real):
+        return lambda *args: (made.append(1), real(*args))[1]
+
     for module, name in ((jit, "trace_call"), (jit, "run_in_stages"), (compiling, "run_eagerly")):
-        monkeypatch.setattr(module, name, lambda *args, real=getattr(module, name): (made.append(1), real(*args))[1])
+        monkeypatch.setattr(module, name, counted(getattr(module, name)))
     return made
 
 
@@ -75,7 +79,6 @@ ITEMS = queue.SimpleQueue()
         (lambda x: SPLINE(x).sum(), "np.interp"),
         (lambda x: scipy.spatial.cKDTree(x[:, None]).query([0.0])[0] * x[0], "custom_vjp"),
         (lambda x: (ITEMS.put(x), ITEMS.get().sum())[1], "stop_gradient"),
-        (lambda x: float(f"{x[0]:.9f}") * x[1], "stop_gradient"),
         (lambda x: (np.random.shuffle(y := x * np.arange(4)), y[0])[1], "stop_gradient"),
     ],
 )

@@ -200,6 +200,7 @@ def _item(a: Raw, *position: Any) -> Any:
 
 @function("ndarray.tolist")
 def _tolist(a: Raw) -> Any:
+    a = a.as_tracer() if issubclass(type(a), Deferred) else a
     if is_symbolic(*a.shape) and active_frame().trace.history and active_frame().has_other_way:
         raise ConcretizationError("The length of this list changes from call to call.")
     return [_tolist(row) for row in a] if a.ndim else weakened(a)

@@ -8,7 +8,7 @@ from typing import Any
 _MOST_KEYS = 100_000
 
 
-class History:
+class Experience:
     def __init__(self) -> None:
         self.traces = 0
         self.needs_tracers = False  # as in `Trace`
