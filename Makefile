@@ -39,6 +39,8 @@ fuzz: $(READY)
 	$(BIN)/python -m tests.fuzz cuda-sim --count 200 --writes
 	$(BIN)/python -m tests.fuzz cpu --count 500 --aliases
 	$(BIN)/python -m tests.fuzz cpu --count 1000 --gaps
+	$(BIN)/python -m tests.fuzz cpu --count 2000 --callouts
+	$(BIN)/python -m tests.fuzz cuda-sim --count 100 --callouts
 
 bench: $(READY)
 	$(BIN)/python -m bench --target $(if $(GPU),cuda,cpu)

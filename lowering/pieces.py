@@ -102,7 +102,8 @@ class PiecewiseExecutable:
     handles_donors = True
 
     def __init__(self, graph: Graph, pieces: list[Piece], compile: Callable[[Graph], Any]) -> None:
-        self._graph, self._executables = graph, {}
+        self._graph = graph
+        self._executables: dict[str, Any] = {}
         for piece in pieces:
             if piece.graph.key not in self._executables:
                 self._executables[piece.graph.key] = compile(piece.graph)

@@ -107,6 +107,8 @@ class Attempt:
                 self.reader.mutables.clear()  # A function reaches the arguments only through variables.
                 yield arguments
             finally:
+                if self.reader.watcher.tripwire:
+                    self.reader.watcher.tripwire.close()
                 if trace.history:
                     trace.history.needs_tracers |= trace.needs_tracers
 
@@ -157,8 +159,7 @@ class Attempt:
         strategy, dynamic = self.strategy_after(error), self.trace.dynamic
         script = Script(strategy.in_stages)
         if strategy != self.reader.strategy:
-            is_needed = dynamic and (self.request.dynamic or not dynamic.sizes.clamps)
-            return Attempt(self.request, strategy, dynamic.again(script) if dynamic and is_needed else None)
+            return Attempt(self.request, strategy, dynamic.again(script) if dynamic and self.request.dynamic else None)
         dynamic = dynamic.after(error, script) if dynamic and isinstance(error, Exception) else None
         return Attempt(self.request, strategy, dynamic) if dynamic else None
 
@@ -171,7 +172,7 @@ class Attempt:
         is_refusal = isinstance(error.__cause__ or error, ConcretizationError | UnsupportedError)
         if is_refusal and reader.met_tuple_methods and not reader.strategy.follows_tuples:
             return dataclasses.replace(reader.strategy, follows_tuples=True)
-        if dynamic and dynamic.chosen and not (isinstance(error, ShapeError) and dynamic.sizes.has_clamped):
+        if dynamic and dynamic.chosen:
             return dataclasses.replace(reader.strategy, fixed=reader.strategy.fixed.union(dynamic.chosen))
         return reader.strategy
 

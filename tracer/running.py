@@ -11,7 +11,8 @@ from cinn.tracer.capture.strategy import Abandoned, Retry, Strategy
 from cinn.tracer.core.locations import failing_line
 from cinn.tracer.core.script import Script
 from cinn.tracer.driver import Attempt, Request, first_attempt
-from cinn.tracer.staging.stages import Backend, Progress, Spoiled, Stages
+from cinn.tracer.staging.cutting import Backend, Progress, Spoiled
+from cinn.tracer.staging.stages import Stages
 from cinn.tracer.staging.tree import CallStage
 
 

@@ -18,7 +18,7 @@ from cinn.prim.base.errors import CinnError, DTypeError, UnsupportedError
 from cinn.tracer.core.frames import current_frame
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.running import as_trouble, may_be_ours
-from cinn.tracer.staging.stages import StageRun
+from cinn.tracer.staging.cutting import StageRun
 
 
 class Report(Findings):
@@ -116,10 +116,11 @@ def _report(kind: str, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ta
 
 
 def _places(steps: list[StageRun], compiled_seconds: float) -> list[InPython]:
-    total, places = compiled_seconds + sum(step.seconds for step in steps), {}
+    total = compiled_seconds + sum(step.seconds for step in steps)
+    places: dict[tuple[str, Any], list[float]] = {}
     for step in steps:
         places.setdefault((step.name, step.location), []).append(step.seconds)
-    return [InPython(*place, len(times), sum(times), sum(times) / (total or 1)) for place, times in places.items()]
+    return [InPython(name, at, len(each), sum(each), sum(each) / (total or 1)) for (name, at), each in places.items()]
 
 
 def _of_one(name: str, step: StageRun, target: str | None, timed: bool) -> Report:

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from cinn._private.compiling import staged
-from cinn._private.jit import Jitted
+from cinn._private.dispatching import Dispatcher
 from cinn._private.options import Options
 from cinn.prim.base.errors import CinnError
 from cinn.tracer.capture.strategy import Strategy
 from cinn.tracer.core.experience import Experience
 from cinn.tracer.core.frames import active_frame
 from cinn.tracer.driver import Request
-from cinn.tracer.staging.stages import Progress
+from cinn.tracer.staging.cutting import Progress
 
 Function = Callable[..., Any]
 _MOST_FUNCTIONS, _MOST_VARIANTS = 256, 16
@@ -27,14 +27,14 @@ _by_function: weakref.WeakKeyDictionary[Function, dict[Any, Reused]] = weakref.W
 
 def reused_for(fun: Function, transform: Function, options: tuple[Any, ...]) -> Reused:
     """The caller must keep `fun` alive."""
-    if not inspect.isfunction(fun) and not isinstance(fun, Jitted):
+    if not inspect.isfunction(fun) and not isinstance(fun, Dispatcher):
         return Reused(_Applied(lambda: fun, transform, options))
     variants, key = _by_function.setdefault(fun, {}), (transform, repr(options))
     if key not in variants:
         for table, most in ((variants, _MOST_VARIANTS), (_by_function, _MOST_FUNCTIONS)):
             with contextlib.suppress(RuntimeError, KeyError):  # Another thread is at it too.
                 if len(table) > most:
-                    del table[next(iter(table))]  # type: ignore[attr-defined, call-overload]
+                    del table[next(iter(table))]
     return variants.get(key) or variants.setdefault(key, Reused(_Applied(weakref.ref(fun), transform, options)))
 
 
@@ -60,11 +60,11 @@ class _TransformOptions(Options):
         return dataclasses.replace(super().request(args, kwargs, history), is_transform=True)
 
 
-class Reused(Jitted):
+class Reused(Dispatcher):
     """Its last resort is a trace for one call, which knows every value. That is no fault, so nothing warns of it."""
 
     def __init__(self, applied: _Applied) -> None:
-        self._start(applied, _TransformOptions(applied, {}), lambda *a, **k: staged(applied, *a, **k))
+        super().__init__(applied, _TransformOptions(applied, {}), lambda *a, **k: staged(applied, *a, **k))
         self._was_called = False
 
     @property

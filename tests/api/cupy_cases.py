@@ -1,9 +1,12 @@
 """The public functions on CuPy's arrays. test_cupy.py runs these in a process of their own."""
 
+import queue
+
 import cupy
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.signal
 
 import cinn
 from tests.tracer.agreement import assert_same, grid
@@ -71,3 +74,21 @@ def test_one_trace_serves_every_size_on_the_device():
         for got, want in zip(fetched(compiled(*cinn.device_put((x, w), "cuda"))), f(x, w), strict=True):
             np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-9, strict=True)
     assert compiled.cache_info().misses == 1
+
+
+def test_a_call_out_gets_each_array_where_python_would_have_it():
+    seen = queue.SimpleQueue()
+
+    def f(on_device, on_host):
+        seen.put((on_device * 2, on_host * 2))
+        smooth = scipy.signal.medfilt(on_host + 1, 3)
+        return on_device + smooth if on_device.sum() > 0 else on_device - smooth
+
+    compiled, host = cinn.jit(f), np.array([1.0, 5.0, 2.0])
+    for sign in (1, -1, 1):
+        result = compiled(cupy.asarray(sign * host), host)
+        first, second = seen.get()
+        assert (type(result), type(first), type(second)) == (cupy.ndarray, cupy.ndarray, np.ndarray)
+        np.testing.assert_array_equal([first.get(), second], [2 * sign * host, 2 * host])
+        np.testing.assert_array_equal(result.get(), sign * (host + scipy.signal.medfilt(host + 1, 3)))
+    assert seen.empty() and compiled.cache_info().misses == 2

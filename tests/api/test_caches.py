@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import cinn
-from cinn._private import jit as _jit
+from cinn._private import dispatching
 from cinn.lowering import compiler
 from cinn.lowering.cache import disk_cache
 from cinn.lowering.cpu.llvm import native
@@ -113,8 +113,8 @@ def test_living_functions_with_one_graph_share_their_program():
 
 
 def test_a_function_keeps_a_bounded_number_of_traces(monkeypatch):
-    monkeypatch.setattr(_jit, "_MOST_SIGNATURES", 2)
-    monkeypatch.setattr(_jit, "_MOST_TRACES", 2)
+    monkeypatch.setattr(dispatching, "_MOST_SIGNATURES", 2)
+    monkeypatch.setattr(dispatching, "_MOST_TRACES", 2)
     f = cinn.jit(lambda x, tag: x, target="cpu")
     for size, tag in [(1, "a"), (2, "a"), (3, "a"), (3, "b"), (3, "c")]:
         f(np.ones(size), tag)

@@ -203,7 +203,7 @@ def test_threads_that_need_one_trace_share_it():
 
 
 def test_old_traces_are_dropped(monkeypatch):
-    monkeypatch.setattr("cinn._private.jit._MOST_TRACES", 2)
+    monkeypatch.setattr("cinn._private.dispatching._MOST_TRACES", 2)
     f = cinn.jit(lambda name: name)
     assert [f(name) for name in "abcba"] == list("abcba") and f.cache_info().misses == 4
 

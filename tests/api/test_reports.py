@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import scipy.signal
 
 import cinn
 from cinn.errors import UnsupportedError
@@ -276,3 +277,35 @@ def test_the_users_names_are_only_ever_text(monkeypatch):
     outside_strings = re.sub(r'"(?:[^"\\\n]|\\.)*"', "", lowered.to_dot())
     assert "odd" in lowered.to_dot() and "odd" not in outside_strings and "error" not in outside_strings
     assert "&lt;" not in lowered.to_dot()
+
+
+def in_parts(x, out):
+    out[0] += 1
+    smooth = scipy.signal.medfilt(np.sin(x), 3)
+    for _ in range(2):
+        if smooth.sum() > 0:
+            smooth *= 2
+    return smooth[smooth > 0]
+
+
+@pytest.mark.parametrize("report_of", [cinn.explain, cinn.profile])
+def test_each_place_that_runs_as_python_is_listed(report_of):
+    out, first = np.zeros(2), in_parts.__code__.co_firstlineno
+    report = report_of(in_parts, np.ones(50), out)
+    places = [(place.name, place.location.line - first, place.runs) for place in report.in_python]
+    assert places == [("`scipy.signal.medfilt`", 2, 1), ("`if`", 4, 2), ("the positions in a mask", 6, 1)]
+    assert 0 < report.in_python[0].share < sum(place.share for place in report.in_python) < 1
+    assert "% of the call" in repr(report) and "smooth.sum() &gt; 0" in report._repr_html_()
+    assert report.bytes_moved > 0 and not out.any()
+    lowered = cinn.jit(in_parts).lower(np.ones(50), out)
+    assert lowered.kernels and "# stage 2" in lowered.as_text() and not out.any()
+    np.testing.assert_allclose(lowered.compile()(np.ones(50), out), in_parts(np.ones(50), np.zeros(2)))
+
+
+def test_a_function_that_is_left_to_python_says_why():
+    def careful(x):
+        with np.errstate(all="raise"):
+            return 1 / x
+
+    report = cinn.explain(careful, np.ones(3))
+    assert "careful runs as plain Python" in repr(report) and "errstate" in report.in_python[0].location.text

@@ -143,7 +143,7 @@ def _tell(story, jit):
             return program(w, *given)[0]
 
         function = total if not jit else jit(cinn.grad(total)) if story.transform == "jit of grad" else cinn.grad(total)
-    for length in [5, 5, 5, 5] + [5, 5, 5, 6, 7, 4][story.seed % 2 * 3 :]:
+    for length in [5] * 7 + [6, 7, 4] if story.seed % 2 else [5, 5, 6, 7, 4]:
         state.u, *given[:] = (row.copy() for row in numbers.integers(-3, 4, (3, length)).astype(float))
         error = None
         try:

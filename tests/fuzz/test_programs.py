@@ -1,5 +1,6 @@
 """Random programs agree with NumPy and JAX, and stop agreeing when a bug is planted. `make fuzz` runs many more."""
 
+import copy
 import inspect
 import random
 from types import SimpleNamespace
@@ -16,8 +17,11 @@ from cinn.prim.symbolic.sizes import Sizes, by_formula
 from cinn.prim.transforms import liveness
 from cinn.tracer.core import patches
 from cinn.tracer.core.aliases import Aliases
+from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch import subscripts
-from tests.fuzz import aliases, checks, gaps, sizes, writes
+from cinn.tracer.staging import state
+from cinn.tracer.staging.handover import Handover
+from tests.fuzz import aliases, callouts, checks, gaps, sizes, writes
 from tests.fuzz.generator import generate, programs
 from tests.fuzz.machines import another_machine
 
@@ -75,9 +79,14 @@ def test_large_arrays_agree_with_numpy_on_other_machines(program, seed):
 
 @pytest.mark.parametrize(
     ("family", "check", "count"),
-    [(writes, writes.check_writes, 60), (gaps, gaps.check_gaps, 40), (aliases, aliases.check_aliases, 40)],
+    [
+        (writes, writes.check_writes, 60),
+        (gaps, gaps.check_gaps, 40),
+        (aliases, aliases.check_aliases, 40),
+        (callouts, callouts.check_callouts, 40),
+    ],
 )
-def test_writes_gaps_and_aliases(family, check, count, target):
+def test_each_family(family, check, count, target):
     for number in range(count if target == "cpu" else count // 8):
         program = family.generate(random.Random(number))
         error = checks.failure(check, [program], [target])
@@ -103,6 +112,17 @@ def test_a_mask_that_is_lost_in_a_sum_is_found(monkeypatch):
 def test_aliases_that_come_apart_are_found(monkeypatch):
     monkeypatch.setattr(Aliases, "_join", lambda self, group: None)
     assert_found_in(aliases, aliases.check_aliases)
+
+
+def test_a_replay_that_sees_the_changes_of_its_own_call_is_found(monkeypatch):
+    monkeypatch.setattr(state, "exchange", lambda script, slots, wanted, variables: wanted)
+    assert_found_in(callouts, callouts.check_callouts)
+
+
+def test_a_write_that_a_call_out_does_not_see_is_found(monkeypatch):
+    real = Handover._expression
+    monkeypatch.setattr(Handover, "_expression", lambda self, x: real(self, copy.copy(x) if type(x) is Tracer else x))
+    assert_found_in(callouts, callouts.check_callouts)
 
 
 def assert_found(word, check, target, smooth=False, sized=False):

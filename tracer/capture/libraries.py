@@ -26,7 +26,7 @@ from cinn.tracer.core.frames import active_frame, current_frame, refuse
 from cinn.tracer.core.handlers import is_handled
 from cinn.tracer.core.interfaces import is_opaque
 from cinn.tracer.core.locations import located
-from cinn.tracer.core.operands import has_tracer, static
+from cinn.tracer.core.operands import has_tracer
 from cinn.tracer.core.scalars import Weak
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch import opaque
@@ -272,7 +272,7 @@ def _math_function(name: str) -> Callable[..., Any]:
         if not kwargs and (result := in_python(theirs, *args)) is not NotImplemented:
             return result
         if name == "fsum" or name not in _MATH_NAMES or kwargs:
-            return theirs(*static(args, f"`math.{name}`"), **kwargs)
+            return untraceable(f"math.{name}", theirs)(*args, **kwargs)
         numbers = [TABLE["asarray"](x, dtypes.float64).reshape(()) for x in args]
         entry = TABLE.get(_MATH_NAMES[name]) or untraceable(f"math.{name}", theirs)
         if name == "log":

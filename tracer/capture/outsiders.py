@@ -67,6 +67,12 @@ def _home(thing: Any) -> str:
     return package.removeprefix("_") if package in sys.stdlib_module_names else package
 
 
+def is_pure(module: str) -> bool:
+    """Whether its functions, by and large, give results that depend on their arguments alone."""
+    package = module.partition(".")[0].removeprefix("_")
+    return package in {*_TRANSPARENT, *_PURE, "numpy", "scipy", "cupy"} and "random" not in module
+
+
 def is_code(thing: Any) -> bool:
     """Whether it is a function, a class or a module, which the trace tells from others by its identity."""
     kinds = types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, np.ufunc, LRU_CACHE

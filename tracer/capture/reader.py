@@ -78,7 +78,7 @@ class Reader:
         self._by_source: dict[str, Any] = {}
         self._reals: dict[str, Any] = {}
         self._by_id: dict[int, tuple[str, Any]] = {}
-        self.watcher = Watcher(trace.script)
+        self.watcher = Watcher(trace)
 
     def release(self) -> None:
         for held in (

@@ -13,9 +13,9 @@ import numpy as np
 
 from cinn.tracer.capture.objects import ABSENT, attribute_names, attribute_of, can_proxy
 from cinn.tracer.capture.ownership import is_users, is_users_function
-from cinn.tracer.core.frames import refuse
+from cinn.tracer.capture.tripwire import Tripwire
+from cinn.tracer.core.frames import Trace, refuse
 from cinn.tracer.core.scalars import equality, identical
-from cinn.tracer.core.script import Script
 from cinn.tracer.syntax.rewriting import nested_codes
 
 _DEPTH = 6
@@ -55,8 +55,8 @@ def _holds(thing: Any, snapshot: Any) -> bool:
 
 
 class Watcher:
-    def __init__(self, script: Script) -> None:
-        self.script = script
+    def __init__(self, trace: Trace) -> None:
+        self.script, self.tripwire = trace.script, Tripwire() if trace.history else None
         self._codes: list[types.CodeType] = []
         self._functions: set[types.FunctionType] = set()
         self._classes: dict[type, dict[str, Any]] = {}  # with the snapshot of each attribute that is data
@@ -117,6 +117,8 @@ class Watcher:
                 item = found[f"{self.script.pin(each)}[{name!r}]"] = each[name]
                 if _is_users_module(item) and all(vars(item) is not other for other in spaces):
                     spaces.append(vars(item))
+        if self.tripwire:
+            self.tripwire.watch(function.__code__, names, found.values())
         for source, item in found.items():
             self.content(source, item, f"something that `{function.__qualname__}` reads")
             self._code_of(item)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from cinn.prim.base.errors import Location
 from cinn.prim.core.ir import Value
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ class CallOut:
     only_reads: bool = False  # It does not write to its arrays.
     is_ragged: bool = False  # The sizes of its results are known to depend on the data.
     is_differentiated: bool = False  # A derivative reaches its arguments, so its results must not pass for constants.
+    location: Location | None = None  # for a report, if it is not the line that is running
 
 
 class Surroundings:

@@ -72,6 +72,10 @@ class DynamicSizes:
         return size
 
     @property
+    def has_names(self) -> bool:
+        return any(origin for *_, origin in self._first.values())
+
+    @property
     def named(self) -> set[str]:
         """The symbols of `dynamic_axes`, and those that hold for one value alone by now."""
         return {name for name, (*_, origin) in self._first.items() if origin} | self.sizes.pinned

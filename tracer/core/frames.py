@@ -94,12 +94,13 @@ class Trace:
         def is_symbol() -> bool:
             assert history is not None
             is_free = value >= 0 and (key, value) not in self.fixed and not history.is_fixed(key, value)
-            return is_free and (is_ragged or history.varies(key, value))
+            is_met = value > 1 and self.dynamic is not None and self.dynamic.like(value) is not None
+            return is_free and (is_ragged or history.varies(key, value) or (is_met and self.script.in_stages))
 
         if history is None or not self.outside.decide(is_symbol):
             return value
         if self.dynamic is None:
-            self.dynamic = DynamicSizes(self.script)
+            self.dynamic = DynamicSizes(self.script, clamps=False)
             traced_sizes.set(self.dynamic.sizes)
         dynamic = self.dynamic
         dynamic.sizes.before_pin = self._keep_free

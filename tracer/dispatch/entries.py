@@ -16,6 +16,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar
@@ -54,6 +55,7 @@ from cinn.tracer.dispatch.arguments import Contents, substituted
 from cinn.tracer.dispatch.facts import facts_of
 from cinn.tracer.dispatch.fallback import RAGGED, call_out, untraceable
 from cinn.tracer.dispatch.registry import TABLE as TABLE
+from cinn.tracer.dispatch.unifying import unifying
 
 F = TypeVar("F", bound=Callable[..., Any])
 Raw: TypeAlias = Any
@@ -147,7 +149,9 @@ class Function:
         if home in ("ndarray", "ufunc"):
             known = hasattr(np.ndarray, name) or home == "ufunc"
             return functools.partial(member, name) if known else None
-        return None if home.startswith("random") or name == "*" else original(self.name)
+        if name == "*":  # Its first argument is the ufunc.
+            return operator.call
+        return None if home.startswith("random") else original(self.name)
 
     def _call_out(self, args: tuple[Any, ...], kwargs: dict[str, Any], theirs: Any) -> CallOut:
         if self.name.startswith("ufunc.") and isinstance(args[0], Ufunc):
@@ -188,6 +192,7 @@ class Function:
         return {p.name for p in ours if p.kind == p.KEYWORD_ONLY and p.name not in theirs}
 
     @located
+    @unifying
     def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for x in args:
             if type(x) is Tracer:

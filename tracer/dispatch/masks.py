@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cinn.prim.base import dtypes
-from cinn.prim.base.errors import IndexingError
+from cinn.prim.base.errors import IndexingError, Location
 from cinn.prim.core.ir import Shape, Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.checks import require
@@ -45,7 +45,7 @@ def fitted(mask: Value, x: Value, axis: int) -> Value:
     """The mask, in the shape of the axes that it indexes. As in NumPy, an empty axis of it fits any."""
     shape = x.shape[axis : axis + mask.ndim]
     if shape == mask.shape:
-        return mask
+        return layout.reshape(mask, shape)  # Symbolic sizes may be equal in this call only.
     if len(shape) != mask.ndim or any(not is_certainly(n, 0) and n != size for n, size in zip(mask.shape, shape)):
         raise IndexingError(f"A boolean index of shape {mask.shape} does not fit {x.type} from axis {axis}.")
     return full(shape, False, mask.dtype)
@@ -190,7 +190,8 @@ class Selection(Deferred, Interceptor):
         """The selection as a real array, which needs the mask's value."""
         if self._tracer is None:
             mask = self.mask if self.mask.ndim else layout.reshape(self.mask, (1,))
-            self._tracer = self._picked(places(mask, f"The shape of a boolean selection (made at {self.location})"))
+            need = f"The shape of a boolean selection (made at {self.location})"
+            self._tracer = self._picked(places(mask, need, self.location))
         return self._tracer
 
     @located
@@ -265,12 +266,14 @@ def _nonzero(mask: Any) -> Any:
     return mask.nonzero()
 
 
-def places(mask: Value, need: str) -> list[Value]:
+def places(mask: Value, need: str, location: Location | None = None) -> list[Value]:
     """The positions of the true elements along each axis. How many there are is a symbolic size, unless it is known."""
     trace = active_frame().trace
     if is_steady([mask], "a mask") or trace.is_strict or not trace.outside.can_have(mask):
         return [constant(index, dtypes.int64) for index in concrete(mask, need, WAY_OUT).nonzero()]
-    call = CallOut("the positions in a mask", _nonzero, (Tracer(mask),), {}, Effect.PURE, "numpy", True, True)
+    call = CallOut(
+        "the positions in a mask", _nonzero, (Tracer(mask),), {}, Effect.PURE, "numpy", True, True, location=location
+    )
     return [index.read() for index in trace.outside.call(call)]
 
 

@@ -278,7 +278,7 @@ def _need() -> str:
     return f"`{word}`" if word in ("if", "elif", "while", "assert") else "A truth test"
 
 
-def _bool(x: Tracer) -> bool:
+def _bool(x: Any) -> bool:
     is_number = not isinstance(x.weak, PythonScalar) and x.dtype != dtypes.bool_
     return bool(_truth(x != 0 if is_number and is_certainly(x.size, 1) else x))
 

@@ -57,7 +57,8 @@ def constant(thing: Any, name: str, effect: Effect = Effect.ACT, package: str = 
 
 def settle(stand_in: Any, real: Any) -> None:
     """Makes a tracer, or another of our stand-ins, one for `real` from now on."""
-    object.__setattr__(stand_in, "__class__", _class_for(type(real), type(stand_in)))
+    kinds: tuple[Any, Any] = type(real), type(stand_in)
+    vars(object)["__class__"].__set__(stand_in, _class_for(*kinds))
     object.__setattr__(stand_in, "_value", Facts(real, type(real), "an object"))
 
 
@@ -214,7 +215,7 @@ def _class_for(cls: type, base: type) -> type:
         members.setdefault(f"__i{name}__", _operator(name))
     if issubclass(cls, type):
         members["__getitem__"] = lambda x, _: x  # as in `Queue[int]()`
-    if cls.__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
+    if cls.__eq__ is object.__eq__:
         members["__eq__"] = lambda x, other: x is other or use(x, "the identity", operator.eq, x, other)
     members["__hash__"] = _hash if cls.__hash__ is not None else None
     return type(cls.__name__, (base,) if base is _Foreign else (base, Opaque), members)

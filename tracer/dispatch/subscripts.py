@@ -24,6 +24,7 @@ from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.core.views import IndexMap, RealStep, Strides
 from cinn.tracer.dispatch import masks
 from cinn.tracer.dispatch.entries import TABLE
+from cinn.tracer.dispatch.unifying import unifying
 
 
 def parse_key(key: Any) -> list[Any]:
@@ -194,6 +195,7 @@ def _view_then_mask(x: Tracer, items: Sequence[Any]) -> tuple[Tracer, tuple[Any,
 
 
 @located
+@unifying
 def getitem(x: Tracer, key: Any) -> Any:
     if isinstance(x.weak, PythonScalar):
         raise DTypeError(f"A Python {x.weak.python_type.__name__} cannot be indexed.")
@@ -269,6 +271,7 @@ def _viewed(array: Any, key: tuple[Any, ...]) -> Any:
 
 
 @located
+@unifying
 def setitem(x: Tracer, key: Any, update: Any) -> None:
     value, keys = x.read(), _with_masks(x, key)
     if (result := masks.scattered(x, keys, update)) is not None:

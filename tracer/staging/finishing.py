@@ -20,6 +20,7 @@ from cinn.tracer.capture import objects
 from cinn.tracer.capture.functions import EMPTY, Globals, held_by
 from cinn.tracer.capture.libraries import Frozen
 from cinn.tracer.capture.reader import Reader
+from cinn.tracer.capture.tripwire import restore_profiler
 from cinn.tracer.core.interfaces import is_opaque
 from cinn.tracer.dispatch.facts import real_of
 from cinn.tracer.dispatch.opaque import settle
@@ -34,6 +35,8 @@ class Finish:
     def __init__(self, reader: Reader) -> None:
         self.reader, self._copier = reader, reader.functions
         self._made: dict[int, tuple[Any, Any]] = {id(copy): (copy, real) for real, copy in self._copier.copies.items()}
+        if reader.watcher.tripwire:
+            reader.watcher.tripwire.close()
         self._profile = sys.getprofile()
         self._cells = [pair for pair in self._copier.cells.values() if id(pair[1]) in self._copier.assigned]
         self._agreed = [
@@ -45,7 +48,8 @@ class Finish:
         reader = self.reader
         self._made |= {id(read.copy): (read.copy, read.real) for read in reader.containers}
         self._made |= {id(proxy): (proxy, objects.state_of(proxy).real) for proxy in reader.proxies}  # type: ignore[attr-defined]
-        self._made |= {id(x): (x, x.real) for x in (*reader.logs, *reader.integers)}
+        self._made |= {id(log): (log, log.real) for log in reader.logs}
+        self._made |= {id(items): (items, items.real) for items in reader.integers}
         pairs = [(read.copy, read.real) for read in reader.containers] + [
             (copy, real) for real, copy in self._copier.cells.values()
         ]
@@ -73,7 +77,7 @@ class Finish:
 
     def end(self) -> None:
         if sys.getprofile() == self._relay:
-            sys.setprofile(self._profile)
+            restore_profiler(self._profile)
         self._relay(None, "return", None)
 
     def _push(self) -> None:

@@ -80,6 +80,11 @@ class Handover(Maker):
             if held_by(cell) is not reader.functions.contents[id(cell)]:
                 reader.functions.contents[id(cell)] = _STALE
 
+    def shared_output(self, value: Value) -> str:
+        """For what nothing will write to. A scalar that is an output already need not be one twice."""
+        numbers = (n for n, y in enumerate(self.outputs) if y is value and not y.shape and n not in self.stored)
+        return next((f"out[{number}]" for number in numbers), None) or self.new_output(value)
+
     def _output(self, value: Value) -> str:
         return self._on_host(value, super()._output(value))
 

@@ -89,8 +89,8 @@ class Ledger:
     def renew(self, savings: Sequence[Saving], exposed: Sequence[tuple[Tracer, str]], taken: set[Value]) -> None:
         """After a whole cut. The `exposed` arrays have memory from now on, in their variables."""
         trace, reader = self.trace, self.reader
-        for tracer, variable in exposed:
-            self.expose(tracer, variable, "an array that was handed to Python")
+        for tracer, source in exposed:
+            self.expose(tracer, source, "an array that was handed to Python")
         variables = {number: variable for numbers, variable in savings for number in numbers}
         old, self.saved, fresh = self.saved, {}, {}
         for number, x in self.live().items():

@@ -128,7 +128,7 @@ class Unstaged(Known):
         raise Retry(self.reader.strategy, in_stages=True, shared=True, follows_tuples=True, real_bools=True)
 
     def look(self, value: Value, need: str) -> np.ndarray:
-        return self.call(CallOut(need, None))  # type: ignore[no-any-return]
+        return self.call(CallOut(need, None))
 
     def can_have(self, value: Value) -> bool:
         return all(x in self.trace.inputs for x in needed(self.trace, [value])[1])
@@ -164,7 +164,7 @@ class _Fetch:
 class _Later:
     """A call-out as a function of its arrays, for a node of the graph."""
 
-    tree: pytrees.TreeDef
+    tree: Any
     leaves: list[Any]
     flattens = False
 

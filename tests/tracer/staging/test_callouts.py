@@ -64,6 +64,8 @@ CALLS = [
     lambda x: json.loads(json.dumps({"a": x.tolist()}))["a"][2],
     lambda x: float(fractions.Fraction(3, 4)) * x,
     lambda x: len(x.astype(str)) + x,
+    lambda x: np.vectorize(lambda v: v if v > 0 else 0.0)(x) + np.frompyfunc(abs, 1, 1)(x).astype(float),
+    lambda x: np.polynomial.Polynomial.fit(np.arange(6), x, 2)(1.0),
     lambda x: f"{x[0]:+.2f} {x[1]!r:>30} {x.shape} {[x[2]]}" + "%d %5.1f" % (x[0], x[1]) + "{:.1e}".format(x[3]),  # noqa: UP031, UP032
     lambda x: (str(x), repr(x[0]), format(x[1], ".1f"), ", ".join(f"{v:.1f}" for v in x[:2]).upper()),
     lambda x: float(re.sub(r"\..*", "", f"{100 * x[0]:.3f}")) + x,
@@ -422,3 +424,13 @@ def test_a_list_that_a_library_changes_is_right():
                 yield f(grid(3), state), state
 
     tells_the_same(story)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_call_out_keeps_the_error_state_around_it():
+    def f(x):
+        with np.errstate(divide="ignore"):
+            return np.frompyfunc(np.log, 1, 1)(x)[0]
+
+    compiled = cinn.jit(f)
+    assert [compiled(np.zeros(1)) for _ in range(2)] == [-np.inf] * 2

@@ -87,6 +87,7 @@ GROWING = [
     (embed, lambda n: ([k % 7 for k in range(n)], grid(40, 3))),
     (lambda x, y: (x @ x.T) @ y / len(y), lambda n: (grid(n, 3), grid(n))),
     (lambda p: p["x"][1:] - p["x"][:-1], lambda n: ({"x": grid(3 * n % 31 + 2)},)),
+    (lambda x, y: np.stack([x, y[1:]]) @ y[:-1], lambda n: (grid(n), grid(n + 1))),
     (lambda x, start: x[start : start + 4].sum(), lambda n: (grid(30), n)),
     (lambda x: (print(end=""), x * 2, np.unique(x.round()))[1:], lambda n: (grid(n),)),
 ]
@@ -110,7 +111,7 @@ def test_two_unrelated_sizes_each_keep_a_program_of_their_own():
 @pytest.mark.parametrize(
     ("function", "arguments"),
     [
-        (lambda x, y: x + y[1:], lambda n: (grid(n), grid(n + 1))),
+        (lambda x, y: x + y[:, :2].T[0], lambda n: (grid(n % 2 * (n - 1) + 1), grid(n, 3))),
         (lambda x: sum(row * k for k, row in enumerate(x)), lambda n: (grid(n, 2),)),
         (lambda items, x: x * sum(items) + (items == [0, 1, 2, 3]), lambda n: (list(range(n)), grid(2))),
         (lambda items: items.append(len(items)), lambda n: (list(range(n)),)),

@@ -1,7 +1,9 @@
 """The last resort: a function that cannot be captured runs as plain Python, with one warning."""
 
+import enum
 import queue
 import types
+import typing
 import warnings
 
 import numpy as np
@@ -190,3 +192,27 @@ def test_an_inner_function_may_be_strict():
     inner = cinn.jit(lambda x: np.unique(x), strict=True)
     with pytest.raises(TypeError, match="unique"):
         cinn.jit(lambda x: inner(x) + 1)(grid(3))
+
+
+class Noise(enum.Enum):
+    WHITE = 1
+
+    def sample(self):
+        return np.random.rand(2)
+
+
+class Walker(typing.NamedTuple):
+    scale: float
+
+    def sample(self):
+        return self.scale * np.random.rand(2)
+
+
+@pytest.mark.parametrize(("source", "warnings_"), [(Noise.WHITE, 1), (Walker(2.0), 0)])
+def test_a_method_that_is_not_followed_does_not_draw_only_once(source, warnings_):
+    def story(jit):
+        np.random.seed(0)
+        f = jit(lambda x: x + source.sample())
+        yield [f(grid(2)) for _ in range(3)], np.random.rand()
+
+    assert len(warned(story)) == warnings_

@@ -15,7 +15,7 @@ import scipy.spatial
 
 import cinn
 from cinn import lax
-from cinn._private import compiling, jit
+from cinn._private import compiling, dispatching
 from cinn.errors import CinnError, UnsupportedError
 from tests.tracer.agreement import assert_same, grid
 
@@ -36,7 +36,7 @@ def traces(monkeypatch):
     def counted(real):
         return lambda *args: (made.append(1), real(*args))[1]
 
-    for module, name in ((jit, "trace_call"), (jit, "run_in_stages"), (compiling, "run_eagerly")):
+    for module, name in ((dispatching, "trace_call"), (dispatching, "run_in_stages"), (compiling, "run_eagerly")):
         monkeypatch.setattr(module, name, counted(getattr(module, name)))
     return made
 

@@ -18,12 +18,15 @@ from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full_like
 from cinn.prim.ops.elementwise import cast, ne
 from cinn.tracer.core.axes import as_axis
+from cinn.tracer.core.callouts import CallOut
 from cinn.tracer.core.following import followed, follower
-from cinn.tracer.core.frames import ChangesOutside, is_known
+from cinn.tracer.core.frames import ChangesOutside, current_frame, is_known
+from cinn.tracer.core.interfaces import is_opaque
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, wrap
 from cinn.tracer.core.promotion import as_dtype
 from cinn.tracer.dispatch.entries import Raw, function
+from cinn.tracer.dispatch.fallback import call_out
 from cinn.tracer.dispatch.methods import weakened
 from cinn.tracer.numpy.basics.joining import stack, unstack
 from cinn.tracer.numpy.basics.ranges import indices
@@ -147,8 +150,19 @@ class Vectorized:
         self.pyfunc, self.otypes, self.excluded, self.signature = pyfunc, otypes, set(excluded or ()), signature
         self.cache = cache
 
-    @located
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        frame = current_frame.get()
+        if frame is not None and not any(map(is_opaque, args)):
+            try:
+                return self._traced(*args, **kwargs)
+            except ConcretizationError:  # The function branches on its element.
+                if frame is not frame.trace.root or frame.trace.is_strict:
+                    raise
+        options = self.pyfunc, self.otypes, None, self.excluded, self.cache, self.signature
+        return call_out(CallOut("`vectorize`", _vectorized, (options, *args), kwargs, package="numpy"))
+
+    @located
+    def _traced(self, *args: Any, **kwargs: Any) -> Any:
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
         keys, call = [key for key in given if key not in self.excluded], _users(self.pyfunc)
         if not keys:
@@ -179,6 +193,10 @@ class Vectorized:
         results = _mapped((call, given), on_item, [_flattened(x, loop, len(core)) for x, core in zip(values, cores)])
         arrays = wrap([layout.reshape(y, (*loop, *y.shape[1:])) for y in results], False)
         return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def _vectorized(options: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
+    return np.vectorize(*options)(*args, **kwargs)
 
 
 @function("vectorize")
