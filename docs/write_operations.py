@@ -147,23 +147,22 @@ Each function below can be called on traced values: as `np.name` or `cp.name` in
 `cinn.numpy`, which is also a traced array's `__array_namespace__()`, has all of the Python array API standard
 {version} apart from data-dependent shapes.
 
-A function that is missing still runs, in NumPy, when its arguments are known while tracing. Otherwise it raises an
-`UnsupportedError` that names it, and so does an argument that cinn does not honour.
+A function that is missing, or that is given an argument which cinn does not honour, [runs as Python](python.md).
 
 ## Coverage of NumPy's reference
 
 {coverage}
 
 Also missing: the rest of the functions of `np.polynomial`, `np.matrix`, `np.ma`, and arrays of strings, dates,
-records or objects. [Tracing](tracing.md) covers `np.random`, and more of SciPy.
+records or objects. [Tracing](tracing.md#scipy) lists what compiles of SciPy.
 
 ## Shapes that depend on the data
 
-The shape or the dtype of the result of a function marked † depends on the values that it is given. It works when those
-are known, as they are for constants and under plain `cinn.grad`. Otherwise it raises a `ConcretizationError`,
-and so does differentiating `np.roots`, `np.polydiv` or a function of `np.emath`.
+The shape or the dtype of the result of a function marked † depends on the values that it is given. It
+[runs as Python](python.md#branches-and-lengths-from-the-data) between compiled stages. The forms below compile, and also work in
+`vmap` and in loop bodies. `np.roots`, `np.polydiv` and the functions of `np.emath` have no derivative.
 
-| Instead of | Under `jit` |
+| Instead of | Compiled |
 |---|---|
 | `nonzero`, `flatnonzero`, `argwhere`, `where(m)`, `compress`, `extract`, `unique`, the set routines | JAX's `size=` and `fill_value=` |
 | `repeat` with traced counts | JAX's `total_repeat_length=` |
@@ -196,7 +195,7 @@ and so does differentiating `np.roots`, `np.polydiv` or a function of `np.emath`
 | `poly1d` of traced coefficients | It can be called, and has `deriv` and `integ`. |
 | `sliding_window_view`, `as_strided` | The views are read-only. `as_strided` must stay within a C-contiguous array. |
 | `scipy.stats.norm` | `pdf`, `cdf`, `sf`, their logarithms and `ppf` take traced values. [Tracing](tracing.md#scipy) lists the rest of SciPy that does. |
-| `pad` | Every named mode works; a function as the mode is refused. |
+| `pad` | Every named mode compiles. With a function as the mode, it runs as Python. |
 
 ## NumPy's functions
 """  # noqa: E501
@@ -241,7 +240,7 @@ def other_namespaces() -> dict[str, list[str]]:
 
 
 def page() -> str:
-    rows, sections = ["| Section | Names | On any values | On known values † | Missing |", "|---|--:|--:|--:|---|"], []
+    rows, sections = ["| Section | Names | Compiled | Shaped by the data † | Missing |", "|---|--:|--:|--:|---|"], []
     for section in REFERENCE:
         names = names_in(section)
         there, missing = [n for n in names if is_there(n)], [n for n in names if not is_there(n)]

@@ -14,7 +14,12 @@ from cinn.prim.core import graph
 TARGETS = os.environ.get("CINN_TEST_TARGETS", "cpu,cuda-sim").replace(",", " ").split()
 
 hypothesis.settings.register_profile(
-    "cinn", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+    "cinn",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+    phases=["explicit", "generate"],  # Shrinking can take minutes. `python -m tests.fuzz` shrinks what it finds.
 )
 hypothesis.settings.load_profile("cinn")
 

@@ -84,6 +84,7 @@ class Attempt:
         script = dynamic.script if dynamic else Script(strategy.in_stages)
         self.trace = trace = Trace(script, request.eager, request.check_bounds, dynamic)
         trace.history, trace.fixed, trace.is_strict = request.history, strategy.fixed, request.is_strict
+        trace.clamps = strategy.clamps
         self.reader = Reader(trace, strategy)
         trace.outside = Unstaged(self.reader) if request.history else Known(self.reader)
         self.donated: list[int] = []  # the numbers of the arrays in donated arguments
@@ -119,6 +120,8 @@ class Attempt:
             guards.close(reader, epilogue, reader.arrays)
             trace.outcomes.close(trace.script, trace.names)
             if trace.dynamic and (pinned := trace.dynamic.pinned):
+                if trace.dynamic.sizes.has_clamped:
+                    raise Retry(reader.strategy, clamps=False)
                 raise Retry(reader.strategy, fixed=reader.strategy.fixed | pinned)
             graph, numbers = self._graph(epilogue)
         on_device = {read.value for read in reader.arrays if is_cupy_array(read.array)}
@@ -173,6 +176,8 @@ class Attempt:
         if is_refusal and reader.met_tuple_methods and not reader.strategy.follows_tuples:
             return dataclasses.replace(reader.strategy, follows_tuples=True)
         if dynamic and dynamic.chosen:
+            if isinstance(error, ShapeError) and dynamic.sizes.has_clamped and reader.strategy.clamps:
+                return dataclasses.replace(reader.strategy, clamps=False)
             return dataclasses.replace(reader.strategy, fixed=reader.strategy.fixed.union(dynamic.chosen))
         return reader.strategy
 

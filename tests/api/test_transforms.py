@@ -64,10 +64,11 @@ def test_plain_grad_compiles_nothing_for_a_new_number(monkeypatch):
     assert_same(f(grid(3), 0.5), grid(3))
 
 
-@pytest.mark.parametrize("leak", [lambda x: x.__float__() * x, lambda x: math.fsum([x, x])])
-def test_a_derivative_is_never_lost_silently(leak):
+def test_a_derivative_is_never_lost_silently():
     with pytest.raises(ConcretizationError, match="lose its derivative"):
-        cinn.grad(leak)(1.0)
+        cinn.grad(lambda x: x.__float__() * x)(1.0)
+    with pytest.raises(cinn.errors.UnsupportedError, match=r"pass through `math\.fsum`"):
+        cinn.grad(lambda x: math.fsum([x, x]))(1.0)
 
 
 def test_stop_gradient_makes_a_constant():

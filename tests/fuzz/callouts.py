@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import io
 import random
-import types
 import warnings
 
 import numpy as np
@@ -45,6 +44,7 @@ SELECTIONS = [
 ]
 NUMBERS = ["{A}.sum() % 4", "float({A}[0])", "rng.integers(3)", "len(r) % 3", "{A}.max() - 1", "state.count % 3"]
 TESTS = ["{A}[0] > 0", "{A}.sum() > k", "len(r) > 2", "k > 1", "rng.random() < 0.5", "({A} > 1).any()", "v[0] > 0"]
+TESTS += ["state.count % 2", "len(state.seen) % 2"]
 EFFECTS = [
     "{A}[0] += 1",
     "{A}[1:] = {B}[:-1] % 4",
@@ -125,6 +125,11 @@ def generate(rng: random.Random):
     return Story(dict.fromkeys(("w", "x", "y")), statements, [], False, transform, rng.randrange(2**30), most)
 
 
+class State:
+    def __init__(self):
+        self.count, self.seen = 0, []
+
+
 def _tell(story, jit):
     """What each call gives, and all that it leaves behind."""
     numbers, calls = np.random.default_rng(story.seed), 0
@@ -133,7 +138,7 @@ def _tell(story, jit):
         nonlocal calls
         calls += 1
 
-    state, log, rng = types.SimpleNamespace(count=0, seen=[]), io.StringIO(), np.random.default_rng(story.seed)
+    state, log, rng = State(), io.StringIO(), np.random.default_rng(story.seed)
     program, given = story.function(np=np, scipy=scipy, state=state, log=log, rng=rng, count=count), []
     if story.transform == "jit":
         function = (jit or (lambda f: f))(program)

@@ -10,6 +10,7 @@ import cinn
 from cinn.errors import UnsupportedError
 from cinn.prim.core.evaluator import evaluate
 from tests.fuzz.generator import REJECTIONS, assigned, rounded
+from tests.tracer.traces import trace_of
 
 # Unoptimised, XLA compiles much sooner, and does not break a tie by contracting a product on one side of it.
 PLAIN_XLA = {"xla_backend_optimization_level": 0}
@@ -71,7 +72,7 @@ def assert_close(found, wanted, label):
 
 
 def evaluated(function, *arguments, **options):
-    traced = cinn.jit(function, **options)._trace_types(arguments, {})
+    traced = trace_of(function, arguments, **options)
     return traced.runner(lambda *arrays: [np.array(x) for x in evaluate(traced.graph, *arrays)])(arguments, {})
 
 

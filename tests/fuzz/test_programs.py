@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+import itertools
 import random
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -93,8 +95,10 @@ def test_each_family(family, check, count, target):
         assert error is None or checks.is_refusal(error), f"{program!r}\n{error}"
 
 
-def assert_found_in(family, check):
-    programs = (family.generate(random.Random(number)) for number in range(200))
+def assert_found_in(family, check, pattern=""):
+    """Among the first programs that match the pattern, one gives a wrong value."""
+    programs = (family.generate(random.Random(number)) for number in range(20_000))
+    programs = itertools.islice((x for x in programs if re.search(pattern, x.source, re.DOTALL)), 200)
     assert any(isinstance(checks.failure(check, [program], ["cpu"]), AssertionError) for program in programs)
 
 
@@ -116,7 +120,7 @@ def test_aliases_that_come_apart_are_found(monkeypatch):
 
 def test_a_replay_that_sees_the_changes_of_its_own_call_is_found(monkeypatch):
     monkeypatch.setattr(state, "exchange", lambda script, slots, wanted, variables: wanted)
-    assert_found_in(callouts, callouts.check_callouts)
+    assert_found_in(callouts, callouts.check_callouts, r"state\.count \+= 1.*(rng\.|log).*if \w\[0\]")
 
 
 def test_a_write_that_a_call_out_does_not_see_is_found(monkeypatch):

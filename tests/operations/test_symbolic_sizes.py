@@ -5,13 +5,13 @@ import warnings
 import numpy as np
 import pytest
 
-import cinn
 import cinn.numpy as cnp
 from cinn.errors import FixedSizeWarning
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.transforms.specialise import specialise
 from tests.operations.comparing import in_numpy
 from tests.operations.table import Arg, rows_of, section_names
+from tests.tracer.traces import trace_of
 
 SIZES = (17, 0, 1, 2, 5, 64)
 
@@ -56,10 +56,10 @@ def test_a_trace_is_right_for_every_size_that_its_guards_accept(section):
                     in_numpy(op, arrays)
                 except (ValueError, IndexError):  # The row means nothing at this size.
                     continue
-                expected = outcome(cinn.jit(function)._trace_types(tuple(arrays), {}, True), arrays)
+                expected = outcome(trace_of(function, arrays, True), arrays)
                 traced = next((each for each in traces if each.difference(tuple(arrays), {}) == "nothing"), None)
                 reused += traced is not None
-                traces.append(traced or cinn.jit(function, dynamic_axes=dynamic)._trace_types(tuple(arrays), {}, True))
+                traces.append(traced or trace_of(function, arrays, True, dynamic_axes=dynamic))
                 for got, want in zip(outcome(traces[-1], arrays), expected, strict=True):
                     np.testing.assert_allclose(got, want, 1e-6, 1e-9, err_msg=f"{op.name} at {n}", strict=True)
     assert reused or not any(axes_of(op)[0] for op in rows_of(section))

@@ -30,6 +30,8 @@ class Strategy:
     in_stages: bool = False
     # These sizes, by their keys and values, stay plain ints although they keep changing.
     fixed: frozenset[tuple[Hashable, int]] = frozenset()
+    # A slice of such a size has one formula for its length. Without this it guards that it fits, and is simpler.
+    clamps: bool = True
 
 
 class Abandoned(BaseException):

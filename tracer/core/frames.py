@@ -53,6 +53,7 @@ class Trace:
         self.outside = Surroundings()
         self.history: Experience | None = None  # Only the traces of a function that `jit` calls have one.
         self.fixed: frozenset[tuple[Hashable, int]] = frozenset()  # the sizes that may not become symbols
+        self.clamps = True  # as in `Sizes`, for the symbols that nobody asked for
         self.tracers: dict[int, weakref.ref[Tracer]] | None = {} if script.in_stages else None  # by their numbers
         self.versions: set[Value] = set()  # in stages: what the caller's arrays have held since they were last stored
         self.is_strict = False  # whether a call-out is refused
@@ -100,7 +101,7 @@ class Trace:
         if history is None or not self.outside.decide(is_symbol):
             return value
         if self.dynamic is None:
-            self.dynamic = DynamicSizes(self.script, clamps=False)
+            self.dynamic = DynamicSizes(self.script, clamps=self.clamps)
             traced_sizes.set(self.dynamic.sizes)
         dynamic = self.dynamic
         dynamic.sizes.before_pin = self._keep_free

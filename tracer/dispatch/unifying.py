@@ -30,7 +30,8 @@ def unifying(operation: F) -> F:
             if not dynamic or not dynamic.chosen or dynamic.has_names:
                 raise
             failure = error
-        for to_ints in (False, True):
+        # A clamped length may fit once it is guarded instead, which the driver tries first.
+        for to_ints in (False,) if dynamic.sizes.has_clamped else (False, True):
             if (unified := _unified(args, to_ints)) is not args:
                 with contextlib.suppress(ShapeError):
                     return operation(*unified)

@@ -218,6 +218,7 @@ def test_a_loop_is_written_out_in_the_graph(calls, program, steps):
     for _ in range(5):
         calls.clear()
         assert_close(run(*on_device), on_cpu(function, *args))
+        gc.collect()  # A block that came free later would move the results, and the graph would be mended.
     assert (calls["cuGraphLaunch"], calls["cuLaunchKernel"], calls["cuStreamBeginCapture"]) == (1, 0, 0)
 
 
