@@ -95,6 +95,12 @@ def test_each_family(family, check, count, target):
         assert error is None or checks.is_refusal(error), f"{program!r}\n{error}"
 
 
+@pytest.mark.parametrize("seed", [53, 375])
+def test_a_trace_that_fails_after_an_effect_still_finishes_its_call(seed):
+    """The first reads a list that it had only appended to, and the second asks NumPy to raise."""
+    assert_passes(callouts.check_callouts, [callouts.generate(random.Random(seed))], ["cpu"])
+
+
 def assert_found_in(family, check, pattern=""):
     """Among the first programs that match the pattern, one gives a wrong value."""
     programs = (family.generate(random.Random(number)) for number in range(20_000))

@@ -167,6 +167,8 @@ def _is_at_home(function: Any, module: str, name: str) -> bool:
 
 def _error_state(theirs: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **modes: Any) -> Any:
+        if frame := current_frame.get():
+            frame.trace.outside.handed_over(None)
         if current_frame.get() and any(mode in ("raise", "call") for mode in (*args, *modes.values())):
             problem = f"Compiled code cannot react to floating-point faults, as `np.{theirs.__name__}` asks here."
             refuse(problem, "Test the result with np.isfinite.")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, MutableSequence
+from collections.abc import Callable, Iterable, MutableSequence
 from typing import Any, NoReturn
 
 from cinn.tracer.core.interfaces import StandIn
 
 _READS = ["len", "iter", "reversed", "getitem", "setitem", "delitem", "contains", "add", "radd", "mul", "rmul", "imul"]
 _READS += ["eq", "ne", "lt", "le", "gt", "ge", "copy", "deepcopy", "array", "repr", "getattr"]
+_LOOKS = {"len", "iter", "reversed", "getitem", "contains", "repr"}
 
 
 class LogIsRead(Exception):
@@ -18,8 +19,9 @@ class LogIsRead(Exception):
 class Log(StandIn):
     """Stands for such a list. Any other use ends this attempt at the trace."""
 
-    def __init__(self, real: list[Any], source: str) -> None:
-        self.real, self.source = real, source
+    def __init__(self, real: list[Any], source: str, is_last: Callable[[], bool]) -> None:
+        """`is_last` tells whether there can be no other attempt, and this one serves no other call."""
+        self.real, self.source, self._is_last = real, source, is_last
         self.added: list[Any] = []
         self.is_read = False
 
@@ -45,6 +47,13 @@ class Log(StandIn):
     snapshot = _read  # To walk it as a tree is to read it too.
 
 
+def _looking(name: str) -> Callable[..., Any]:
+    def method(log: Log, *args: Any) -> Any:
+        return getattr([*log.real, *log.added], name)(*args) if log._is_last() else log._read()
+
+    return method
+
+
 for _name in _READS:
-    setattr(Log, f"__{_name}__", Log._read)
+    setattr(Log, f"__{_name}__", _looking(f"__{_name}__") if _name in _LOOKS else Log._read)
 MutableSequence.register(Log)  # so that a `case` asks for its length

@@ -294,7 +294,7 @@ class Reader:
         script, kind = self.script, type(thing)
         script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
         if kind is list and self.trace.outside.decide(lambda: about in self.strategy.logs):
-            self.logs.append(Log(thing, source))
+            self.logs.append(Log(thing, source, lambda: self.trace.outside.is_due))
             self.track(self.logs[-1], about)
             return self.logs[-1]
         if kind is list and role and (integers := self._integers(thing, source, about)) is not None:

@@ -30,8 +30,9 @@ def unifying(operation: F) -> F:
             if not dynamic or not dynamic.chosen or dynamic.has_names:
                 raise
             failure = error
-        # A clamped length may fit once it is guarded instead, which the driver tries first.
-        for to_ints in (False,) if dynamic.sizes.has_clamped else (False, True):
+        # A clamped length may fit once it is guarded instead, which the driver tries first if nothing has run yet.
+        may_retry = dynamic.sizes.has_clamped and not dynamic.script.in_stages
+        for to_ints in (False,) if may_retry else (False, True):
             if (unified := _unified(args, to_ints)) is not args:
                 with contextlib.suppress(ShapeError):
                     return operation(*unified)
