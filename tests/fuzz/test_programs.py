@@ -95,9 +95,9 @@ def test_each_family(family, check, count, target):
         assert error is None or checks.is_refusal(error), f"{program!r}\n{error}"
 
 
-@pytest.mark.parametrize("seed", [53, 375])
+@pytest.mark.parametrize("seed", [53, 375, 888])
 def test_a_trace_that_fails_after_an_effect_still_finishes_its_call(seed):
-    """The first reads a list that it had only appended to, and the second asks NumPy to raise."""
+    """They read a list that was only appended to, ask NumPy to raise, and catch an IndexError after a slice."""
     assert_passes(callouts.check_callouts, [callouts.generate(random.Random(seed))], ["cpu"])
 
 

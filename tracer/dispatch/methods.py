@@ -22,7 +22,7 @@ from cinn.tracer.core.callouts import Effect
 from cinn.tracer.core.following import follower
 from cinn.tracer.core.frames import active_frame, can_look_at, concrete, current_frame, decided, is_known, refuse
 from cinn.tracer.core.interfaces import StandIn, is_opaque
-from cinn.tracer.core.locations import located, user_location
+from cinn.tracer.core.locations import is_ours, located, user_location
 from cinn.tracer.core.operands import as_operand, as_value, is_array, known_array, static
 from cinn.tracer.core.ported import runs_ported_code
 from cinn.tracer.core.promotion import can_cast, convert, kind_of
@@ -387,6 +387,17 @@ def _assign_shape(x: Tracer, shape: Any) -> None:
     x.become_reshaped(IndexMap.of(lambda source: layout.reshape(source, sizes), x.read().type))
 
 
+def _handing_over(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A key may need a look at a value, after which Python may have to take the call over."""
+
+    def call(*args: Any) -> Any:
+        result, outside = method(*args), active_frame().trace.outside
+        is_due = outside.is_due and not is_ours(sys._getframe(1).f_code.co_filename)
+        return outside.handed_over(result) if is_due else result
+
+    return call
+
+
 def _forwarded(special: str) -> Callable[..., Any]:
     return lambda x, *args, **kwargs: getattr(x.as_tracer(), special)(*args, **kwargs)
 
@@ -409,8 +420,8 @@ def _install() -> None:
         shared[f"__i{special}__"] = _in_place(special, name)
     sized: dict[str, Any] = {
         "__array__": _array,
-        "__getitem__": subscripts.getitem,
-        "__setitem__": subscripts.setitem,
+        "__getitem__": _handing_over(subscripts.getitem),
+        "__setitem__": _handing_over(subscripts.setitem),
         "__len__": _len,
         "__iter__": _iter,
         "__bool__": _bool,

@@ -185,7 +185,7 @@ class Cutter(Unstaged):
         """Ends the present stage with these lines, runs it, and begins the next."""
         script, ledger, stage, is_whole = self.script, self.ledger, self._stage, builder.is_whole
         place, effects = (call.name, call.location or user_location()), self._effects(is_whole)
-        is_flush = call.effect >= Effect.READ or builder.has_opaques
+        is_flush = call.effect >= Effect.READ or builder.has_opaques or builder.has_arrays
         is_dirty = is_flush and any(read.is_changed for read in self.reader.arrays)
         renews = is_whole and bool(renews or is_dirty or builder.outputs or builder.arrays or effects)
         if renews:

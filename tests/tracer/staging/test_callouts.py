@@ -434,3 +434,12 @@ def test_a_call_out_keeps_the_error_state_around_it():
 
     compiled = cinn.jit(f)
     assert [compiled(np.zeros(1)) for _ in range(2)] == [-np.inf] * 2
+
+
+@pytest.mark.parametrize("routine", [np.unique, np.flatnonzero, scipy.signal.medfilt])
+def test_a_pure_routine_sees_a_write_to_the_argument_that_it_is_given(routine):
+    def f(x, y):
+        y[1:] = x[:-1] % 4
+        return routine(y)
+
+    agrees(f, np.arange(5.0), -np.ones(5))
