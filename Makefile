@@ -41,6 +41,10 @@ fuzz: $(READY)
 	$(BIN)/python -m tests.fuzz cpu --count 1000 --gaps
 	$(BIN)/python -m tests.fuzz cpu --count 2000 --callouts
 	$(BIN)/python -m tests.fuzz cuda-sim --count 100 --callouts
+	$(BIN)/python -m tests.fuzz cpu --count 2000 --nests --machines
+	$(BIN)/python -m tests.fuzz cuda-sim --count 300 --nests
+	$(BIN)/python -m tests.fuzz cpu --count 300 --nest-derivatives
+	$(BIN)/python -m tests.fuzz cuda-sim --count 50 --nest-derivatives
 
 bench: $(READY)
 	$(BIN)/python -m bench --target $(if $(GPU),cuda,cpu)

@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from cinn.lowering.cache import source_override
+from cinn.lowering.growth import GrowingExecutable
 from cinn.lowering.ir import printing
 from cinn.lowering.ir.kernel import Kernel
 from cinn.lowering.ir.program import Instruction, Program
@@ -23,6 +24,7 @@ from cinn.lowering.report.rows import Survey
 from cinn.lowering.sized import SizedExecutable, Template, make_template
 from cinn.lowering.targets import Target, find_target
 from cinn.prim.base.locks import Lock
+from cinn.prim.control.growing import has_capacities
 from cinn.prim.core.graph import Graph
 from cinn.prim.passes.simplify import decompose, simplify
 from cinn.prim.transforms.specialise import specialise
@@ -54,7 +56,7 @@ class LoweredGraph:
         self._graph, self._target, self.target_name = graph, target, target.name
         self._compiled: dict[Hashable, Executable] = {}
         is_free = graph.sizes and not graph.sizes.conditions and not target.budget.on_gpu
-        self._pieces = pieces_of(graph) if is_free else []
+        self._pieces = pieces_of(graph) if is_free and not has_capacities(graph) else []
         if not self._pieces:
             _ = self.program  # What cannot be lowered is refused now.
 
@@ -126,17 +128,20 @@ class LoweredGraph:
 
     def compile(self) -> Executable:
         edits = source_override.fingerprint()
-        if edits not in self._compiled and self._pieces:
-            whole = PiecewiseExecutable(self._graph, self._pieces, lambda x: LoweredGraph(x, self._target).compile())
-            self._compiled.setdefault(edits, whole)
-        elif edits not in self._compiled and self.template:
-            self._compiled.setdefault(
-                edits, SizedExecutable(self._graph, self._target, self.template, _collector_paused)
-            )
-        elif edits not in self._compiled:
-            with _collector_paused():
-                self._compiled.setdefault(edits, with_donations(self._target.compile(self.program), self.program))
+        if edits not in self._compiled:
+            executable, target = self._executable(), self._target
+            if has_capacities(self._graph):
+                executable = GrowingExecutable(self._graph, executable, lambda x: LoweredGraph(x, target)._executable())
+            self._compiled.setdefault(edits, executable)
         return self._compiled[edits]
+
+    def _executable(self) -> Any:
+        if self._pieces:
+            return PiecewiseExecutable(self._graph, self._pieces, lambda x: LoweredGraph(x, self._target).compile())
+        if self.template:
+            return SizedExecutable(self._graph, self._target, self.template, _collector_paused)
+        with _collector_paused():
+            return with_donations(self._target.compile(self.program), self.program)
 
 
 class Compiler:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
 
 from cinn.lowering import library as library  # It fills the registry.
 from cinn.lowering.cuda.schedule.numbers import with_numbers_stored
@@ -15,14 +16,16 @@ from cinn.lowering.ir.program import Program
 from cinn.lowering.ir.target import Budget
 from cinn.lowering.loops.control import lower_nested
 from cinn.lowering.loops.control_forms import fit_control
-from cinn.lowering.loops.tiny_loops import merge_tiny_loops
+from cinn.lowering.loops.repeating import as_repeats
 from cinn.lowering.memory.donation import donate
 from cinn.lowering.passes.chains import with_aliases
-from cinn.lowering.passes.checks import gather_checks
+from cinn.lowering.passes.checks import gather_checks, with_plain_checks
 from cinn.lowering.passes.complex_pairs import as_pairs, with_types_of
 from cinn.lowering.passes.half_products import widen_products
 from cinn.lowering.passes.routine_forms import fit_routines
+from cinn.lowering.passes.routine_loops import with_routine_loops
 from cinn.lowering.passes.stores import plan_stores
+from cinn.prim.control.growing import has_capacities, with_rows
 from cinn.prim.core.graph import Graph
 from cinn.prim.passes.cleanup import has_control, prune
 from cinn.prim.passes.simplify import decompose, simplify
@@ -39,17 +42,18 @@ def lower_for_any_sizes(traced: Graph, budget: Budget) -> Program:
     graph = simplify(decompose(traced))
     if has_control(graph):
         graph = simplify(prune(graph))
-    if budget.on_gpu:
-        graph = fit_routines(graph)
-    real = with_aliases(fit_control(as_pairs(gather_checks(graph)), budget))
-    real, pinned = plan_stores(real)
+        graph = with_rows(graph, graph.rows) if has_capacities(graph) else graph
+    graph = with_routine_loops(graph, budget.on_gpu)
+    if budget.on_gpu:  # Its forms have small routines of their own.
+        graph = with_routine_loops(fit_routines(graph), True)
+    reasons: dict[Any, str] = {}
+    real = fit_control(as_pairs(with_plain_checks(graph)), budget, reasons)
+    real, pinned = plan_stores(with_aliases(as_repeats(gather_checks(real), budget)))
 
-    program = _observed(lower_nested(real, pinned, partial(_fused, budget)))
+    program = _observed(lower_nested(real, pinned, partial(_fused, budget), reasons))
     program = _observed(with_types_of(graph, program))
     program = _observed(donate(program, traced))
-    if not budget.on_gpu:
-        program = _observed(widen_products(program))
-    return _observed(merge_tiny_loops(program, budget.burst_work))
+    return program if budget.on_gpu else _observed(widen_products(program))
 
 
 def fit_to_sizes(program: Program, budget: Budget) -> Program:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cinn.lowering.ir.kernel import Generated, Kernel, Prebuilt
+from cinn.lowering.ir.kernel import Generated, Kernel
 from cinn.lowering.ir.program import Buffer, Launch, Pointer, Program
 from cinn.lowering.ir.target import Executable
 from cinn.lowering.memory.donation import with_donations
@@ -118,11 +118,11 @@ class _Instance(Substitution):
             return replace(result, arguments=(*result.arguments, self._arguments[thing.kernel]))
         return result
 
-    def _kernel(self, kernel: Kernel) -> Prebuilt:
-        if formulas := self._code[kernel].formulas:
-            numbers = np.array([evaluate(size.formula, self.values) for size in formulas], np.int64)
+    def _kernel(self, kernel: Kernel) -> Kernel:
+        if sizes := self._code[kernel].sizes:
+            numbers = np.array([evaluate(size.formula, self.values) for size in sizes], np.int64)
             self._arguments[kernel] = Pointer(Buffer("constant", numbers.shape, dtypes.int64, numbers))
-        return Prebuilt(kernel, self._code[kernel], _Instance(self.values, {}))
+        return kernel.at_sizes(self._code[kernel], _Instance(self.values, {}))
 
     def _index(self, index: Expr) -> Any:
         if isinstance(index, Symbol):

@@ -26,13 +26,13 @@ def scan(
 def while_loop(cond_fun: Function, body_fun: Function, init_val: Any, *, max_steps: int | None = None) -> Any:
     """Runs `value = body_fun(value)` for as long as `cond_fun(value)` holds.
 
-    Reverse mode needs `max_steps`. A loop that would take more steps than that raises a RuntimeError.
+    A loop that would take more than `max_steps` raises a RuntimeError.
     """
     return staged(lambda init: loops.while_loop(cond_fun, body_fun, init, max_steps), init_val)
 
 
 def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any, *, unroll: int | bool | None = None) -> Any:
-    """Runs `value = body_fun(i, value)` for `i` in `range(lower, upper)`. Reverse mode needs known limits."""
+    """Runs `value = body_fun(i, value)` for `i` in `range(lower, upper)`."""
     return staged(lambda lower, upper, init: loops.fori_loop(lower, upper, body_fun, init), lower, upper, init_val)
 
 

@@ -13,6 +13,7 @@ from jax import lax
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import UnsupportedError
 from cinn.prim.composites.composite import CALL
+from cinn.prim.control.stepping import parts
 from cinn.prim.core.graph import Graph, interpret
 from cinn.prim.core.ir import ArrayType, Node, Primitive, Tangent, Value
 from cinn.prim.ops.constants import full_like
@@ -51,23 +52,30 @@ def _standardize(x: Any, epsilon: Any, axes: Any, centre: bool) -> Any:
     return x * lax.rsqrt(jnp.mean(x * x, axes, keepdims=True) + epsilon)
 
 
-def _scan(*arrays: Any, body: Graph, length: int, reverse: bool, carries: int, scanned: int) -> list[Any]:
-    def step(state: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-        outputs = in_jax(body)(*state, *rows, *arrays[carries + scanned :])
-        return outputs[:carries], outputs[carries:]
+def _loop(*arrays: Any, **params: Any) -> list[Any]:
+    """JAX differentiates only loops of a fixed length, so under a bound the steps after the last do nothing."""
+    body, length, count = params["body"], params["length"], params["carries"]
+    init, xs, invariants, most = parts(arrays, params)
 
-    last, stacks = lax.scan(step, list(arrays[:carries]), list(arrays[carries : carries + scanned]), length, reverse)
+    def goes_on(index: Any, state: list[Any]) -> Any:
+        return (index < most) & (state[0] if params["exits"] else True)
+
+    def step(state: list[Any], row: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
+        outputs = lax.cond(
+            goes_on(row[0], state),
+            lambda: in_jax(body)(*state, *row[1], *invariants, row[0]),
+            lambda: [*state, *(jnp.zeros(*y) for y in body.output_types[count:])],
+        )
+        return outputs[:count], outputs[count:]
+
+    def counted(pair: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+        index = most - 1 - pair[0] if params["reverse"] else pair[0]
+        return pair[0] + 1, in_jax(body)(*pair[1], *invariants, index)
+
+    if length is None:
+        return lax.while_loop(lambda pair: goes_on(*pair), counted, (jnp.zeros((), "int64"), init))[1]
+    last, stacks = lax.scan(step, init, (jnp.arange(length), xs), length, params["reverse"])
     return [*last, *stacks]
-
-
-def _while(*arrays: Any, body: Graph, carries: int, max_steps: int | None) -> Any:
-    def step(state: list[Any]) -> list[Any]:
-        return in_jax(body)(*state, *arrays[carries:])
-
-    start = list(arrays[:carries])
-    if max_steps is None:
-        return lax.while_loop(lambda state: state[0], step, start)
-    return lax.fori_loop(0, max_steps, lambda _, state: lax.cond(state[0], step, list, state), start)
 
 
 def _linear_solve(*arrays: Any, system: tuple[Graph, ...], adjoint: tuple[Graph, ...]) -> list[Any]:
@@ -116,8 +124,7 @@ TWINS: dict[str, Callable[..., Any]] = {
     "update_slice": lambda x, update, starts, steps: x.at[_window(starts, steps, update.shape)].set(update),
     "concatenate": lambda *parts, axis: jnp.concatenate(parts, axis),
     "gather": _gather,
-    "scan": _scan,
-    "while": _while,
+    "loop": _loop,
     "cond": lambda index, *operands, branches: lax.switch(index, list(map(in_jax, branches)), *operands),
     "checkpoint": lambda *operands, body, apart: in_jax(body)(*operands),
     "linear_solve": _linear_solve,
@@ -242,7 +249,9 @@ class JaxAutodiff:
     """Takes the place of `prim.autodiff` in a trace, so that JAX also takes the derivatives inside the function."""
 
     @staticmethod
-    def jvp(graph: Graph, inputs: Sequence[Value], tangents: Sequence[Tangent]) -> tuple[list[Value], list[Tangent]]:
+    def jvp(
+        graph: Graph, inputs: Sequence[Value], tangents: Sequence[Tangent], **_: Any
+    ) -> tuple[list[Value], list[Tangent]]:
         outputs = graph(*inputs)
         return outputs, _forward(in_jax(graph), inputs, tangents, outputs)
 

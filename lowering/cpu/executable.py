@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cinn.lowering.cpu.codegen import kernel_cache
-from cinn.lowering.cpu.codegen.codegen import KernelCode, generate
+from cinn.lowering.cpu.codegen.codegen import KernelCode
 from cinn.lowering.cpu.codegen.kernel_cache import CompiledKernel
 from cinn.lowering.cpu.llvm import native
 from cinn.lowering.cpu.matmul import plan as matmul
@@ -19,7 +19,7 @@ from cinn.lowering.cpu.runtime.runtime import loading_meanwhile, runtime
 from cinn.lowering.cpu.runtime.table import Table, canonical
 from cinn.lowering.cpu.schedule.strips import in_strips
 from cinn.lowering.cpu.schedule.work import NativeStep
-from cinn.lowering.ir.kernel import Kernel, Prebuilt
+from cinn.lowering.ir.kernel import Kernel
 from cinn.lowering.ir.program import Buffer, Launch, Nested, Program
 from cinn.lowering.library.threads import thread_count
 from cinn.lowering.memory.workspace import Placed, plan_workspace
@@ -98,6 +98,7 @@ def _steps(program: Program, compiled: Mapping[Kernel, CompiledKernel], threads:
                 share=Fraction(code.rows_per_unit or 1, kernel.row_count),
                 overwrites=instruction.overwrites,
                 origin=instruction,
+                ordered=instruction.ordered,
             )
         elif isinstance(instruction, Nested):
             yield Placed(instruction, partial(_work, compiled, threads))
@@ -109,7 +110,7 @@ def _steps(program: Program, compiled: Mapping[Kernel, CompiledKernel], threads:
 
 def _code(kernel: Kernel, compiled: CompiledKernel) -> KernelCode:
     """Kernels that take sizes share their function, but not the number of their units."""
-    return generate(kernel) if isinstance(kernel, Prebuilt) else compiled.code
+    return kernel.code or compiled.code
 
 
 def _footprint(kernel: Kernel, compiled: CompiledKernel, argument: int, block: int) -> Footprint | None:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from cinn.lowering.cuda.codegen import codegen
-from cinn.lowering.cuda.codegen.geometry import MULTIPROCESSORS
+from cinn.lowering.cuda.codegen.geometry import MULTIPROCESSORS, RESIDENT_THREADS
 from cinn.lowering.cuda.compile import nvrtc
 from cinn.lowering.cuda.runtime import nccl as nccl  # It registers the transfers between ranks.
 from cinn.lowering.cuda.runtime.executor import DeviceProgram
@@ -33,7 +33,10 @@ BUDGET = Budget(
     alignment=16,
     max_scalars=2048,
     on_gpu=True,
-    burst_work=1 << 22,  # One thread does this many additions in a few hundredths of a second.
+    step_points=64,  # One thread does this much in about the time of a launch.
+    parallel_step_points=4096,
+    thread_cycles=1000,
+    loop_units=RESIDENT_THREADS,
 )
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextvars
 import ctypes
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any
 
@@ -16,6 +18,7 @@ from cinn.lowering.cuda.schedule.nested import run_nested
 from cinn.lowering.cuda.schedule.steps import Grid
 from cinn.lowering.cuda.simulator.simulator import GlobalArray
 from cinn.lowering.ir.program import Buffer, Program, View
+from cinn.lowering.ir.statements import LoopKernel
 from cinn.lowering.library import registry
 from cinn.lowering.memory.donation import store_back
 from cinn.lowering.memory.workspace import Placed
@@ -101,7 +104,23 @@ class SimulatedProgram:
         starts = (memory.slots.get(buffer, memory[buffer].ctypes.data) + offset for buffer, offset in grid.arguments)
         words = np.array([*starts, *grid.integers], np.uint64)
         places = function.arguments(words, block.address)
-        self._modules[function.name].launch(function.name, function.blocks, function.threads, places.ctypes.data, spans)
+        module = self._modules[function.name]
+        run = partial(module.launch, function.name, function.blocks, function.threads, places.ctypes.data, spans)
+        stop = next((launch.kernel.stop for launch in grid.launches if isinstance(launch.kernel, LoopKernel)), None)
+        if stop is None:
+            run()
+        else:
+            _interruptibly(run, _bytes_at(int(words[stop.number]), 4))
+
+
+def _interruptibly(launch: Callable[[], None], stop: np.ndarray) -> None:
+    """As on a device, the host waits beside the kernel, and at Ctrl-C sets the word that the kernel polls."""
+    with ThreadPoolExecutor(1) as helper:
+        try:
+            helper.submit(contextvars.copy_context().run, launch).result()
+        except BaseException:
+            stop[:] = 1
+            raise
 
 
 class _Memory(dict[Buffer, np.ndarray]):

@@ -511,7 +511,8 @@ class Plan:
         while source.node and source.node.primitive in VIEWS:
             source = source.node.inputs[0]
         updaters, part = self._updaters.get(source), node.outputs[0]
-        if not updaters or not (self._is_pinned(source) or source.size > SMALL) or not _is_small_part(part, source, 8):
+        is_kept = self._is_pinned(source) or source.size > SMALL or self._update_depths.get(source, 0) > MOST_SELECTED
+        if not updaters or not is_kept or not _is_small_part(part, source, 8):
             return uses
         writer, early, late = updaters[0].step, [], []
         for use in uses:

@@ -12,17 +12,29 @@ another of its points writes. Kernels hold no complex numbers, and no loop has a
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from cinn.lowering.ir.kernel_text import kernel_text
-from cinn.lowering.ir.nodes import Load, Param, Position, Scalar, Stage, Store, Within, points, walk
+from cinn.lowering.ir.nodes import (
+    Accumulate,
+    Load,
+    Param,
+    Position,
+    Reduction,
+    Scalar,
+    Stage,
+    Store,
+    Within,
+    points,
+    walk,
+)
 from cinn.prim.base.dtypes import int64
 from cinn.prim.base.errors import Location
-from cinn.prim.symbolic.algebra import Expr, Symbol
-from cinn.prim.symbolic.sizes import MARKED, Size
+from cinn.prim.symbolic.algebra import Expr, Index, Quotient, Remainder, Symbol
+from cinn.prim.symbolic.sizes import Size
 
 
 @dataclass(eq=False)
@@ -35,11 +47,12 @@ class Kernel:
 
     params: tuple[Param, ...]
     rows: tuple[Symbol, ...]
-    stages: tuple[Stage, ...]
+    stages: Sequence[Stage]
     along_rows: bool
     parts: int = 1
     label: str = "kernel"
     locations: dict[Scalar, Location] = field(default_factory=dict)
+    code: Any = None  # If it takes sizes as scalar parameters: the target's code, with the numbers of this launch.
 
     @property
     def row_count(self) -> int:
@@ -61,12 +74,26 @@ class Kernel:
 
     @cached_property
     def is_symbolic(self) -> bool:
-        """Whether it holds a symbolic size. Its text alone would not show one that is a term of 0 or a factor of 1."""
-        indices = [stage.limit for stage in self.stages] + [store.index for store in self.stores]
-        indices += [x.index for x in self.scalars if isinstance(x, Load | Position)]
-        indices += [x.range.position for x in self.scalars if isinstance(x, Within)]
-        indices += [position for x in self.scalars if isinstance(x, Load) for position, _ in x.mask]
-        return any(map(MARKED.search, (self.text, *(index.key for index in indices if isinstance(index, Expr)))))
+        """Whether it holds a symbolic size, or takes one as a parameter."""
+        if self.code is not None:
+            return True
+        found: list[Index | None] = [self.parts, *self.rows]
+        for stage in self.stages:
+            found += [stage.limit, *stage.columns, *(store.index for store in stage.stores)]
+            found += [store.size for store in stage.stores if isinstance(store, Accumulate)]
+        for x in self.scalars:
+            found += [x.index] if isinstance(x, Load | Position) else x.over if isinstance(x, Reduction) else ()
+            ranges = x.mask if isinstance(x, Load) else [x.range] if isinstance(x, Within) else ()
+            found += [number for each in ranges for number in each]
+        return any(map(_holds_size, found))
+
+    def at_sizes(self, generated: Generated, concrete: Callable[[Any], Any]) -> Kernel:
+        """The kernel for the sizes that `concrete` puts in. All such kernels share one function."""
+        params = (*self.params, *[Param(len(self.params), int64)] * bool(generated.sizes))
+        rows, parts, code = concrete((self.rows, self.parts, generated.code))
+        kernel = Kernel(params, rows, _StagesOnDemand(self, concrete), self.along_rows, parts, self.label, code=code)
+        kernel.text, kernel.name = self.text, generated.name
+        return kernel
 
     @cached_property
     def name(self) -> str:
@@ -75,34 +102,39 @@ class Kernel:
 
 
 class Generated(NamedTuple):
-    """A target's `code` for a kernel with symbolic sizes. It reads `formulas` from one more parameter, as int64."""
+    """A target's `code` for a kernel whose scalar parameters are `sizes`. One more pointer leads to them, as int64."""
 
     name: str
-    formulas: tuple[Size, ...]
+    sizes: tuple[Size, ...]
     code: Any
 
 
-class Prebuilt(Kernel):
-    """The kernel `general` at given sizes, whose `code` all such kernels share, apart from the numbers of a launch."""
+class _StagesOnDemand(Sequence[Stage]):
+    """Most launches never look at them."""
 
-    def __init__(
-        self,
-        general: Kernel,
-        generated: Generated,
-        concrete: Callable[[Any], Any],
-    ) -> None:
-        self.general, self.name, self._concrete = general, generated.name, concrete
-        self.params = (*general.params, *[Param(len(general.params), int64)] * bool(generated.formulas))
-        self.rows, self.parts, self.code = concrete((general.rows, general.parts, generated.code))
-        self.is_symbolic = True
-        self.along_rows, self.label, self.text, self.locations = general.along_rows, general.label, general.text, {}
+    def __init__(self, general: Kernel, concrete: Callable[[Any], Any]) -> None:
+        self._general, self._concrete = general, concrete
 
     @cached_property
-    def stages(self) -> tuple[Stage, ...]:  # type: ignore[override]
-        """Most launches need none of this."""
-        self._concrete(self.general.scalars)  # Operands come first, which keeps the recursion shallow.
-        stages: tuple[Stage, ...] = self._concrete(self.general.stages)
-        return stages
+    def _stages(self) -> Any:
+        self._concrete(self._general.scalars)  # Operands come first, which keeps the recursion shallow.
+        return self._concrete(self._general.stages)
+
+    def __len__(self) -> int:
+        return len(self._general.stages)
+
+    def __getitem__(self, number: Any) -> Any:
+        return self._stages[number]
+
+
+def _holds_size(index: Index | None) -> bool:
+    if not isinstance(index, Expr):
+        return type(index) is Size
+    if isinstance(index, Symbol):
+        return _holds_size(index.extent)
+    if isinstance(index, Quotient | Remainder):
+        return _holds_size(index.divisor) or _holds_size(index.operand)
+    return _holds_size(index.constant) or any(_holds_size(atom) or _holds_size(n) for atom, n in index.terms)
 
 
 def generated_name(kernel: Kernel, code: str) -> str:

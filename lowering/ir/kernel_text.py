@@ -43,7 +43,7 @@ def _literal(const: Const) -> str:
     return f"{number}" if number == number else f"nan:{np.asarray(const.value).tobytes().hex()}"
 
 
-def _expression(scalar: Scalar, operands: list[str]) -> str:
+def expression_text(scalar: Scalar, operands: list[str]) -> str:
     if isinstance(scalar, Apply):
         return f"{scalar.op}({', '.join(operands)})"
     if isinstance(scalar, Load):
@@ -85,7 +85,7 @@ def kernel_text(kernel: Kernel) -> str:
         limit = "" if stage.limit is None else f", at most {stage.limit}"
         lines.append(f"  stage over {_loops(stage.columns)}{limit}" if stage.columns else "  stage once per row")
         for scalar in walk([*stage.reductions, *stage.roots], names):
-            text = _expression(scalar, [names[operand] for operand in scalar.operands])
+            text = expression_text(scalar, [names[operand] for operand in scalar.operands])
             names[scalar] = f"s{len(names)}"
             lines.append(f"    {names[scalar]}: {type_names[scalar.dtype]} = {text}")
         lines += [f"    {_statement(store, names)}" for store in stage.stores]

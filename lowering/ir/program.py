@@ -13,6 +13,7 @@ import numpy as np
 from cinn.lowering.ir.kernel import Kernel
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import Location
+from cinn.prim.core.ir import ArrayType
 
 
 @dataclass(eq=False)
@@ -49,6 +50,14 @@ class View(NamedTuple):
     strides: tuple[int, ...]
 
 
+class LoopNote(NamedTuple):
+    """How one of the user's loops runs, and why."""
+
+    how: str
+    why: str
+    location: Location | None
+
+
 @dataclass(eq=False)
 class Launch:
     """Runs a kernel on one pointer per parameter. Launches of equal kernels share one `Kernel` object.
@@ -62,7 +71,9 @@ class Launch:
     locations: tuple[Location, ...] = ()
     overwrites: bool = False
     rows: range | None = None
-    ordered = False
+    ordered: bool = False  # Ctrl-C may end it, so it keeps its order among the calls that may fail.
+    notes: tuple[LoopNote, ...] = ()
+    copies: tuple[tuple[ArrayType, Location | None], ...] = ()  # the arrays that a loop kernel copies in each step
 
     @property
     def reads(self) -> list[Buffer]:
@@ -146,6 +157,7 @@ class Loop(Nested):
     length: int | None
     conditional: bool
     swaps: tuple[int, ...]
+    notes: tuple[LoopNote, ...] = ()
 
 
 Instruction: TypeAlias = Launch | LibraryCall | Branch | Loop
@@ -197,6 +209,11 @@ class Program:
         """The distinct kernels, in order of first use, and then those of nested programs."""
         steps = (step for program in self.programs for step in program.instructions)
         return list(dict.fromkeys(step.kernel for step in steps if isinstance(step, Launch)))
+
+    @property
+    def notes(self) -> list[LoopNote]:
+        steps = (step for program in self.programs for step in program.instructions)
+        return [note for step in steps if isinstance(step, Launch | Loop) for note in step.notes]
 
     @property
     def buffers(self) -> list[Buffer]:

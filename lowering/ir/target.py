@@ -23,7 +23,12 @@ class Budget:
     short_loop: int = 4  # the longest loop of an elementwise kernel that may be unrolled
     alignment: int = 1  # the bytes that a kernel's pointers are a multiple of, beyond their dtype's needs
     on_gpu: bool = False
-    burst_work: int = 1 << 26  # the most that one launch of a tiny loop does; between launches it can be interrupted
+    # A loop is one kernel unless its steps have more work than these, which is then shared out step by step.
+    step_points: int = 256  # of an operation on arrays
+    parallel_step_points: int = 1 << 16  # the same, where the steps themselves are shared out
+    thread_cycles: int = 50_000  # of an inner loop with independent steps
+    loop_units: int = 64  # the most that a loop's steps are shared out among
+    vector_bytes: Callable[[], int] = int
 
 
 class Executable(Protocol):

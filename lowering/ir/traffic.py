@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from math import prod
 
 from cinn.lowering.ir.kernel import Kernel
 from cinn.lowering.ir.nodes import Accumulate, Load, Param, Scatter, points
 from cinn.lowering.ir.program import Buffer, Instruction, Launch, LibraryCall, Loop, Nested, Program
+from cinn.lowering.ir.statements import For, If, LoopKernel, Read, Statement, Write
+from cinn.prim.base.dtypes import uint8
 from cinn.prim.symbolic.algebra import Index, bounds, symbols
 
 # The bytes that are moved, by buffer and by whether they are written.
 Traffic = dict[tuple[Buffer, bool], int]
+
+
+LOCAL_ARRAYS = Buffer("internal", (0,), uint8)  # stands for those of a loop kernel
+_ON_CHIP_BYTES = 1024
 
 
 def _elements(kernel: Kernel) -> dict[Param, int]:
@@ -37,10 +44,27 @@ def _elements(kernel: Kernel) -> dict[Param, int]:
     return counts
 
 
+def _accessed(block: Iterable[Statement]) -> Counter[tuple[Param | None, bool]]:
+    """Every access of a loop kernel counts, apart from those to small arrays, which stay on chip."""
+    found = Counter[tuple[Param | None, bool]]()
+    for it in block:
+        if isinstance(it, Read | Write) and (memory := it.element.memory).nbytes > _ON_CHIP_BYTES * (not memory.param):
+            found[memory.param, isinstance(it, Write)] += memory.dtype.itemsize
+        elif isinstance(it, If):
+            found += _accessed(it.if_true) | _accessed(it.if_false)
+        elif isinstance(it, For):
+            steps = 1 if it.exits or it.is_guess else it.steps
+            found.update({key: nbytes * steps for key, nbytes in _accessed(it.body).items()})
+    return found
+
+
 def traffic(step: Instruction) -> Traffic:
     """Each element that the instruction reads or writes counts once: what it reads again is taken to be on chip."""
     moved: Traffic = defaultdict(int)
-    if isinstance(step, Launch):
+    if isinstance(step, Launch) and isinstance(step.kernel, LoopKernel):
+        for (param, written), nbytes in _accessed(step.kernel.body).items():
+            moved[step.arguments[param.number].buffer if param else LOCAL_ARRAYS, written] += nbytes
+    elif isinstance(step, Launch):
         elements = _elements(step.kernel)
         for param, (buffer, _) in zip(step.kernel.params, step.arguments):
             count = elements[param]

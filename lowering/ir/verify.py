@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from cinn.lowering.ir.kernel import Kernel, Prebuilt
+from cinn.lowering.ir.kernel import Kernel
 from cinn.lowering.ir.nodes import Apply, Load, Reduction, Scalar, Stage, Store, walk
 from cinn.lowering.ir.printing import title
 from cinn.lowering.ir.program import Buffer, Instruction, Launch, LibraryCall, Nested, Program, View
+from cinn.lowering.ir.statements import (
+    Declare,
+    For,
+    If,
+    Let,
+    LoopKernel,
+    Read,
+    Statement,
+    Variable,
+    Write,
+    defines,
+    needs,
+)
 from cinn.prim.base import dtypes
 from cinn.prim.symbolic import intervals
 from cinn.prim.symbolic.algebra import Expr, Index, Symbol, bounds, symbols
@@ -28,10 +42,12 @@ def verify(program: Program) -> None:
 
 
 def _kernel_faults(kernel: Kernel) -> Iterator[str]:
-    if isinstance(kernel, Prebuilt):  # Its general form has been verified.
+    if kernel.code:  # Its general form has been verified.
         return
     if [param.number for param in kernel.params] != list(range(len(kernel.params))):
         yield "numbers its parameters out of order"
+    if isinstance(kernel, LoopKernel):
+        yield from _block_faults(kernel.body, {kernel.unit})
     for scalar in kernel.scalars:
         if scalar.dtype in dtypes.COMPLEX:
             yield "holds a complex number"
@@ -54,6 +70,46 @@ def _kernel_faults(kernel: Kernel) -> Iterator[str]:
         unfinished.difference_update(stage.reductions)
 
 
+def _block_faults(block: Sequence[Statement], defined: set[Any], results: Sequence[Scalar] = ()) -> Iterator[str]:
+    """`defined` has the variables and local arrays in scope."""
+    defined = set(defined)
+
+    def undefined(roots: Iterable[Scalar]) -> Iterator[str]:
+        for x in walk(roots, defined):
+            defined.add(x)
+            if isinstance(x, Variable):
+                yield "uses a variable outside its statement"
+
+    for it in block:
+        if isinstance(it, If):
+            yield from undefined([it.condition])
+            yield from _block_faults(it.if_true, defined, [each.if_true for each in it.results])
+            yield from _block_faults(it.if_false, defined, [each.if_false for each in it.results])
+        elif isinstance(it, For):
+            yield from undefined([it.start, it.stop, *(carry.first for carry in it.carries)])
+            own = {it.counter, *(carry.variable for carry in it.carries)}
+            yield from _block_faults(it.body, defined | own, [carry.following for carry in it.carries])
+            if any(len({c.variable.dtype, c.first.dtype, c.following.dtype}) > 1 for c in it.carries):
+                yield "changes the dtype of a carry"
+        else:
+            yield from undefined([it.value] if isinstance(it, Let) else needs(it))
+        if isinstance(it, Read | Write) and not (it.element.memory.param or it.element.memory in defined):
+            yield "uses a local array outside its block"
+        if isinstance(it, Write) and (
+            it.value.dtype != (to := it.element.memory).dtype or (to.param and not to.param.written)
+        ):
+            yield f"stores {it.value.dtype} through {to.param}"
+        made = (
+            [it.memory]
+            if isinstance(it, Declare)
+            else [c.result for c in it.carries]
+            if isinstance(it, For)
+            else defines(it)
+        )
+        defined.update(made)
+    yield from undefined(results)
+
+
 def _stage_faults(kernel: Kernel, stage: Stage) -> Iterator[str]:
     loops = {*kernel.rows, *stage.columns}
     if is_empty(symbol.extent for symbol in loops):
@@ -69,8 +125,8 @@ def _stage_faults(kernel: Kernel, stage: Stage) -> Iterator[str]:
 def _program_faults(program: Program, read_only: set[Buffer]) -> Iterator[str]:
     filled = set(program.inputs)
     for step in program.instructions:
-        # A loop, and the kernel that stands for a tiny one, may read what an earlier step of its own wrote.
-        repeats = isinstance(step, Nested) or (isinstance(step, Launch) and type(step.kernel) not in (Kernel, Prebuilt))
+        # A loop may read what an earlier step of its own wrote.
+        repeats = isinstance(step, Nested) or (isinstance(step, Launch) and isinstance(step.kernel, LoopKernel))
         filled_by_it = step.writes if repeats else ()
         if any(_needs_writing(x) and x not in filled and x not in filled_by_it for x in step.reads):
             yield f"{title(step)} reads a buffer that nothing has written"

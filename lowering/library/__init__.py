@@ -7,3 +7,4 @@ from cinn.lowering.library import linalg as linalg
 from cinn.lowering.library import ordering as ordering
 from cinn.lowering.library import special as special
 from cinn.lowering.library import transfers as transfers
+from cinn.lowering.library import waiting as waiting

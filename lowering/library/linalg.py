@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from cinn.lowering.library.routines import on_gpu, on_host
-from cinn.prim.base import dtypes
 from cinn.prim.core.ir import Primitive
-from cinn.prim.routines.factorizations import CHOLESKY, EIG, EIGH, LU, QR, ROW_ORDER, SVD
+from cinn.prim.routines.factorizations import CHOLESKY, EIG, EIGH, LU, QR, SVD
 from cinn.prim.routines.linalg import COFACTORS, DET, LAPACK, SLOGDET, SOLVE, SOLVE_TRIANGULAR
 
 
@@ -27,7 +26,6 @@ for _primitive in (SLOGDET, DET, COFACTORS, CHOLESKY, QR, SVD):
     on_gpu(_primitive, LAPACK)(functools.partial(_by_cupy, _primitive))
 for _primitive in (SOLVE, EIGH, EIG, SOLVE_TRIANGULAR, LU):
     on_host(_primitive, LAPACK)
-on_host(ROW_ORDER, [dtypes.int32])
 
 
 @on_gpu(EIGH, LAPACK)

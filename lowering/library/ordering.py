@@ -1,4 +1,4 @@
-"""Sorts and cumulative operations."""
+"""Sorts."""
 
 from __future__ import annotations
 
@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 
 from cinn.lowering.library.routines import on_gpu, on_host
-from cinn.prim.routines.cumulative import CUMULATIVE
 from cinn.prim.routines.ordering import ARGSORT, SORT, SORTABLE, TOP_K, descending_order
 
 for _primitive in (SORT, ARGSORT, TOP_K):
     on_host(_primitive, SORTABLE)
-on_host(CUMULATIVE, takes_out=True)
 
 
 def _with_one_nan(cupy: Any, x: Any) -> Any:
@@ -47,9 +45,3 @@ def argsort(cupy: Any, *keys: Any) -> Any:
 @on_gpu(TOP_K, SORTABLE)
 def top_k(cupy: Any, x: Any, k: int) -> Any:
     return descending_order(_with_one_nan(cupy, x), cupy)[..., :k]
-
-
-@on_gpu(CUMULATIVE)
-def cumulative(cupy: Any, x: Any, op: str, axis: int) -> Any:
-    """`routine_forms.py` makes kernels of all that CuPy cannot accumulate."""
-    return {"add": cupy.cumsum, "mul": cupy.cumprod}[op](x, axis, x.dtype)

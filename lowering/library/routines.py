@@ -16,16 +16,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 HOSTS = ("cpu", "cuda-sim")
 
 
-def on_host(primitive: Primitive, accepted: Iterable[DType] = dtypes.ALL, takes_out: bool = False) -> None:
-    """Registers the primitive's own evaluation. With `takes_out`, that can write straight to the result."""
+def on_host(primitive: Primitive, accepted: Iterable[DType] = dtypes.ALL) -> None:
+    """Registers the primitive's own evaluation."""
 
     @registry.register(primitive.name, HOSTS, accepted)
     def routine(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], **params: Any) -> None:
         with np.errstate(all="ignore"):
-            if takes_out:
-                primitive.evaluate(*inputs, **params, out=outputs[0])
-            else:
-                _fill(outputs, primitive.listed(primitive.evaluate(*inputs, **params)))
+            _fill(outputs, primitive.listed(primitive.evaluate(*inputs, **params)))
 
 
 def on_gpu(primitive: Primitive, accepted: Iterable[DType] = dtypes.ALL) -> Callable[[F], F]:

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from cinn.lowering.ir.kernel import Kernel
-from cinn.lowering.ir.program import Binding, Branch, Buffer, Instruction, Launch, LibraryCall, Loop, Pointer, Program
+from cinn.lowering.ir.program import (
+    Binding,
+    Branch,
+    Buffer,
+    Instruction,
+    Launch,
+    LibraryCall,
+    Loop,
+    LoopNote,
+    Pointer,
+    Program,
+)
+from cinn.lowering.ir.statements import For, Let
+from cinn.lowering.loops.merging import MERGED_LOOP
+from cinn.lowering.loops.repeating import REPEAT
 from cinn.lowering.memory import in_place
 from cinn.lowering.passes.chains import aliased_chains, is_worth_pinning
 from cinn.prim.base.dtypes import int64
 from cinn.prim.control.checkpoint import CHECKPOINT
 from cinn.prim.control.cond import COND
-from cinn.prim.control.scan import SCAN
-from cinn.prim.control.while_loop import WHILE
 from cinn.prim.core.graph import Graph
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.passes.cleanup import has_control
@@ -21,23 +34,33 @@ from cinn.prim.passes.cleanup import has_control
 Flat = Callable[[Graph, Collection[int]], Program]
 
 
-def lower_nested(graph: Graph, pinned: Collection[int], lower_flat: Flat) -> Program:
+def lower_nested(graph: Graph, pinned: Collection[int], lower_flat: Flat, reasons: Mapping[Any, str]) -> Program:
     """`lower_flat` lowers one graph with some of its outputs pinned, and leaves alone those nested in it."""
-    return _Lowering(lower_flat).program(graph, pinned) if has_control(graph) else lower_flat(graph, pinned)
+    return _Lowering(lower_flat, reasons).program(graph, pinned) if has_control(graph) else lower_flat(graph, pinned)
+
+
+def _launch(call: LibraryCall) -> Launch:
+    kernel, notes, copies = (call.params[name] for name in ("kernel", "notes", "copies"))
+    pointers = tuple(view.start for view in (*call.inputs, *call.outputs))
+    lines = (it.location for it in kernel.statements if isinstance(it, Let | For) and it.location)
+    locations = tuple(dict.fromkeys((*call.locations, *lines)))
+    return Launch(kernel, pointers, locations, bool(call.params["carries"]), None, kernel.is_long, notes, copies)
 
 
 class _Lowering:
-    def __init__(self, lower_flat: Flat) -> None:
-        self.lower_flat = lower_flat
+    def __init__(self, lower_flat: Flat, reasons: Mapping[Any, str]) -> None:
+        self.lower_flat, self.reasons = lower_flat, reasons
         self.kernels: dict[str, Kernel] = {}
 
     def program(self, graph: Graph, pinned: Collection[int]) -> Program:
         program = self.lower_flat(graph, pinned)
         steps: list[Instruction] = []
         for step in program.instructions:
-            if isinstance(step, LibraryCall) and step.op in (SCAN.name, WHILE.name, COND.name):
+            if isinstance(step, LibraryCall) and step.op in (REPEAT.name, COND.name):
                 steps.append(nested := self._branch(step) if step.op == COND.name else self._loop(step))
                 program.refusals += [refusal for body in nested.bodies for refusal in body.refusals]
+            elif isinstance(step, LibraryCall) and step.op == MERGED_LOOP.name:
+                steps.append(_launch(step))
             elif isinstance(step, LibraryCall) and step.op == CHECKPOINT.name:
                 steps += self._inlined(step)
             else:
@@ -59,7 +82,7 @@ class _Lowering:
     def _loop(self, call: LibraryCall) -> Loop:
         """Fusion has put the first value of each carry where its result will be."""
         params, count = call.params, call.params["carries"]
-        length = params["length"] if call.op == SCAN.name else params["max_steps"]
+        length = params["length"]
         body = self._body(params["body"])
 
         def rows(start: Pointer, row: Buffer, written: bool) -> Binding:
@@ -74,12 +97,18 @@ class _Lowering:
             if old is not new and new.nbytes:
                 outputs[number] = Binding(Pointer(Buffer("internal", new.shape, new.dtype)), True)
                 swaps.append(number)
-        for number in range(count, count + params.get("scanned", 0)):
+        for number in range(count, count + params["scanned"]):
             inputs[number] = rows(inputs[number].start, body.inputs[number], False)
         for number in range(count, len(outputs)):
             outputs[number] = rows(outputs[number].start, body.outputs[number], True)
-        conditional = call.op == WHILE.name
-        return Loop((body,), (*inputs, *outputs), call.locations, call.ordered, length, conditional, tuple(swaps))
+        location = next(iter(call.locations), None)
+        note = LoopNote(
+            "serial, with kernels of its own in each step", self.reasons.get(location, "it is not merged"), location
+        )
+        bindings = (*inputs, *outputs)
+        return Loop(
+            (body,), bindings, call.locations, call.ordered, length, params["conditional"], tuple(swaps), (note,)
+        )
 
     def _branch(self, call: LibraryCall) -> Branch:
         """Fusion has put each operand that the branches alias where that result will be."""

@@ -8,28 +8,40 @@ from typing import Any
 from cinn.lowering.fusion.costs import operation_cost
 from cinn.lowering.fusion.plan import is_library_call
 from cinn.lowering.ir.target import Budget
+from cinn.lowering.loops.merging import merged_loop
 from cinn.prim.control.bodies import FREE
 from cinn.prim.control.cond import COND
-from cinn.prim.control.scan import SCAN
-from cinn.prim.core.graph import Graph, build, map_subgraphs, rewrite
-from cinn.prim.core.ir import ArrayType, Node, Value
+from cinn.prim.control.loop import LOOP
+from cinn.prim.control.stepping import parts, steps_of
+from cinn.prim.core.graph import Graph, interpret, map_subgraphs, rebind, rewrite
+from cinn.prim.core.ir import Node, Value, current_location
+from cinn.prim.ops.checks import CHECK
+from cinn.prim.ops.constants import full_like
 from cinn.prim.ops.elementwise import eq, select
-from cinn.prim.ops.layout import pad, reshape, slice_axis
+from cinn.prim.ops.layout import reshape
 from cinn.prim.ops.reductions import ARG_REDUCE, MATMUL, REDUCE
 from cinn.prim.passes.cleanup import has_control
+from cinn.prim.symbolic.sizes import is_certainly
 
 
-def fit_control(graph: Graph, budget: Budget) -> Graph:
-    """Turns cheap branches into selects and one-step loops into their bodies, and aligns the rows of scans."""
-    wide: dict[Value, Value] = {}  # for a stacked result, the same with its rows padded
+def fit_control(graph: Graph, budget: Budget, reasons: dict[Any, str]) -> Graph:
+    """Turns loops into kernels, those of one step into their bodies, and cheap branches into selects.
+
+    `reasons` gets, by its place in the user's code, why each other loop launches kernels at every step.
+    """
 
     def rule(node: Node, inputs: list[Value]) -> Sequence[Value]:
-        params = map_subgraphs(node.params, lambda inner: fit_control(inner, budget))
+        is_once = (
+            node.primitive is LOOP and steps_of(inputs, node.params).is_fixed and is_certainly(node.params["length"], 1)
+        )
+        if node.primitive is LOOP and not is_once:
+            if not isinstance(merged := merged_loop(inputs, node.params, budget), str):
+                return merged
+            reasons[current_location.get()] = merged
+        params = map_subgraphs(node.params, lambda inner: fit_control(inner, budget, reasons))
         if node.primitive is COND and sum(map(_speculative_cost, params["branches"])) <= budget.launch_cost / 8:
-            return _as_select(inputs[0], [branch(*inputs[1:]) for branch in params["branches"]])
-        if node.primitive is SCAN:
-            return _one_step(inputs, params) if params["length"] == 1 else _aligned(inputs, params, budget, wide)
-        return node.primitive.listed(node.primitive.bind(*inputs, **params))
+            return _as_select(inputs[0], params["branches"], inputs[1:])
+        return _one_step(inputs, params) if is_once else node.primitive.listed(node.primitive.bind(*inputs, **params))
 
     return rewrite(graph, rule) if has_control(graph) else graph
 
@@ -40,7 +52,7 @@ def _speculative_cost(branch: Graph) -> float:
     for node in branch.nodes:
         if node.primitive is MATMUL:
             cost += node.inputs[0].size * node.outputs[0].shape[-1]
-        elif node.primitive in (REDUCE, ARG_REDUCE):
+        elif node.primitive in (REDUCE, ARG_REDUCE, CHECK):
             cost += node.inputs[0].size
         elif is_library_call(node):
             return float("inf")
@@ -49,45 +61,20 @@ def _speculative_cost(branch: Graph) -> float:
     return cost
 
 
-def _as_select(index: Value, results: list[list[Value]]) -> list[Value]:
-    chosen = results[0]
-    for number, outputs in enumerate(results[1:], 1):
-        chosen = [select(eq(index, number), new, old) for new, old in zip(outputs, chosen)]
+def _as_select(index: Value, branches: Sequence[Graph], operands: Sequence[Value]) -> list[Value]:
+    chosen: list[Value] = []
+    for number, branch in enumerate(branches):
+        taken = eq(index, number)
+
+        def rule(node: Node, inputs: list[Value], taken: Value = taken) -> list[Value]:
+            return rebind(node, [select(taken, inputs[0], 0)] if node.primitive is CHECK else inputs)
+
+        outputs = interpret(branch, operands, rule)
+        chosen = [select(taken, new, old) for new, old in zip(outputs, chosen)] if number else outputs
     return chosen
 
 
 def _one_step(inputs: list[Value], params: dict[str, Any]) -> list[Value]:
-    count, body = params["carries"], params["body"]
-    outputs = body(*(reshape(x, like.shape) for x, like in zip(inputs, body.inputs)))
-    return [*outputs[:count], *(reshape(y, (1, *y.shape)) for y in outputs[count:])]
-
-
-def _aligned(inputs: list[Value], params: dict[str, Any], budget: Budget, wide: dict[Value, Value]) -> list[Value]:
-    """The scan with its rows padded, so that each starts at an address that kernels can take."""
-    count, body = params["carries"], params["body"]
-    scanned = range(count, count + params["scanned"])
-
-    def excess(row: Value) -> int:
-        return -row.size % max(budget.alignment // row.dtype.itemsize, 1)
-
-    def padded(x: Value, row: Value) -> Value:
-        outer = x.shape[: x.ndim - row.ndim]
-        return pad(reshape(x, (*outer, row.size)), [*[(0, 0)] * len(outer), (0, excess(row))]) if excess(row) else x
-
-    def trimmed(x: Value, row: Value) -> Value:
-        return reshape(slice_axis(x, x.ndim - 1, 0, row.size), (*x.shape[:-1], *row.shape)) if excess(row) else x
-
-    def step(*values: Value) -> list[Value]:
-        outputs = body(*(trimmed(x, row) if n in scanned else x for n, (x, row) in enumerate(zip(values, body.inputs))))
-        return [*outputs[:count], *(padded(y, y) for y in outputs[count:])]
-
-    if not any(map(excess, (*body.inputs[count : scanned.stop], *body.outputs[count:]))):
-        return SCAN.bind(*inputs, **params)
-    operands, types = list(inputs), body.input_types
-    for n in scanned:
-        operands[n] = wide[inputs[n]] if inputs[n] in wide else padded(inputs[n], body.inputs[n])
-        types[n] = ArrayType(operands[n].shape[1:], types[n].dtype)
-    results = SCAN.bind(*operands, **params | {"body": build(step, types)})
-    stacks = list(map(trimmed, results[count:], body.outputs[count:]))
-    wide.update(zip(stacks, results[count:]))
-    return [*results[:count], *stacks]
+    init, xs, invariants, count = parts(inputs, params)
+    outputs = params["body"](*init, *(reshape(x, x.shape[1:]) for x in xs), *invariants, full_like(count, 0))
+    return [*outputs[: len(init)], *(reshape(y, (1, *y.shape)) for y in outputs[len(init) :])]

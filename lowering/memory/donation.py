@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from cinn.lowering.ir.program import Donation, Launch, LibraryCall, Program
+from cinn.lowering.ir.program import Donation, LibraryCall, Program
 from cinn.lowering.ir.target import Executable
-from cinn.lowering.memory.in_place import shared
+from cinn.lowering.memory.in_place import is_plain, shared
 from cinn.prim.base.bits import bits_differ
 from cinn.prim.base.dlpack import is_writable
 from cinn.prim.core.graph import Graph
@@ -27,9 +27,7 @@ def donate(program: Program, graph: Graph) -> Program:
         if output in graph.writes or program.outputs[output].nbytes >= _WORTH_REUSING
     }
     # Only these cannot fail, and a call that fails must leave its arguments alone.
-    safe = [
-        type(step) is Launch or (type(step) is LibraryCall and step.op == "matmul") for step in program.instructions
-    ]
+    safe = [is_plain(step) or (type(step) is LibraryCall and step.op == "matmul") for step in program.instructions]
     last_risk = max((number for number, flag in enumerate(safe) if not flag), default=-1)
     program = shared(program, aliases, graph.writes, last_risk + 1)
     donations = {

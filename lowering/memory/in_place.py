@@ -14,6 +14,7 @@ from cinn.lowering.ir.kernel import Kernel
 from cinn.lowering.ir.nodes import Load, Param, Reduced, Stage, Store, walk
 from cinn.lowering.ir.program import Buffer, Instruction, Launch, LibraryCall, Pointer, Program, View
 from cinn.lowering.ir.scalars import Builder
+from cinn.lowering.ir.statements import LoopKernel
 from cinn.lowering.ir.traffic import instruction_bytes
 from cinn.prim.symbolic.algebra import Index, Symbol, flatten
 
@@ -31,6 +32,11 @@ def _copying(itemsize: int, count: int) -> Kernel:
     index = flatten(rows, [count] * len(rows))
     stage = Stage((), (), (Store(target, index, Builder().load(source, index)),))
     return Kernel((source, target), rows, (stage,), along_rows=True, label="copy")
+
+
+def is_plain(step: Instruction) -> bool:
+    """Whether it launches a kernel that visits each point once, and always finishes."""
+    return isinstance(step, Launch) and not isinstance(step.kernel, LoopKernel)
 
 
 def copied(step: Instruction) -> Buffer | None:
@@ -93,7 +99,7 @@ def _place(launch: Launch, access: Load | Store) -> tuple[Buffer, Index, int]:
 
 def _reads_first(step: Instruction, old: Buffer, new: Buffer) -> bool:
     """Whether each point of a kernel reads `old` only where it writes `new`, and before it does so."""
-    assert isinstance(step, Launch)
+    assert isinstance(step, Launch) and is_plain(step)
     stages = step.kernel.stages
     writes = [(n, s) for n, stage in enumerate(stages) for s in stage.stores if _place(step, s)[0] is new]
     if any(type(store) is not Store for _, store in writes):
@@ -125,7 +131,7 @@ def shared(program: Program, aliases: Mapping[int, int], required: Container[int
         new, old = outputs[output], program.inputs[input_]
         if new is old:
             continue
-        if all(n >= first and isinstance(steps[n], Launch) for n in uses.writers[new]) and uses.can_share(old, new):
+        if all(n >= first and is_plain(steps[n]) for n in uses.writers[new]) and uses.can_share(old, new):
             places[new] = Pointer(old)
             dropped.update(uses.first_copy(old, new))
         elif output in required:

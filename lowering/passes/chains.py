@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from cinn.prim.control.cond import COND
-from cinn.prim.control.loops import LoopPrimitive
 from cinn.prim.core.graph import Graph, map_subgraphs, rewrite
 from cinn.prim.core.ir import Node, Value
 from cinn.prim.ops.indexing import SCATTER
@@ -29,7 +28,7 @@ def updated_input(node: Node, result: int) -> int | None:
     """The number of the input that this result is an update of."""
     if node.primitive in UPDATES:
         return 0
-    if isinstance(node.primitive, LoopPrimitive):
+    if "carries" in node.params:
         return result if result < node.params["carries"] else None
     if node.primitive is COND and result in (aliases := node.params["branches"][0].aliases):
         return int(1 + aliases[result])
@@ -62,16 +61,16 @@ def is_worth_pinning(values: Sequence[Value]) -> bool:
     return all(x.node is None or is_patch(x.node, len(values) - 1) for x in values)
 
 
-def with_aliases(graph: Graph, repeated: bool = False) -> Graph:
+def with_aliases(graph: Graph, repeated: bool = False, least_bytes: int = _WORTH_SHARING) -> Graph:
     """The graph with `aliases` for its loops' bodies, and for its branches where they are `repeated` by a loop."""
 
     def rule(node: Node, inputs: list[Value]) -> list[Value]:
-        is_loop = isinstance(node.primitive, LoopPrimitive)
-        params = map_subgraphs(node.params, lambda inner: with_aliases(inner, repeated or is_loop))
+        is_loop = "carries" in node.params and "body" in node.params
+        params = map_subgraphs(node.params, lambda inner: with_aliases(inner, repeated or is_loop, least_bytes))
         if is_loop:
             params["body"] = replace(params["body"], aliases={number: number for number in range(params["carries"])})
         elif node.primitive is COND and repeated:
-            aliases = _passed_on(params["branches"])
+            aliases = _passed_on(params["branches"], least_bytes)
             params["branches"] = tuple(
                 replace(branch, aliases=aliases, writes=frozenset(aliases)) for branch in params["branches"]
             )
@@ -80,11 +79,11 @@ def with_aliases(graph: Graph, repeated: bool = False) -> Graph:
     return rewrite(graph, rule) if has_control(graph) else graph
 
 
-def _passed_on(branches: Sequence[Graph]) -> Mapping[int, int]:
+def _passed_on(branches: Sequence[Graph], least_bytes: int) -> Mapping[int, int]:
     """For the large results that have one, an input that some branch gives there, unchanged or updated."""
     pairs: dict[int, int] = {}
     for result, y in enumerate(branches[0].outputs):
-        for branch in branches if y.size * y.dtype.itemsize >= _WORTH_SHARING else ():
+        for branch in branches if y.size * y.dtype.itemsize >= least_bytes else ():
             start = chain(branch.outputs[result])[0]
             if not start.node and start.type == y.type and branch.inputs.index(start) not in pairs.values():
                 pairs.setdefault(result, branch.inputs.index(start))

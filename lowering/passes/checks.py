@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from cinn.lowering.library import registry
 from cinn.prim.base import dtypes
-from cinn.prim.control.bodies import contains
+from cinn.prim.control.bodies import contains, may_not_end
 from cinn.prim.control.callback import CALLBACK, PURE_CALLBACK
 from cinn.prim.control.cond import COND, switch
-from cinn.prim.control.scan import SCAN, parts, scan
-from cinn.prim.control.while_loop import WHILE, while_loop
-from cinn.prim.core.graph import Graph, build, interpret, map_subgraphs, rebind, subgraphs
+from cinn.prim.control.loop import LOOP, loop
+from cinn.prim.control.stepping import parts, steps_of
+from cinn.prim.core.graph import Graph, build, interpret, map_subgraphs, rebind, rewrite, subgraphs
 from cinn.prim.core.ir import ArrayType, Node, Primitive, Value
 from cinn.prim.ops.checks import CHECK, PROVIDED, Complaint
 from cinn.prim.ops.constants import full
@@ -51,8 +51,21 @@ def _report(inputs: Sequence[Any], outputs: Sequence[Any], complaints: tuple[Com
         raise complaints[inputs[1].item()].about(fault)
 
 
+def with_plain_checks(graph: Graph) -> Graph:
+    """Each `provided` that is still used becomes a check."""
+
+    def rule(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        if node.primitive is PROVIDED:
+            CHECK.bind(inputs[1], **node.params)
+            return inputs[:1]
+        return node.primitive.listed(node.primitive.bind(*inputs, **map_subgraphs(node.params, with_plain_checks)))
+
+    is_needed = any(contains(node, lambda inner: inner.primitive is PROVIDED) for node in graph.nodes)
+    return rewrite(graph, rule) if is_needed else graph
+
+
 def has_checks(graph: Graph) -> bool:
-    return any(node.primitive in (CHECK, PROVIDED) or any(map(has_checks, subgraphs(node))) for node in graph.nodes)
+    return any(node.primitive is CHECK or any(map(has_checks, subgraphs(node))) for node in graph.nodes)
 
 
 def gather_checks(graph: Graph) -> Graph:
@@ -76,21 +89,21 @@ def _with_status(
     checked: set[Value] = set()
 
     def rule(node: Node, values: list[Value]) -> Sequence[Value]:
-        if node.primitive in (CHECK, PROVIDED):
-            *passed, fault = values
+        if node.primitive is CHECK:
+            (fault,) = values
             if fault not in checked:
                 checked.add(fault)
                 complaint = node.params["complaint"]
                 site = sites.setdefault(replace(complaint, location=complaint.location or node.location), len(sites))
                 statuses.append(Status(_worst(fault), full((), site, dtypes.uint64)))
-            return passed
+            return []
         # Python must not see what follows a fault.
-        if contains(node, lambda inner: inner.primitive in (CALLBACK, PURE_CALLBACK)):
+        if contains(node, lambda inner: inner.primitive.name in (CALLBACK.name, PURE_CALLBACK.name)):
             if statuses:
                 RAISE_FAULT.bind(*_first(statuses), complaints=tuple(sites))
                 statuses.clear()
             return node.primitive.listed(node.primitive.bind(*values, **map_subgraphs(node.params, gather_checks)))
-        may_hang = statuses and contains(node, lambda inner: inner.primitive is WHILE)
+        may_hang = statuses and contains(node, may_not_end)
         if may_hang or any(map(has_checks, subgraphs(node))):
             results = _threaded(node, values, sites, _first(statuses))
             statuses[:] = [Status(*results[-2:])]
@@ -102,7 +115,10 @@ def _with_status(
 
 
 def _threaded(node: Node, inputs: list[Value], sites: dict[Complaint, int], status: Status) -> list[Value]:
-    """The results of a loop, a branch or a checkpoint, and then the status after it. A fault ends a `while`."""
+    """The results of a loop, a branch or a checkpoint, and then the status after it.
+
+    A fault ends a loop that has no fixed length.
+    """
 
     def run(graph: Graph, values: Sequence[Value], before: Sequence[Value]) -> list[Value]:
         outputs, after = _with_status(graph, values, sites, [Status(*before)])
@@ -111,23 +127,27 @@ def _threaded(node: Node, inputs: list[Value], sites: dict[Complaint, int], stat
     params = node.params
     if node.primitive is COND:
         return switch(inputs[0], [partial(run, branch, inputs[1:], status) for branch in params["branches"]])
-    if node.primitive not in (SCAN, WHILE):
+    if not subgraphs(node):  # A kernel takes the fault as its last input.
+        return [*rebind(node, [*inputs[:-1], status.fault]), *status]
+    if node.primitive is not LOOP:
         body = build(lambda *xs: run(params["body"], xs[:-2], xs[-2:]), [x.type for x in (*inputs, *status)])
         return node.primitive.bind(*inputs, *status, **params | {"body": body})
-    count = params["carries"]
-    init, xs, invariants = parts(inputs, count, params.get("scanned", 0))
-
-    def step(state: list[Value], rows: Sequence[Value] = ()) -> list[Value]:
-        outputs = run(params["body"], [*state[:count], *rows, *invariants], state[count:])
-        return [*outputs[:count], *outputs[-2:], *outputs[count:-2]]
+    init, xs, invariants, _ = parts(inputs, params)
+    steps, count = steps_of(inputs, params), len(init)
+    can_end = not steps.is_fixed and not steps.reverse
+    extra = int(can_end and not steps.exits)
+    if steps.count is not None:
+        steps = steps._replace(count=select(eq(status.fault, 0), steps.count, 0))
 
     def unless_failed(state: list[Value]) -> list[Value]:
-        return [state[0] & eq(state[-2], 0), *state[1:]]
+        is_fine = eq(state[count], 0)
+        return [is_fine, *state] if extra else [state[0] & is_fine, *state[1:]] if can_end else state
 
-    if node.primitive is WHILE:
-        start = unless_failed([*init, *status])
-        return while_loop(lambda state: unless_failed(step(state)), start, params["max_steps"], hoist=True)
-    results = scan(step, [*init, *status], xs, params["length"], params["reverse"])
+    def step(index: Value, state: list[Value], rows: list[Value]) -> list[Value]:
+        outputs = run(params["body"], [*state[extra:-2], *rows, *invariants, index], state[-2:])
+        return unless_failed([*outputs[:count], *outputs[-2:], *outputs[count:-2]])
+
+    results = loop(step, unless_failed([*init, *status]), xs, steps._replace(exits=can_end))[extra:]
     return [*results[:count], *results[count + 2 :], *results[count : count + 2]]
 
 

@@ -20,7 +20,6 @@ from cinn.prim.routines.linalg import SOLVE, diagonal
 from cinn.prim.routines.ordering import TOP_K, along_last, sort, top_k
 from cinn.prim.symbolic.sizes import Dim, is_symbolic, typical
 
-LONGEST_LIBRARY_SCAN = 2**30  # CuPy's kernel counts in 32 bits, after padding each row to at most twice its length.
 FEWEST_FILTERED = 2**18  # Sorting fewer elements takes less time than starting three sorts.
 _BLOCK = 8  # Each element of a scan combines at most this many neighbours, which are in the cache.
 
@@ -33,7 +32,7 @@ def fit_routines(graph: Graph) -> Graph:
             return _lu(*inputs)
         if node.primitive is TOP_K and _is_worth_filtering(inputs[0], **node.params):
             return [_filtered_top_k(inputs[0], **node.params)]
-        if node.primitive is CUMULATIVE and not _suits_library(inputs[0], node.params["op"]):
+        if node.primitive is CUMULATIVE:
             return [_scan_along(inputs[0], **node.params)]
         return node.primitive.listed(node.primitive.bind(*inputs, **map_subgraphs(node.params, fit_routines)))
 
@@ -72,11 +71,6 @@ def _filtered_top_k(x: Value, k: int) -> Value:
     places = reshape(broadcast(groups, shape, range(x.ndim)) * size + iota(shape, x.ndim), (*rows, k * size))
     candidates = select(places < length, along_last(x, places), broadcast_to(_identity("maximum", x), places.shape))
     return along_last(places, top_k(candidates, k))
-
-
-def _suits_library(x: Value, op: str) -> bool:
-    """CuPy has only sums and products."""
-    return op in ("add", "mul") and x.size < LONGEST_LIBRARY_SCAN
 
 
 def _scan_along(x: Value, op: str, axis: int) -> Value:

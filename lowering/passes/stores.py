@@ -28,10 +28,7 @@ Stores = dict[Node, list[Value]]  # Updates whose places are stored to. A masked
 
 def may_fail(node: Node) -> bool:
     def fails(inner: Node) -> bool:
-        primitive = inner.primitive
-        return primitive.has_effects(inner.params) or (
-            primitive.needs_valid_inputs and not isinstance(primitive, Control)
-        )
+        return inner.primitive.has_effects(inner.params) or inner.primitive.needs_valid_inputs
 
     return contains(node, fails)
 

@@ -12,6 +12,7 @@ from cinn.lowering.ir.program import Buffer, Launch, Loop, Nested, Program
 from cinn.prim.base.errors import Location
 from cinn.prim.core.ir import ArrayType
 from cinn.prim.symbolic.algebra import symbols
+from cinn.prim.transforms.cotangents import rough_bytes
 
 
 class Copy(NamedTuple):
@@ -46,6 +47,8 @@ def _in_kernels(program: Program, names: Mapping[Buffer, str], loop: Loop | None
     for step in program.instructions:
         for body in step.bodies if isinstance(step, Nested) else ():
             yield from _in_kernels(body, {}, step if isinstance(step, Loop) else loop)
+        for type_, location in step.copies if isinstance(step, Launch) else ():
+            yield Copy(rough_bytes(type_), f"An array of {type_} is copied in each step of a loop", location)
         for source, target in _copied(step) if isinstance(step, Launch) else ():
             what = names.get(source) or f"an array of {ArrayType(source.shape, source.dtype)}"
             whither = (

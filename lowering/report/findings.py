@@ -86,7 +86,7 @@ class Findings:
 
     `bytes_moved` is the traffic with memory of one call, and `minimum_bytes` that of reading the inputs and writing
     the results once. `peak_bytes` is the memory of the results and the workspace. `copies` has each copy of a whole
-    array that the call makes. Only a profile has `seconds`.
+    array that the call makes. `loops` says how each loop runs, and why. Only a profile has `seconds`.
     """
 
     def __init__(
@@ -113,6 +113,7 @@ class Findings:
         self._workspace_bytes = survey.workspace_bytes
         self.peak_bytes = survey.workspace_bytes + _size(program.outputs)
         self.refusals, self.size_notes = list(program.refusals), list(size_notes)
+        self.loops = program.notes
         self.seconds = timing.call_seconds if timing else None
         self.copy_bandwidth = timing.copy_bytes_per_second if timing else None
 
@@ -204,7 +205,9 @@ class Findings:
             (f"{copy.sentence} ({size_text(copy.nbytes)}{f', {count} times' * (count > 1)})", copy.location)
             for copy, count in Counter(self.copies).items()
         ]
+        loops = [(f"{how[0].upper()}{how[1:]}: {why}", where) for how, why, where in dict.fromkeys(self.loops)]
         sections = [
+            Section("Loops", loops),
             Section("Not fused", [(text, None) for text in refusals]),
             Section("Copied", copied),
             Section("Widened to float64", widened),

@@ -33,7 +33,7 @@ class Divisible:
     grain: int = 1  # a call on fewer units than this is inefficient
     by_rows: Self | None = None  # the same work and the same bits, in units that suit strips better
     origin: Instruction | None = None  # what it does all or part of
-    ordered = False
+    ordered: bool = False
 
     @property
     def reads(self) -> list[Buffer]:

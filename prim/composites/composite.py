@@ -64,8 +64,8 @@ class CallPrimitive(autodiff.Nesting):
         results = rule(*inputs, *(t for t in tangents if t is not None))
         return results[: len(results) // 2], results[len(results) // 2 :]
 
-    def pull(self, cotangents: Any, linear: Any, wanted: Any, *inputs: Value, **params: Any) -> autodiff.Cotangents:
-        return autodiff.pull_through(params["body"], inputs, linear, wanted, cotangents)
+    def pull(self, pull: autodiff.Pull, *inputs: Value, **params: Any) -> autodiff.Cotangents:
+        return autodiff.pull_through(params["body"], inputs, pull)
 
     def batch(
         self, size: Dim, batched: Sequence[bool], *inputs: Value, label: Label, body: Graph, derivative: Any

@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
 from cinn.prim.composites.composite import Label
-from cinn.prim.core.graph import Graph, Scope, ancestors, build, interpret, map_subgraphs, rebind, subgraphs
+from cinn.prim.core.graph import Graph, Scope, build, interpret, map_subgraphs, subgraphs
 from cinn.prim.core.ir import ArrayType, Node, Tangent, Value, current_effects
-from cinn.prim.ops.layout import BROADCAST, RESHAPE, TRANSPOSE
+from cinn.prim.ops.layout import BROADCAST, RESHAPE, TRANSPOSE, all_batched
 from cinn.prim.ops.literals import CONSTANT, FULL, IOTA, instantiate
+from cinn.prim.symbolic.sizes import Dim
 from cinn.prim.transforms import autodiff
+from cinn.prim.transforms.batching import batched_flags
 
 T = TypeVar("T")
 Flags = Sequence[bool]
 
 # A kernel that reads one of these does no more work than if it read the result from memory.
 FREE = {FULL, IOTA, CONSTANT, BROADCAST, RESHAPE, TRANSPOSE}
-_CHEAP = {"add", "sub", "mul", "neg", "abs", "maximum", "minimum", "select", "cast", "eq", "ne", "lt", "le"}
-_CHEAP |= {"and", "or", "not", "real", "imag", "complex", "slice", "concatenate", "stop_gradient", "gate"}
+_flows: weakref.WeakKeyDictionary[Graph, dict[tuple[bool, ...], list[bool]]] = weakref.WeakKeyDictionary()
+
+
+class Around(NamedTuple):
+    """What a partial evaluation is told by the loops around it."""
+
+    repeats: int = 1  # about how many times they run it
+    scarce: tuple[bool, ...] = ()  # the inputs that they would have to copy in each step, if the linear half took them
+    has_tape: bool = True  # Without one, only the primal half will be used.
 
 
 class Control(autodiff.Nesting):
@@ -31,7 +41,21 @@ class Control(autodiff.Nesting):
     def has_effects(self, params: dict[str, Any]) -> bool:
         return any(graph.has_effects for graph in params.get("branches") or [params["body"]])
 
-    def partial_eval(self, inputs: Sequence[Value], linear: Flags, params: dict[str, Any]) -> tuple[list[Value], Flags]:
+    def may_not_end(self, params: dict[str, Any]) -> bool:
+        """Whether, on inputs that the program would not have given it, it may run for ever."""
+        return False
+
+    def flow(self, flags: Flags, params: dict[str, Any]) -> list[bool]:
+        """Which results depend on the flagged inputs."""
+        return [any(flags)] * len(params["body"].outputs)
+
+    def readers(self, number: int, params: dict[str, Any]) -> list[tuple[Graph, Value]]:
+        """Each graph that is given this input whole and unchanged, and its own name for it."""
+        return []
+
+    def partial_eval(
+        self, inputs: Sequence[Value], linear: Flags, params: dict[str, Any], around: Around | None = None
+    ) -> tuple[list[Value], Flags]:
         """The results, and which are linear. The others come from nodes that read none of the `linear` inputs."""
         results = self.bind(*inputs, **params)
         return results, [True] * len(results)
@@ -85,9 +109,17 @@ def has_pullback(node: Node) -> bool:
     return contains(node, lambda n: n.primitive.name == "transposed" or type(n.params.get("label")) is UsersPullback)
 
 
+def has_callback(graph: Graph) -> bool:
+    return graph.has_effects and any(contains(node, lambda n: n.primitive.name == "callback") for node in graph.nodes)
+
+
+def may_not_end(node: Node) -> bool:
+    return isinstance(node.primitive, Control) and node.primitive.may_not_end(node.params)
+
+
 def is_harmless(node: Node) -> bool:
     """Whether the node may run where the program would not run it: on any input it ends, and raises nothing."""
-    risky = contains(node, lambda inner: inner.primitive.needs_valid_inputs)
+    risky = contains(node, lambda inner: inner.primitive.needs_valid_inputs or may_not_end(inner))
     return not risky and not node.primitive.has_effects(node.params)
 
 
@@ -132,12 +164,15 @@ def tangent_flags(present: Flags) -> list[bool]:
     return paired([False] * len(present), [flag or None for flag in present])
 
 
-def joint_graph(graph: Graph, present: Flags, forced: Flags = ()) -> tuple[Graph, list[bool]]:
-    """The joint graph, and which outputs have a tangent. The first outputs have one wherever `forced` says so."""
+def joint_graph(graph: Graph, present: Flags, forced: Flags = (), entangled: bool = False) -> tuple[Graph, list[bool]]:
+    """The joint graph, and which outputs have a tangent. The first outputs have one wherever `forced` says so.
+
+    If it is `entangled`, its loops and branches compute values and tangents together.
+    """
     found: list[bool] = []
 
     def both(*inputs: Value) -> list[Value]:
-        outputs, tangents = autodiff.jvp(graph, *unpaired(inputs, present))
+        outputs, tangents = autodiff.jvp(graph, *unpaired(inputs, present), entangled)
         for number in pick(range(len(forced)), forced):
             tangents[number] = instantiate(tangents[number], outputs[number])
         found.extend(given(tangents))
@@ -152,64 +187,22 @@ def dependents(graph: Graph, flags: Flags) -> set[Value]:
     found = set(pick(graph.inputs, flags))
     for node in graph.nodes:
         if not found.isdisjoint(node.inputs):
-            found.update(node.outputs)
+            if isinstance(node.primitive, Control):
+                found.update(pick(node.outputs, node.primitive.flow([x in found for x in node.inputs], node.params)))
+            else:
+                found.update(node.outputs)
     return found
 
 
 def dependent_outputs(graph: Graph, flags: Flags) -> list[bool]:
-    found = dependents(graph, flags)
-    return [y in found for y in graph.outputs]
+    known = _flows.setdefault(graph, {})  # Nested loops would ask again at each round of each one around them.
+    if (key := tuple(flags)) not in known:
+        found = dependents(graph, flags)
+        known[key] = [y in found for y in graph.outputs]
+    return list(known[key])
 
 
-class Halves(NamedTuple):
-    """`known` gives the outputs that are not linear, then the residuals. `linear` takes those after the inputs.
-
-    Both take all the inputs of the whole, and may be given None for those that they do not use.
-    """
-
-    known: Graph
-    linear: Graph
-    residuals: list[ArrayType]
-
-
-def split(graph: Graph, linear_in: Flags, linear_out: Flags, at_hand: Flags) -> Halves:
-    """Cuts a graph in two. The linear half can read the inputs `at_hand` for free, so they are no residuals."""
-    linear, results = dependents(graph, linear_in), pick(graph.outputs, linear_out)
-    available = set(pick(graph.inputs, at_hand)) - linear
-    stored: dict[Value, None] = {}
-    stack, seen = list(results), set()
-    while stack:
-        value = stack.pop()
-        if value not in seen:
-            seen.add(value)
-            if value.node and (value in linear or value.node.primitive in FREE):
-                stack += value.node.inputs
-            elif value not in linear and value not in available:
-                stored[value] = None
-    # What is cheap to compute again from values that are kept anyway is not kept.
-    available.update(stored)
-    for node in graph.nodes:
-        if (node.primitive in FREE or node.primitive.name in _CHEAP) and available.issuperset(node.inputs):
-            available.update(node.outputs)
-            stored.pop(node.outputs[0], None)
-    effects = [n for n in graph.nodes if n.primitive.has_effects(n.params) and linear.isdisjoint(n.inputs)]
-    outputs = (*pick(graph.outputs, negated(linear_out)), *stored)
-    return Halves(
-        Graph(graph.inputs, tuple(ancestors(outputs, nodes=effects)[0]), outputs),
-        Graph((*graph.inputs, *stored), tuple(ancestors(results, stop=stored)[0]), tuple(results)),
-        [value.type for value in stored],
-    )
-
-
-def untangled(graph: Graph, linear: Flags) -> Graph:
-    """The same function, with each loop or branch that mixes primal and linear work cut into one for each."""
-
-    def rule(node: Node, pairs: list[tuple[Value, bool]]) -> list[tuple[Value, bool]]:
-        inputs, flags = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        if any(flags) and isinstance(node.primitive, Control):
-            return list(zip(*node.primitive.partial_eval(inputs, flags, node.params)))
-        return [(output, any(flags)) for output in rebind(node, inputs)]
-
-    if not any(isinstance(node.primitive, Control) for node in graph.nodes):
-        return graph
-    return build(lambda *xs: [y for y, _ in interpret(graph, list(zip(xs, linear)), rule)], graph.input_types)
+def widened(size: Dim, wanted: Flags, originals: Sequence[Value], values: Sequence[Value]) -> list[Value]:
+    """`values`, with a batch axis added to those that are `wanted` to have one, and still have their old rank."""
+    ready = [has or not flag for has, flag in zip(batched_flags(originals, values), wanted, strict=True)]
+    return all_batched(size, ready, values)

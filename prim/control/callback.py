@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from cinn.prim.base.errors import DTypeError, ShapeError, UnsupportedError
-from cinn.prim.control.bodies import Flags, contains
-from cinn.prim.control.scan import one_by_one
+from cinn.prim.control.bodies import Flags
+from cinn.prim.control.loop import one_by_one
 from cinn.prim.core.evaluator import looking_ahead
-from cinn.prim.core.graph import Graph
 from cinn.prim.core.ir import ArrayType, Primitive, Value, current_location
 from cinn.prim.ops.layout import all_batched
 from cinn.prim.symbolic.sizes import Dim
@@ -73,7 +72,3 @@ class PureCallback(Primitive):
 
 
 CALLBACK, PURE_CALLBACK = Callback(), PureCallback()
-
-
-def has_callback(graph: Graph) -> bool:
-    return graph.has_effects and any(contains(node, lambda n: n.primitive is CALLBACK) for node in graph.nodes)

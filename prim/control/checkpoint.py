@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from cinn.prim.base.errors import ShapeError
@@ -26,7 +27,7 @@ from cinn.prim.core.graph import Graph, build
 from cinn.prim.core.ir import ArrayType, Tangent, Value
 from cinn.prim.symbolic.sizes import Dim
 from cinn.prim.transforms import autodiff
-from cinn.prim.transforms.autodiff import Cotangents
+from cinn.prim.transforms.autodiff import Cotangents, Pull
 from cinn.prim.transforms.batching import batch
 
 
@@ -34,6 +35,7 @@ class Checkpoint(Control):
     """Runs `body`. One that is `apart` is compiled as a unit, so that it shares no work with the rest of the graph."""
 
     name = "checkpoint"
+    is_apart_backwards = True
 
     def infer(self, *inputs: ArrayType, body: Graph, apart: bool) -> list[ArrayType]:
         if list(inputs) != body.input_types:
@@ -61,19 +63,23 @@ class Checkpoint(Control):
             found = self.bind(*paired(inputs, tangents), body=build(slopes, joint.input_types), apart=params["apart"])
         return results, spread(found, present)
 
-    def pull(self, cotangents: Cotangents, linear: Flags, wanted: Flags, *inputs: Value, **params: Any) -> Cotangents:
-        entered = list(map(entering, cotangents))
+    def pull(self, pull: Pull, *inputs: Value, **params: Any) -> Cotangents:
+        return self.around(pull, partial(autodiff.pull_through, params["body"], inputs))
+
+    def around(self, pull: Pull, backward: Callable[[Pull], Cotangents]) -> Cotangents:
+        """The cotangents that `backward` gives, as the results of one such node."""
+        entered = pull._replace(cotangents=list(map(entering, pull.cotangents)))
         found: list[Any] = []
         shapes: list[Any] = []
 
-        def backward() -> list[Any]:
-            found.extend(autodiff.pull_through(params["body"], inputs, linear, wanted, entered))
-            shapes.extend(c and flag and mask_shape(c, c.value.ndim) for c, flag in zip(found, wanted))
+        def flat() -> list[Any]:
+            found.extend(backward(entered))
+            shapes.extend(c and flag and mask_shape(c, c.value.ndim) for c, flag in zip(found, pull.wanted))
             masks = [mask_of(c, shape) for c, shape in zip(found, shapes) if type(shape) is tuple]
             return [*(c.value for c in found if c), *masks]
 
-        graph, captured = closed(backward)
-        results = iter(self.bind(*captured, body=graph, apart=True))
+        graph, captured = closed(flat)
+        results = iter(self.bind(*captured, body=graph, apart=self.is_apart_backwards))
         values = [c and next(results) for c in found]
         masks = [next(results) if type(shape) is tuple else None for shape in shapes]
         return [None if value is None else with_mask(value, mask) for value, mask in zip(values, masks)]

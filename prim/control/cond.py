@@ -11,40 +11,39 @@ from typing import Any
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import ShapeError
 from cinn.prim.control.bodies import (
+    Around,
     Control,
     Flags,
     closed,
     contains,
     dependent_outputs,
     given,
-    has_pullback,
-    is_harmless,
+    has_callback,
     joint_graph,
     negated,
     paired,
     pick,
-    split,
     spread,
     tangent_flags,
     unpaired,
     unrecorded,
+    widened,
 )
-from cinn.prim.control.callback import has_callback
 from cinn.prim.control.crossing import entering, mask_of, mask_shape, with_mask
-from cinn.prim.control.lanes import ACROSS, out_of_step
-from cinn.prim.control.scan import one_by_one, widened
+from cinn.prim.control.halves import Halves, split, untangled, with_reads_kept
+from cinn.prim.control.lanes import ACROSS, by_lane, out_of_step, where_taken
+from cinn.prim.control.loop import one_by_one
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, build
 from cinn.prim.core.ir import ArrayType, Shape, Tangent, Value
 from cinn.prim.ops.constants import full, full_like
-from cinn.prim.ops.elementwise import cast, eq, select, stop_gradient
-from cinn.prim.ops.indexing import gather
-from cinn.prim.ops.layout import all_batched, broadcast, broadcast_shapes, broadcast_to
-from cinn.prim.ops.literals import instantiate, uniform_value
-from cinn.prim.ops.reductions import arg_reduce, reduce
+from cinn.prim.ops.elementwise import cast, eq
+from cinn.prim.ops.layout import all_batched, broadcast_shapes, broadcast_to
+from cinn.prim.ops.literals import instantiate, uniform_value, unset
+from cinn.prim.ops.reductions import reduce
 from cinn.prim.symbolic.sizes import Dim
 from cinn.prim.transforms import autodiff
-from cinn.prim.transforms.autodiff import Cotangents
+from cinn.prim.transforms.autodiff import Cotangents, Pull
 from cinn.prim.transforms.batching import batch, batched_flags
 
 Branches = tuple[Graph, ...]
@@ -69,9 +68,16 @@ class Cond(Control):
         known = 0 if len(branches) == 1 else uniform_value(index)
         return None if known is None else branches[known](*operands)
 
-    def jvp(self, tangents: Sequence[Tangent], inputs: Sequence[Value], params: dict[str, Any]) -> tuple[Any, Any]:
-        present = given(tangents)
-        each = [joint_graph(branch, present[1:]) for branch in params["branches"]]
+    def flow(self, flags: Flags, params: dict[str, Any]) -> list[bool]:
+        each = (dependent_outputs(branch, flags[1:]) for branch in params["branches"])
+        return [flags[0] or any(found) for found in zip(*each)]
+
+    def readers(self, number: int, params: dict[str, Any]) -> list[tuple[Graph, Value]]:
+        return [(branch, branch.inputs[number - 1]) for branch in params["branches"]] if number else []
+
+    def _entangled(self, present: Flags, params: dict[str, Any]) -> tuple[dict[str, Any], Flags]:
+        """The params of the joint branches, and which results have a tangent."""
+        each = [joint_graph(branch, present[1:], entangled=True) for branch in params["branches"]]
         results = [any(flags) for flags in zip(*(found for _, found in each))]
 
         def completed(joint: Graph, found: Flags, *operands: Value) -> list[Value]:
@@ -79,15 +85,25 @@ class Cond(Control):
             return paired(values, spread(pick(map(instantiate, slopes, values), results), results))
 
         branches = tuple(build(partial(completed, joint, found), joint.input_types) for joint, found in each)
-        outputs, _ = self.partial_eval(paired(inputs, tangents), tangent_flags(present), {"branches": branches})
+        return {"branches": branches}, results
+
+    def joint(self, tangents: Sequence[Tangent], inputs: Sequence[Value], params: dict[str, Any]) -> tuple[Any, Any]:
+        params, results = self._entangled(given(tangents), params)
+        return unpaired(self.bind(*paired(inputs, tangents), **params), results)
+
+    def jvp(self, tangents: Sequence[Tangent], inputs: Sequence[Value], params: dict[str, Any]) -> tuple[Any, Any]:
+        params, results = self._entangled(given(tangents), params)
+        outputs, _ = self.partial_eval(paired(inputs, tangents), tangent_flags(given(tangents)), params)
         return unpaired(outputs, results)
 
-    def partial_eval(self, inputs: Sequence[Value], linear: Flags, params: dict[str, Any]) -> tuple[list[Value], Flags]:
+    def partial_eval(
+        self, inputs: Sequence[Value], linear: Flags, params: dict[str, Any], around: Around | None = None
+    ) -> tuple[list[Value], Flags]:
         if linear[0]:
             return super().partial_eval(inputs, linear, params)
-        (index, *operands), branches = inputs, params["branches"]
-        linear_out = [any(flags) for flags in zip(*(dependent_outputs(branch, linear[1:]) for branch in branches))]
-        halves = [split(branch, linear[1:], linear_out, [True] * len(operands)) for branch in branches]
+        index, *operands = inputs
+        linear_out = self.flow(linear, params)
+        halves = [_halves(branch, operands, linear[1:], linear_out, around) for branch in params["branches"]]
         count = linear_out.count(False)
         # Only one branch runs, so the residuals of different branches share their places.
         places = [_numbered(half.residuals) for half in halves]
@@ -96,7 +112,7 @@ class Cond(Control):
         def forward(graph: Graph, own: list[tuple[ArrayType, int]]) -> list[Value]:
             outputs = graph(*operands)
             residuals = dict(zip(own, outputs[count:]))
-            return [*outputs[:count], *(instantiate(residuals.get(slot), slot[0]) for slot in slots)]
+            return [*outputs[:count], *(residuals[slot] if slot in residuals else unset(slot[0]) for slot in slots)]
 
         known = switch(index, [partial(forward, half.known, own) for half, own in zip(halves, places)])
         saved = dict(zip(slots, known[count:]))
@@ -106,7 +122,8 @@ class Cond(Control):
             ]
             return spread(switch(index, rest), linear_out, known), linear_out
 
-    def pull(self, cotangents: Cotangents, linear: Flags, wanted: Flags, *inputs: Value, **params: Any) -> Cotangents:
+    def pull(self, pull: Pull, *inputs: Value, **params: Any) -> Cotangents:
+        cotangents, linear, wanted, so_far = pull
         if linear[0]:
             super().transpose()
         (index, *operands), entered = inputs, list(map(entering, cotangents))
@@ -114,7 +131,9 @@ class Cond(Control):
         own_shapes: list[list[Any]] = []
 
         def backward(branch: Graph) -> list[Value]:
-            found = pick(autodiff.pull_through(branch, operands, linear[1:], wanted[1:], entered), linear[1:])
+            found = pick(
+                autodiff.pull_through(branch, operands, Pull(entered, linear[1:], wanted[1:], so_far[1:])), linear[1:]
+            )
             shapes = [mask_shape(c, x.ndim) if need else None for c, x, need in zip(found, chosen, needs)]
             own_shapes.append(shapes)
             masks = [mask_of(c, shape) for c, shape in zip(found, shapes) if shape is not None]
@@ -152,9 +171,20 @@ class Cond(Control):
         results: list[Value] = []
         for number, branch in enumerate(branches):
             taken = eq(index, number)
-            outputs = _where_taken(branch, taken, batched[1:], operands)
-            results = [_by_lane(taken, new, old) for new, old in zip(outputs, results or outputs)]
+            outputs = where_taken(branch, taken, batched[1:], operands, partial(_if_any, taken, branch))
+            results = [by_lane(taken, new, old) for new, old in zip(outputs, results or outputs)]
         return results
+
+
+def _halves(
+    branch: Graph, operands: Sequence[Value], linear: Flags, linear_out: Flags, around: Around | None
+) -> Halves:
+    inner = around and around._replace(scarce=())
+    at_hand = negated(around.scarce[1:]) if around and around.scarce else [True] * len(operands)
+    graph = untangled(branch, linear, inner, operands)
+    halves = split(graph, linear, linear_out, at_hand, only_known=bool(around and not around.has_tape))
+    thinner = with_reads_kept(graph, linear, halves, inner, operands) if inner else None
+    return halves if thinner is None else split(thinner, linear, linear_out, at_hand)
 
 
 def _widened_mask(mask: Value, shape: Shape | None) -> Value:
@@ -166,39 +196,11 @@ def _numbered(types: Sequence[ArrayType]) -> list[tuple[ArrayType, int]]:
     return [(type_, next(counters[type_])) for type_ in types]
 
 
-def _by_lane(taken: Value, x: Value, y: Value) -> Value:
-    return select(broadcast(taken, x.shape, [0]), x, y)
-
-
-def _where_taken(branch: Graph, taken: Value, batched: Flags, operands: Sequence[Value]) -> list[Value]:
-    """The branch across a batch. Lanes that are not `taken` raise nothing, and add nothing to a derivative."""
-    size = taken.shape[0]
-
-    def mapped(inputs: Sequence[Value]) -> list[Value]:
-        outputs = batch(branch, size, inputs)
-        return all_batched(size, batched_flags(branch.outputs, outputs), outputs)
-
-    used = {x for node in branch.nodes for x in node.inputs}
-    if any(map(has_pullback, branch.nodes)):  # Each lane has a backward pass of its own, even for what they share.
-        wanted = [flag or x.dtype in dtypes.INEXACT for x, flag in zip(branch.inputs, batched)]
-        operands, batched = widened(size, wanted, branch.inputs, operands), wanted
-    shared = [x for x in pick(branch.inputs, negated(batched)) if x in used and x.dtype in dtypes.INEXACT]
-    if all(map(is_harmless, branch.nodes)) and all(x.ndim < 2 for x in shared):
-        masked = [x in used and x.dtype in dtypes.INEXACT for x in branch.inputs]
-        each = all_batched(size, [flag or not mask for flag, mask in zip(batched, masked)], operands)
-        return mapped([_by_lane(taken, x, stop_gradient(x)) if mask else x for x, mask in zip(each, masked)])
-
-    # The other lanes repeat the work of one that does take the branch, and shared matrices stay shared.
-    def borrowing() -> list[Value]:
-        lender = arg_reduce("maximum", cast(taken, dtypes.uint8), 0)
-        lent = [stop_gradient(gather(x, [lender], [0])) for x in pick(operands, batched)]
-        lanes = map(partial(_by_lane, taken), pick(operands, batched), all_batched(size, [False] * len(lent), lent))
-        return mapped(spread(lanes, batched, pick(operands, negated(batched))))
-
+def _if_any(taken: Value, branch: Graph, work: Callable[[], list[Value]]) -> list[Value]:
     def skipping() -> list[Value]:
-        return all_batched(size, [False] * len(branch.outputs), [full_like(y, 0) for y in branch.outputs])
+        return all_batched(taken.shape[0], [False] * len(branch.outputs), [full_like(y, 0) for y in branch.outputs])
 
-    return cond(reduce("or", taken, [0]), borrowing, skipping)
+    return cond(reduce("or", taken, [0]), work, skipping)
 
 
 COND = Cond()

@@ -8,7 +8,8 @@ from typing import Any
 from cinn.prim.base.dtypes import INEXACT
 from cinn.prim.base.errors import ShapeError, UnsupportedError
 from cinn.prim.composites.composite import Derivative, Label, call
-from cinn.prim.control.bodies import Flags, quiet, spread, untangled
+from cinn.prim.control.bodies import Flags, quiet, spread
+from cinn.prim.control.halves import untangled
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph, build
 from cinn.prim.core.ir import ArrayType, Primitive, Tangent, Value, current_location

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from cinn.prim.base.errors import ShapeError, UnsupportedError
-from cinn.prim.control.scan import one_by_one
+from cinn.prim.control.loop import one_by_one
 from cinn.prim.core.ir import ArrayType, Keyed, Primitive, Tangent, Value, current_location
 from cinn.prim.symbolic.sizes import Dim
 

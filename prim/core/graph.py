@@ -22,6 +22,7 @@ class Graph(Keyed):
 
     `aliases` maps the number of an output to the number of an input whose memory it may take over. The outputs in
     `writes` must do so. If such an output is a chain of updates of its input, only those updates may be stored.
+    `rows` has the number to compile with for each `Capacity`, where a run has found the first guess too small.
     """
 
     inputs: tuple[Value, ...]
@@ -29,10 +30,11 @@ class Graph(Keyed):
     outputs: tuple[Value, ...]
     aliases: Mapping[int, int] = field(default_factory=dict)
     writes: frozenset[int] = frozenset()
+    rows: Mapping[int, int] = field(default_factory=dict)
 
     def in_place_of(self, original: Graph) -> Graph:
-        """This graph, with the `aliases` and `writes` of one that it was made from."""
-        return Graph(self.inputs, self.nodes, self.outputs, original.aliases, original.writes)
+        """This graph, with the `aliases`, `writes` and `rows` of one that it was made from."""
+        return Graph(self.inputs, self.nodes, self.outputs, original.aliases, original.writes, original.rows)
 
     @property
     def input_types(self) -> list[ArrayType]:
@@ -59,7 +61,7 @@ class Graph(Keyed):
     def key(self) -> str:
         """A digest of the structure: graphs with one key compute the same results. Locations are left out."""
         numbers = {value: number for number, value in enumerate(self.inputs)}
-        parts: list[Any] = [self.input_types, sorted(self.aliases.items()), sorted(self.writes)]
+        parts: list[Any] = [self.input_types, sorted(self.aliases.items()), sorted(self.writes), *self.rows.items()]
         for node in self.nodes:
             params = [(name, _identity(param)) for name, param in sorted(node.params.items())]
             parts.append((node.primitive.name, [numbers[value] for value in node.inputs], params))

@@ -6,7 +6,7 @@ other axes, is the shape of what is gathered or scattered.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,21 @@ from cinn.prim.base.errors import DTypeError, IndexingError, ShapeError, Unsuppo
 from cinn.prim.core.ir import ArrayType, Primitive, Shape, Tangent, Value, current_location
 from cinn.prim.ops.constants import full, full_like, iota
 from cinn.prim.ops.elementwise import ELEMENTWISE, cast, eq, maximum, minimum, select
-from cinn.prim.ops.layout import Axes, all_batched, broadcast, reshape, same_dtype, shifted
+from cinn.prim.ops.layout import (
+    SLICE,
+    TRANSPOSE,
+    Axes,
+    all_batched,
+    broadcast,
+    reshape,
+    same_dtype,
+    shifted,
+    slice_,
+    transpose,
+)
 from cinn.prim.ops.literals import instantiate
 from cinn.prim.ops.reductions import kept_axes
-from cinn.prim.symbolic.sizes import Dim, is_certainly
+from cinn.prim.symbolic.sizes import Dim, is_certainly, is_empty
 
 
 def _picked(x: ArrayType, indices: Sequence[ArrayType], axes: Axes) -> ArrayType:
@@ -50,6 +61,32 @@ class Gather(Primitive):
             return np.zeros((*indices[0].shape, *_in_front(x, axes).shape[len(axes) :]), x.dtype)
         return _in_front(x, axes)[tuple(index.clip(0, x.shape[axis] - 1) for index, axis in zip(indices, axes))]
 
+    def fold(self, x: Value, *indices: Value, axes: Axes) -> Value | None:
+        """One element or row of a view is taken from the array itself, so that its cotangent is as small."""
+        node = x.node
+        if node is None or indices[0].shape or is_empty(x.shape):
+            return None
+        source, params, others = node.inputs[:1], node.params, kept_axes(x.ndim, axes)
+        if node.primitive is self and not node.inputs[1].shape:
+            rest = kept_axes(source[0].ndim, params["axes"])
+            return _by_axis(
+                source[0], {**dict(zip(params["axes"], node.inputs[1:])), **{rest[n]: i for n, i in zip(axes, indices)}}
+            )
+        if node.primitive is TRANSPOSE:
+            order = [params["axes"][axis] for axis in others]
+            row = _by_axis(source[0], {params["axes"][axis]: index for axis, index in zip(axes, indices)})
+            return transpose(row, [sorted(order).index(axis) for axis in order])
+        if node.primitive is SLICE:
+            starts, steps = params["starts"], params["steps"]
+            places = {
+                n: _in_window(index, x.shape[n], source[0].shape[n], starts[n], steps[n])
+                for n, index in zip(axes, indices)
+            }
+            return slice_(
+                _by_axis(source[0], places), *([items[n] for n in others] for items in (starts, x.shape, steps))
+            )
+        return None
+
     def tangent(self, tangents: Sequence[Value], result: Value, x: Value, *indices: Value, axes: Axes) -> Value:
         return gather(tangents[0], indices, axes)
 
@@ -65,6 +102,14 @@ class Gather(Primitive):
         if batched[0]:
             return gather(x, [iota(each[0].shape), *each], (0, *shifted(axes)))
         return gather(x, each, axes)
+
+
+def _by_axis(x: Value, indices: Mapping[int, Value]) -> Value:
+    return gather(x, [indices[axis] for axis in sorted(indices)], sorted(indices))
+
+
+def _in_window(index: Value, size: Dim, whole: Dim, start: Dim, step: int) -> Value:
+    return index if size == whole and step == 1 else minimum(maximum(index, 0), size - 1) * step + start
 
 
 class ScatterPrimitive(Primitive):
@@ -95,7 +140,17 @@ class ScatterPrimitive(Primitive):
         return result
 
     def fold(self, base: Value, updates: Value, *indices: Value, axes: Axes, op: str | None) -> Value | None:
-        return base if 0 in updates.shape or 0 in base.shape else None
+        if 0 in updates.shape or 0 in base.shape:
+            return base
+        inner = updates.made_by(self) if op is None and not indices[0].shape else None
+        row = inner.inputs[0].made_by(GATHER) if inner and not inner.inputs[2].shape else None
+        if inner and row and row.inputs == (base, *indices) and row.params["axes"] == axes:  # x[i][j] = y
+            rest = kept_axes(base.ndim, axes)
+            places = dict(zip(axes, indices)) | {rest[n]: i for n, i in zip(inner.params["axes"], inner.inputs[2:])}
+            return scatter(
+                base, inner.inputs[1], [places[n] for n in sorted(places)], sorted(places), inner.params["op"]
+            )
+        return None
 
     def jvp(self, tangents: Sequence[Tangent], inputs: Sequence[Value], params: dict[str, Any]) -> tuple[Value, Value]:
         base, updates, *indices = inputs

@@ -169,8 +169,8 @@ class UpdateSlice(Primitive):
     def transpose(
         self, cotangent: Value, linear: Sequence[bool], base: Value, update: Value, starts: Shape, steps: Axes
     ) -> list[Tangent]:
-        outside = update_slice(cotangent, instantiate(None, update), starts, steps) if linear[0] else None
-        return [outside, slice_(cotangent, starts, update.shape, steps)]
+        inside = slice_(cotangent, starts, update.shape, steps)  # It is read first, so that the rest stays in place.
+        return [update_slice(cotangent, instantiate(None, update), starts, steps) if linear[0] else None, inside]
 
     def batch(self, size: Dim, batched: Sequence[bool], *inputs: Value, starts: Shape, steps: Axes) -> Value:
         base, update = all_batched(size, batched, inputs)

@@ -102,6 +102,18 @@ def repeated(shape: Shape, number: Any, dtype: DType) -> Value:
     return FULL.bind(shape=tuple(shape), value=make(number, dtype))
 
 
+class Unset(Literal):
+    """A zero that stands for a value which nothing will read, so that it need not be stored."""
+
+    @cached_property
+    def key(self) -> tuple[DType, Shape, bytes]:
+        return self.array.dtype, (), b"unset"
+
+
+def unset(like: Value | ArrayType) -> Value:
+    return FULL.bind(shape=like.shape, value=Unset(0, like.dtype))
+
+
 def uniform_value(x: Value) -> Any:
     """The NumPy scalar that fills `x`, or None if it is not known to be one."""
     node = x.made_by(FULL)

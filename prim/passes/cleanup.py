@@ -8,12 +8,11 @@ from typing import Any
 
 from cinn.prim.control.bodies import Control, Flags, given, pick, spread
 from cinn.prim.control.cond import COND, switch
-from cinn.prim.control.loops import LoopPrimitive
-from cinn.prim.control.scan import SCAN, scan
-from cinn.prim.control.while_loop import WHILE, while_loop
+from cinn.prim.control.loop import LOOP, loop
+from cinn.prim.control.stepping import parts, steps_of
 from cinn.prim.core.graph import Graph, build, interpret, rebind
 from cinn.prim.core.ir import Node, Value
-from cinn.prim.passes.merging import merge_scans
+from cinn.prim.passes.merging import merge_loops
 
 
 def has_control(graph: Graph) -> bool:
@@ -21,9 +20,9 @@ def has_control(graph: Graph) -> bool:
 
 
 def prune(graph: Graph) -> Graph:
-    """Drops unused carries, results and inputs at every depth, moves invariant work out of loops, and merges scans."""
+    """Drops unused carries, results and inputs at every depth, moves invariant work out of loops, and merges loops."""
     pruned = _pruned(graph)
-    merged = merge_scans(pruned)
+    merged = merge_loops(pruned)
     return pruned if merged is pruned else _pruned(merged)
 
 
@@ -57,14 +56,14 @@ class _Pruner:
         params, used = node.params, list(used)
         if node.primitive is COND:
             return [True, *map(any, zip(*(self._inputs(branch, used) for branch in params["branches"])))], used
-        count = params["carries"] if isinstance(node.primitive, LoopPrimitive) else 0
-        if node.primitive is WHILE:
+        count = params["carries"] if node.primitive is LOOP else 0
+        if params.get("exits"):
             used[0] = True
         while True:
             needed = self._inputs(params["body"], used)
             needed[:count] = [a or b for a, b in zip(needed[:count], used)]
             if needed[:count] == used[:count]:
-                return needed, used
+                return [*needed[:-1], True] if node.primitive is LOOP else needed, used
             used[:count] = needed[:count]
 
     def replay(self, graph: Graph, wanted: Flags, inputs: Sequence[Any]) -> list[Value]:
@@ -87,17 +86,14 @@ class _Pruner:
         if node.primitive is COND:
             return switch(inputs[0], [partial(self.replay, each, used, inputs[1:]) for each in params["branches"]])
         body = partial(self.replay, params["body"], used)
-        if not isinstance(node.primitive, LoopPrimitive):
+        if node.primitive is not LOOP:
             operands = pick(inputs, there)
             graph = build(lambda *values: body(spread(values, there)), [x.type for x in operands])
             return node.primitive.bind(*operands, **params | {"body": graph})
-        count = params["carries"]
-        end = count + params.get("scanned", 0)
-        init, xs = pick(inputs[:count], there), pick(inputs[count:end], there[count:])
+        init, xs, invariants, _ = parts(inputs, params)
+        carried, scanned, _, _ = parts(there, params)
 
-        def step(state: list[Value], rows: Sequence[Value] = ()) -> list[Value]:
-            return body([*spread([*state, *rows], there[:end]), *inputs[end:]])
+        def step(index: Value, state: list[Value], rows: list[Value]) -> list[Value]:
+            return body([*spread(state, carried), *spread(rows, scanned), *invariants, index])
 
-        if node.primitive is SCAN:
-            return scan(step, init, xs, params["length"], params["reverse"])
-        return while_loop(step, init, params["max_steps"], hoist=True)
+        return loop(step, pick(init, carried), pick(xs, scanned), steps_of(inputs, params))

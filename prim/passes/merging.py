@@ -1,6 +1,6 @@
-"""Runs a scan in step with the one whose stacked results it reads, so that those need not be stored.
+"""Runs a loop in step with the one whose stacked results it reads, so that those need not be stored.
 
-This is what keeps forward mode from needing memory for each step: its rule makes a primal loop and a linear one.
+A user's derivative rule is cut into a primal loop and a linear one, and in forward mode this joins them again.
 """
 
 from __future__ import annotations
@@ -9,16 +9,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cinn.prim.control.bodies import Control
-from cinn.prim.control.scan import SCAN, parts, scan
+from cinn.prim.control.loop import LOOP, loop
+from cinn.prim.control.stepping import parts, steps_of
 from cinn.prim.core.graph import Graph, ancestors, build, map_subgraphs, rebind, rewrite
 from cinn.prim.core.ir import Node, Value, current_location
 
 
-def merge_scans(graph: Graph) -> Graph:
+def merge_loops(graph: Graph) -> Graph:
     """The graph itself if there is nothing to merge at any depth."""
     while (order := _with_pairs(graph)) is not None:
         graph = _replayed(graph, order)
-    nested = {n: map_subgraphs(n.params, merge_scans) for n in graph.nodes if isinstance(n.primitive, Control)}
+    nested = {n: map_subgraphs(n.params, merge_loops) for n in graph.nodes if isinstance(n.primitive, Control)}
     if all(params == node.params for node, params in nested.items()):
         return graph
 
@@ -29,11 +30,11 @@ def merge_scans(graph: Graph) -> Graph:
 
 
 def _with_pairs(graph: Graph) -> list[Node | tuple[Node, Node]] | None:
-    """The nodes in a valid order in which some scans are paired, or None if none can be."""
+    """The nodes in a valid order in which some loops are paired, or None if none can be."""
     partners: dict[Node, tuple[list[Node], Node]] = {}
     taken: set[Node] = set()
     for second in graph.nodes:
-        if second.primitive is not SCAN or SCAN.has_effects(second.params):
+        if second.primitive is not LOOP or LOOP.has_effects(second.params):
             continue
         init, xs, invariants = _operands(second, second.inputs)
         sources = [x.node for x in xs if x.node and _is_stack(x) and _in_step(x.node, second)]
@@ -43,7 +44,7 @@ def _with_pairs(graph: Graph) -> list[Node | tuple[Node, Node]] | None:
         early = [node for node in ancestors(others, first.serial)[0] if node.serial >= first.serial]
         if not any(node is first or node in taken or node.primitive.has_effects(node.params) for node in early):
             partners[first] = early, second
-            taken.update([first, second], (node for node in early if node.primitive is SCAN))
+            taken.update([first, second], (node for node in early if node.primitive is LOOP))
     if not partners:
         return None
     order: list[Node | tuple[Node, Node]] = []
@@ -59,16 +60,17 @@ def _with_pairs(graph: Graph) -> list[Node | tuple[Node, Node]] | None:
 
 
 def _is_stack(x: Value) -> bool:
-    node = x.made_by(SCAN)
+    node = x.made_by(LOOP)
     return node is not None and node.outputs.index(x) >= node.params["carries"]
 
 
 def _in_step(first: Node, second: Node) -> bool:
-    return all(first.params[name] == second.params[name] for name in ("length", "reverse"))
+    a, b = (steps_of(node.inputs, node.params) for node in (first, second))
+    return a.count is b.count and (a.length, a.reverse) == (b.length, b.reverse) and not a.exits and not b.exits
 
 
 def _operands(node: Node, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    return parts(inputs, node.params["carries"], node.params["scanned"])
+    return parts(inputs, node.params)[:3]
 
 
 def _replayed(graph: Graph, order: Sequence[Node | tuple[Node, Node]]) -> Graph:
@@ -90,18 +92,21 @@ def _replayed(graph: Graph, order: Sequence[Node | tuple[Node, Node]]) -> Graph:
 
 
 def _together(first: Node, second: Node, env: Mapping[Value, Value]) -> Iterator[tuple[Value, Value]]:
-    """Each result of the two scans, and what takes its place."""
+    """Each result of the two loops, and what takes its place."""
     (init, xs, invariants), (more, later_xs, later_invariants) = (_operands(n, n.inputs) for n in (first, second))
     count, outer = len(init), list(dict.fromkeys(x for x in (*xs, *later_xs) if x.node is not first))
 
-    def step(state: list[Value], given: list[Value]) -> list[Value]:
+    def step(index: Value, state: list[Value], given: list[Value]) -> list[Value]:
         rows = dict(zip(outer, given))
-        early = first.params["body"](*state[:count], *(rows[x] for x in xs), *(env[x] for x in invariants))
+        early = first.params["body"](*state[:count], *(rows[x] for x in xs), *(env[x] for x in invariants), index)
         rows.update(zip(first.outputs, early))
-        late = second.params["body"](*state[count:], *(rows[x] for x in later_xs), *(env[x] for x in later_invariants))
+        late = second.params["body"](
+            *state[count:], *(rows[x] for x in later_xs), *(env[x] for x in later_invariants), index
+        )
         return [*early[:count], *late[: len(more)], *early[count:], *late[len(more) :]]
 
-    order = first.params["length"], first.params["reverse"]
-    results = scan(step, [env[x] for x in (*init, *more)], [env[x] for x in outer], *order)
+    steps = steps_of([env[first.inputs[-1]]], first.params)
+    steps = steps._replace(any_order=steps.any_order and second.params["any_order"])
+    results = loop(step, [env[x] for x in (*init, *more)], [env[x] for x in outer], steps)
     olds = (*first.outputs[:count], *second.outputs[: len(more)], *first.outputs[count:], *second.outputs[len(more) :])
     return zip(olds, results, strict=True)

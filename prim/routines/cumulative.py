@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import prod
 from typing import Any
-
-import numpy as np
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, ShapeError
@@ -19,7 +16,6 @@ from cinn.prim.symbolic.sizes import Dim, is_certainly
 from cinn.prim.transforms import autodiff
 
 Combine = Callable[[list[Value], list[Value]], Sequence[Value]]
-_LONG_ROW = 256
 
 
 class Cumulative(Primitive):
@@ -34,17 +30,9 @@ class Cumulative(Primitive):
             raise ShapeError(f"Cannot accumulate {x} along axis {axis}.")
         return x
 
-    def evaluate(self, x: Any, op: str, axis: int, out: Any = None) -> Any:
+    def evaluate(self, x: Any, op: str, axis: int) -> Any:
         ufunc: Any = ELEMENTWISE[op].function
-        if prod(x.shape[axis + 1 :]) < _LONG_ROW:
-            return ufunc.accumulate(x, axis, x.dtype, out)
-        # NumPy would walk down each column, against the order of memory.
-        out = np.empty(x.shape, x.dtype) if out is None else out
-        rows, results = np.moveaxis(x, axis, 0), np.moveaxis(out, axis, 0)
-        results[0] = rows[0]
-        for earlier, row, result in zip(results, rows[1:], results[1:]):
-            ufunc(earlier, row, out=result)
-        return out
+        return ufunc.accumulate(x, axis, x.dtype)
 
     def fold(self, x: Value, op: str, axis: int) -> Value | None:
         return x if x.shape[axis] == 1 or 0 in x.shape else None

@@ -275,7 +275,6 @@ class RowOrder(Primitive):
     """The int64 order in which the pivots of `lu` leave the rows."""
 
     name = "row_order"
-    takes_dense = True
 
     def infer(self, pivots: ArrayType, rows: int) -> ArrayType:
         return ArrayType((*pivots.shape[:-1], rows), dtypes.int64)

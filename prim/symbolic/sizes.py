@@ -8,12 +8,12 @@ would have taken the same path. Tracing and lowering both work this way.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import keyword
 import math
 import operator
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -38,9 +38,9 @@ from cinn.prim.symbolic.formulas import (
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-MARKED = re.compile("«([^»]*)»")  # A size as lowering prints it, which is how it is found again in generated code.
 _LONGEST_FORMULA = 2000
 _MOST_ANSWERS = 4096
+_USUAL_CAPACITY = 16
 _PERIOD = math.lcm(2**16, *range(1, 14))  # A step that keeps the usual conditions on remainders true.
 _COMPARISONS = ("<", "<=", "==")
 
@@ -72,7 +72,7 @@ class Sizes:
         self.modes: frozenset[str] = frozenset()  # Which of `structural` and `by_formula` are in force.
         self.made: dict[Any, Any] = {}
         self.unsigned: set[Formula] = set()  # The formulas that cannot be negative, though their bounds allow it.
-        self.printed: dict[str, Size] = {}  # What the text of each `MARKED` size stands for.
+        self.parameters: dict[str, Size] | None = None  # See `as_parameters`.
         self._answers: dict[tuple[Any, ...], bool] = {}
 
     @property
@@ -102,6 +102,15 @@ class Sizes:
             others = (self.values[name] + step for step in (-1, 1, _PERIOD))
             if may_pin and not any(equation.holds(self.values | {name: n}) for n in others if n >= 0):
                 self.pinned.add(name)
+
+    @contextlib.contextmanager
+    def as_parameters(self) -> Iterator[dict[str, Size]]:
+        """While a kernel is written, each size in it is formatted as a scalar parameter. Gives those in order."""
+        self.parameters = found = dict[str, Size]()
+        try:
+            yield found
+        finally:
+            self.parameters = None
 
     def close(self) -> None:
         self.closed = True
@@ -250,15 +259,15 @@ class Size(SymbolicInt, _Integer):
         return self
 
     def __repr__(self) -> str:
-        if self.sizes.typical is None:
-            return self.text
-        self.sizes.printed[self.text] = self
-        return f"«{self.text}»"
+        return self.text if self.sizes.typical is None else f"{{{self.text}}}"
 
     def __str__(self) -> str:
-        return str(self.specialise()) if self.sizes.are_numbers else repr(self)
+        return format(self)
 
     def __format__(self, spec: str) -> str:
+        if (parameters := self.sizes.parameters) is not None:
+            parameters.setdefault(self.text, self)
+            return f"size{list(parameters).index(self.text)}"
         return format(self.specialise(), spec) if self.sizes.are_numbers else repr(self)
 
     def specialise(self) -> Any:
@@ -271,6 +280,16 @@ class Size(SymbolicInt, _Integer):
 
 
 Dim: TypeAlias = int | Size  # The length of an axis.
+
+
+class Capacity(int):
+    """The length of a tape, which is chosen when the program runs. Its value only tells it from others."""
+
+    def __new__(cls, number: int) -> Capacity:
+        return super().__new__(cls, 2**32 | number)
+
+    def __repr__(self) -> str:
+        return f"?{self - 2**32:x}"
 
 
 def _on_value(name: str) -> Callable[..., Any]:
@@ -297,7 +316,7 @@ for _name in ("and", "or", "xor", "lshift", "rshift"):
 def _number(x: Any) -> Any:
     if type(x) in (int, Size, float):
         return x
-    return int(x) if isinstance(x, bool | np.integer) else None
+    return int(x) if isinstance(x, int | np.integer) else None
 
 
 def _text(x: Any) -> str:
@@ -474,6 +493,11 @@ def typical(x: Any) -> Any:
         return max(evaluate(x.formula, x.sizes.typical), 1)
     except ArithmeticError:
         return 1
+
+
+def roughly(size: Any) -> int:
+    """A plain int about as large as a length, which puts no condition on it even in a trace."""
+    return _USUAL_CAPACITY if type(size) is Capacity else max(size.value, 1) if type(size) is Size else int(size)
 
 
 def sizes_in(shapes: Iterable[Iterable[Any]]) -> Sizes | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from cinn.prim.base.dtypes import INEXACT
 from cinn.prim.base.errors import BackwardLocation
@@ -12,33 +12,51 @@ from cinn.prim.core.graph import Graph, ancestors, interpret, rebind
 from cinn.prim.core.ir import Node, Primitive, Tangent, Value, current_effects, current_location
 from cinn.prim.symbolic.sizes import by_formula, structural
 from cinn.prim.transforms import discards
-from cinn.prim.transforms.cotangents import Cotangent, total_of
+from cinn.prim.transforms.cotangents import Cotangent, continued, is_large, running, total_of
 
 Pullback = Callable[[Sequence[Tangent]], list[Tangent]]
 Cotangents = Sequence[Cotangent | None]
 
 
-def jvp(graph: Graph, inputs: Sequence[Value], tangents: Sequence[Tangent]) -> tuple[list[Value], list[Tangent]]:
-    """Applies `graph` to `inputs`, and its derivative to `tangents`."""
+def jvp(
+    graph: Graph, inputs: Sequence[Value], tangents: Sequence[Tangent], entangled: bool = False
+) -> tuple[list[Value], list[Tangent]]:
+    """Applies `graph` to `inputs`, and its derivative to `tangents`.
+
+    If `entangled`, one loop computes both and keeps no tape. Such a graph must be `untangled` before a transpose.
+    """
 
     def rule(node: Node, pairs: list[tuple[Value, Tangent]]) -> list[tuple[Value, Tangent]]:
         primals, slopes = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         if all(t is None for t in slopes) or not any(output.dtype in INEXACT for output in node.outputs):
             return [(output, None) for output in rebind(node, primals)]
-        outputs, output_tangents = map(node.primitive.listed, node.primitive.jvp(slopes, primals, node.params))
+        primitive = node.primitive
+        differentiate = primitive.joint if entangled and isinstance(primitive, Nesting) else primitive.jvp
+        outputs, output_tangents = map(primitive.listed, differentiate(slopes, primals, node.params))
         return [(y, t if y.dtype in INEXACT else None) for y, t in zip(outputs, output_tangents, strict=True)]
 
     pairs = interpret(graph, list(zip(inputs, tangents, strict=True)), rule)
     return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 
+class Pull(NamedTuple):
+    """What the transpose of a `Nesting` is asked. The cotangents are not spoilt, and the rest is for each input."""
+
+    cotangents: Cotangents
+    linear: Sequence[bool]
+    wanted: Sequence[bool]  # whether its cotangent must say what is discarded
+    so_far: Sequence[Tangent]  # a running sum, which its cotangent is to be added to
+
+
 class Nesting(Primitive):
     """A primitive that runs graphs, and so can tell which elements of its inputs they discard."""
 
-    def pull(
-        self, cotangents: Cotangents, linear: Sequence[bool], wanted: Sequence[bool], *inputs: Value, **params: Any
-    ) -> Cotangents:
-        """`transpose`, on cotangents that are not spoilt. Only those that are `wanted` need say what is discarded."""
+    def joint(self, tangents: Sequence[Tangent], inputs: Sequence[Value], params: dict[str, Any]) -> tuple[Any, Any]:
+        """As `jvp`, but the results may come from the same nodes as their tangents."""
+        return self.jvp(tangents, inputs, params)
+
+    def pull(self, pull: Pull, *inputs: Value, **params: Any) -> Cotangents:
+        """`transpose`. Each value includes the running sum, and each mask tells only of what was added to that."""
         raise NotImplementedError
 
 
@@ -58,7 +76,7 @@ def values_of(cotangents: Cotangents) -> list[Tangent]:
 
 def masked_pullback(
     seeds: Sequence[Tangent], outputs: Sequence[Tangent], wanted: Sequence[bool]
-) -> Callable[[Cotangents], Cotangents]:
+) -> Callable[..., Cotangents]:
     """`pullback` on cotangents that know what is discarded. Those of the seeds say so if they are `wanted`."""
     linear = {seed for seed in seeds if seed is not None}
     sloped = {seed for seed, flag in zip(seeds, wanted, strict=True) if flag}  # What has a slope between it and a seed.
@@ -74,7 +92,7 @@ def masked_pullback(
 
     @structural
     @by_formula
-    def pull(cotangents: Cotangents) -> Cotangents:
+    def pull(cotangents: Cotangents, so_far: Sequence[Tangent] = ()) -> Cotangents:
         sums: dict[Value, list[Cotangent]] = defaultdict(list)
 
         def accumulate(values: Sequence[Tangent], terms: Cotangents) -> None:
@@ -82,6 +100,7 @@ def masked_pullback(
                 if value is not None and term is not None and value in linear:
                     sums[value].append(term)
 
+        accumulate(seeds, [*map(running, so_far), *[None] * (len(seeds) - len(so_far))])
         accumulate(outputs, cotangents)
         outer = current_location.get()
         try:
@@ -94,7 +113,13 @@ def masked_pullback(
                 needed = [x in sloped for x in node.inputs]
                 if isinstance(node.primitive, Nesting):
                     given = [each and each.cleaned() for each in given]
-                    accumulate(node.inputs, node.primitive.pull(given, flags, needed, *node.inputs, **node.params))
+                    before = [
+                        total_of(sums.pop(x)).cleaned() if x in sums and is_large(x) else None for x in node.inputs
+                    ]
+                    found = node.primitive.pull(
+                        Pull(given, flags, needed, values_of(before)), *node.inputs, **node.params
+                    )
+                    accumulate(node.inputs, list(map(continued, before, found)))
                 else:
                     accumulate(node.inputs, discards.transposed(node, given, flags, needed))
         finally:
@@ -128,17 +153,15 @@ def transpose(
     graph: Graph, inputs: Sequence[Value], linear: Sequence[bool], cotangents: Sequence[Tangent]
 ) -> list[Tangent]:
     """The cotangents of the inputs in which `graph` is `linear`; of those inputs only the type is used."""
-    return values_of(pull_through(graph, inputs, linear, [False] * len(linear), plain(cotangents)))
+    return values_of(pull_through(graph, inputs, Pull(plain(cotangents), linear, [False] * len(linear), ())))
 
 
-def pull_through(
-    graph: Graph, inputs: Sequence[Value], linear: Sequence[bool], wanted: Sequence[bool], cotangents: Cotangents
-) -> Cotangents:
+def pull_through(graph: Graph, inputs: Sequence[Value], pull: Pull) -> Cotangents:
     """`transpose`, on cotangents that know what is discarded."""
-    seeds = [Value(x.type) if flag else None for x, flag in zip(inputs, linear, strict=True)]
+    seeds = [Value(x.type) if flag else None for x, flag in zip(inputs, pull.linear, strict=True)]
     token = current_effects.set(None)  # They have already happened, on the way forward.
     try:
         outputs = graph(*(x if seed is None else seed for x, seed in zip(inputs, seeds)))
     finally:
         current_effects.reset(token)
-    return masked_pullback(seeds, outputs, wanted)(cotangents)
+    return masked_pullback(seeds, outputs, pull.wanted)(pull.cotangents, pull.so_far)

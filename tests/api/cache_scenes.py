@@ -11,8 +11,8 @@ import numpy as np
 
 import cinn
 
-X = np.arange(35, dtype=np.float32).reshape(5, 7) / 8
-Y = np.arange(11.0)
+X = np.arange(300 * 301, dtype=np.float32).reshape(300, 301) / 8192  # Long axes are sorted by a library.
+Y = np.arange(311.0)
 
 
 def first(x):
@@ -36,7 +36,7 @@ def compiled(target, function, *args):
     jitted = cinn.jit(function, target=target)
     if target == "cuda":
         return jitted.lower(*args).compile()._executable.kernels_compiled
-    np.testing.assert_allclose(jitted(*args), function(*args), rtol=1e-5)
+    np.testing.assert_allclose(jitted(*args), function(*args), rtol=1e-5, atol=1e-5)
     return jitted.cache_info().kernels_compiled
 
 

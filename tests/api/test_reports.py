@@ -67,7 +67,7 @@ def test_a_fused_function_is_one_kernel_with_its_lines_at_the_minimum(name):
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_what_is_stored_counts_as_traffic_and_memory_and_is_explained(name):
-    x = ones(32, 32)
+    x = ones(300, 300)
     report = cinn.explain(layers, x, x, target=name)
     assert [line.kind for line in report.lines] == ["call", "kernel", "call", "kernel"]
     assert [line.bytes_moved // x.nbytes for line in report.lines] == [3, 2, 2, 3]
@@ -120,8 +120,8 @@ def test_equal_steps_share_a_line():
             x = np.tanh(np.sort(x))
         return x
 
-    report = cinn.explain(f, ones(64))
-    assert [(line.runs, line.bytes_moved) for line in report.lines] == [(50, 50 * 512)] * 2
+    report = cinn.explain(f, ones(512))
+    assert [(line.runs, line.bytes_moved) for line in report.lines] == [(50, 50 * 4096)] * 2
     assert sum(path.get("class") == "tip" for path in page(report).iter(f"{SVG}path")) == 101
 
 
@@ -158,7 +158,7 @@ def test_each_widening_is_named_with_its_line_and_cause():
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_loops_and_branches_show_their_bodies(name):
-    x = ones(64, 64)
+    x = ones(300, 300)
     report = cinn.explain(looping, x, 4, target=name)
     (sort,) = [line for line in report.lines if line.name == "sort"]
     assert (sort.depth > 1, sort.runs, sort.bytes_moved) == (True, 10, 20 * x.nbytes)

@@ -13,6 +13,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from cinn.lowering.ir import scalars
+from cinn.lowering.loops import dependence
 from cinn.prim.ops import elementwise
 from cinn.prim.ops.masked import as_select
 from cinn.prim.symbolic.sizes import Sizes, by_formula
@@ -23,7 +24,7 @@ from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch import subscripts
 from cinn.tracer.staging import state
 from cinn.tracer.staging.handover import Handover
-from tests.fuzz import aliases, callouts, checks, gaps, sizes, writes
+from tests.fuzz import aliases, callouts, checks, gaps, nests, sizes, writes
 from tests.fuzz.generator import generate, programs
 from tests.fuzz.machines import another_machine
 
@@ -95,6 +96,22 @@ def test_each_family(family, check, count, target):
         assert error is None or checks.is_refusal(error), f"{program!r}\n{error}"
 
 
+def test_nests_of_loops_agree_with_python(target):
+    for number in range(30 if target == "cpu" else 8):
+        with another_machine(number):
+            assert_passes_alone(nests.check_nests, nests.generate(random.Random(number)), target)
+
+
+def test_derivatives_of_nests_agree_with_finite_differences(target):
+    for number in range(4 if target == "cpu" else 1):
+        assert_passes_alone(nests.check_nest_derivatives, nests.generate_smooth(random.Random(number)), target)
+
+
+def assert_passes_alone(check, program, target):
+    error = checks.failure(check, [program], [target])
+    assert error is None, f"{program!r}\n{error}"
+
+
 @pytest.mark.parametrize("seed", [53, 375, 888])
 def test_a_trace_that_fails_after_an_effect_still_finishes_its_call(seed):
     """They read a list that was only appended to, ask NumPy to raise, and catch an IndexError after a slice."""
@@ -112,6 +129,14 @@ def test_a_store_to_an_element_that_is_not_written_is_found(monkeypatch):
     """A masked write stores the old values back too, which changes no value."""
     monkeypatch.setattr(patches, "MASKED_UPDATE", SimpleNamespace(bind=as_select))
     assert_found_in(writes, writes.check_writes)
+
+
+def test_a_dependence_test_that_overlooks_reads_is_found(monkeypatch):
+    clash = dependence._clash
+    monkeypatch.setattr(
+        dependence, "_clash", lambda *args: None if "read" in (why := clash(*args) or "") else why or None
+    )
+    assert_found_in(nests, nests.check_nests, r"\n +a\[i0\] = [^\n]*\ba\[i0 - 1\]")
 
 
 def test_a_mask_that_is_lost_in_a_sum_is_found(monkeypatch):

@@ -15,6 +15,7 @@ import numpy as np
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError
 from cinn.prim.core.ir import Value
+from cinn.prim.ops.constants import full
 from cinn.prim.ops.elementwise import complex_, select
 from cinn.prim.symbolic.sizes import Size, applied, at_least_zero, is_symbolic, least
 from cinn.tracer.capture import text
@@ -35,6 +36,7 @@ from cinn.tracer.dispatch.entries import TABLE, Ufunc
 from cinn.tracer.dispatch.masks import Selection
 from cinn.tracer.dispatch.methods import in_python, is_number, weakened
 from cinn.tracer.dispatch.python_numbers import as_python_int
+from cinn.tracer.dispatch.slices import RunTimeSlice
 
 
 def _array_class() -> type:
@@ -45,7 +47,7 @@ def _array_class() -> type:
 def apparent_type(x: Any) -> type:
     if type(x) is Tracer:
         return x.weak.python_type if x.weak else x.dtype.type if x.scalar else _array_class()
-    if type(x) is Selection:
+    if type(x) in (Selection, RunTimeSlice):
         return _array_class()
     if type(x) is Ufunc:
         return np.ufunc
@@ -53,7 +55,7 @@ def apparent_type(x: Any) -> type:
 
 
 def _isinstance(x: Any, classes: Any) -> bool:
-    if type(x) not in (Tracer, Selection, Ufunc):
+    if type(x) not in (Tracer, Selection, RunTimeSlice, Ufunc):
         return isinstance(x, classes)
     return classes is Tracer or issubclass(apparent_type(x), classes)
 
@@ -69,7 +71,7 @@ def _hasattr(x: Any, name: str) -> bool:
 
 
 def _len(x: Any) -> Any:
-    if type(x) is Tracer and x.shape:
+    if type(x) in (Tracer, RunTimeSlice) and x.ndim:
         return x.shape[0]
     if type(x) is Integers:
         return x.length
@@ -154,12 +156,12 @@ def _converter(cls: type) -> _Class:
 
 
 def _is_opaque_vector(x: Any) -> bool:
-    return type(x) is Selection and x.ndim == 1 and x.opaque
+    return (type(x) is RunTimeSlice or (type(x) is Selection and x.opaque)) and x.ndim == 1
 
 
 def _sum(items: Any, /, start: Any = 0) -> Any:
     if _is_opaque_vector(items):
-        return start + items.sum(dtype=result_type(items.full, as_operand(start)))
+        return start + items.sum(dtype=result_type(full((), 0, items.dtype), as_operand(start)))
     return sum(items, start)
 
 

@@ -39,11 +39,12 @@ from cinn.tracer.dispatch import opaque
 from cinn.tracer.dispatch.facts import Facts
 from cinn.tracer.dispatch.fallback import call_out
 from cinn.tracer.dispatch.masks import Selection
+from cinn.tracer.dispatch.slices import RunTimeSlice
 from cinn.tracer.numpy.arrays.functional import Vectorized
 from cinn.tracer.numpy.numerics.series import Series, is_series_class
 
 _ATOMS = {type(None), str, bytes, range, slice, frozenset, type(Ellipsis), *DEFAULT_DTYPES}
-_OURS = {Tracer, Size, Selection, UserClass, UserModule, Log, Integers, SizedRange, weak.Reference}
+_OURS = {Tracer, Size, Selection, RunTimeSlice, UserClass, UserModule, Log, Integers, SizedRange, weak.Reference}
 _OURS |= {libraries.LibraryModule, outsiders.OutsideModule}
 
 

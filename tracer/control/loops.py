@@ -7,14 +7,15 @@ from typing import Any
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import CinnError, DTypeError, ShapeError
-from cinn.prim.control import scan as scans
-from cinn.prim.control import while_loop as whiles
+from cinn.prim.control import loop as primitives
+from cinn.prim.control.ranges import of_index, value_range
+from cinn.prim.control.stepping import Steps
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.ops.checks import require
+from cinn.prim.ops.elementwise import cast
 from cinn.prim.ops.layout import concatenate, reshape, slice_axis
 from cinn.prim.symbolic.sizes import at_least_zero, distinct, is_symbolic
 from cinn.tracer.control.agreement import Side, agreed, as_leaves, converted, leaf_names, same_structure
-from cinn.tracer.control.custom import derivatives_ahead
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.aliases import may_overlap
 from cinn.tracer.core.axes import as_integer
@@ -28,6 +29,7 @@ from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.transforms import transforms
 
 Function = Callable[..., Any]
+_LONGEST_BOUND = 2**24  # of a count. A looser one, such as the range of an int32, says nothing of the real count.
 _SIDES = ("before a step", "after it")
 
 
@@ -46,14 +48,11 @@ class _Body:
         values = list(map(as_value, leaves))
         before = list(map(Side.of, leaves, values))
         tree = pytrees.tuple_of(self.tree, row_tree)
-        # The carry of `fori_loop` is its counter and then the user's own.
-        own = (lambda whole: whole.child(1)) if kind == "fori_loop" else (lambda whole: whole)
-        paths = [path[1:] if kind == "fori_loop" else path for path in self.tree.paths()]
-        names = leaf_names(paths, f"the carry of `{kind}`")
+        names = leaf_names(self.tree.paths(), f"the carry of `{kind}`")
         while True:
             self.parameters = [Parameter(side.value.type, side.weak, origin=x) for side, x in zip(before, leaves)]
             traced = self.traced = trace_function(function, tree, [*self.parameters, *rows], kind)
-            same_structure(own(self.tree), own(traced.tree.child(0)), f"The carry of `{kind}`", _SIDES)
+            same_structure(self.tree, traced.tree.child(0), f"The carry of `{kind}`", _SIDES)
             after = map(Side.of, traced.leaves, traced.graph.outputs)
             found = [agreed(a, b, name, _SIDES) for a, b, name in zip(before, after, names)]
             if found == [(side.value.type, side.weak) for side in before]:
@@ -116,13 +115,14 @@ def scan(function: Function, init: Any, xs: Any, length: Any, reverse: Any, kind
         return result[0], result[1]
 
     body = _Body(kind, paired, init, tree, [Parameter(ArrayType(x.shape[1:], x.dtype)) for x in values])
-    results = scans.scan(body.step, body.init, values, length, bool(reverse))
+    results = primitives.scan(body.step, body.init, values, length, bool(reverse))
     count = len(body.init)
     return body.carry(results[:count]), pytrees.unflatten(body.traced.tree.child(1), wrap(results[count:]))
 
 
 @located
-def while_loop(test: Function, function: Function, init: Any, max_steps: Any, kind: str = "while_loop") -> Any:
+def while_loop(test: Function, function: Function, init: Any, max_steps: Any) -> Any:
+    kind = "while_loop"
     limit = None if max_steps is None else _count(max_steps, "`max_steps`")
     inner = followed(function)
     body = _Body(kind, lambda carry, _: (inner(carry), None), init, pytrees.flatten(None)[1], [])
@@ -134,7 +134,7 @@ def while_loop(test: Function, function: Function, init: Any, max_steps: Any, ki
     def with_verdict(state: Sequence[Value]) -> list[Value]:
         return [*tested.graph(*state, *tested.captured), *state]
 
-    unfinished, *results = whiles.while_loop(
+    unfinished, *results = primitives.while_loop(
         lambda state: with_verdict(body.step(state[1:])), with_verdict(body.init), limit
     )
     if limit is not None:
@@ -150,18 +150,29 @@ def fori_loop(lower: Any, upper: Any, function: Function, init: Any) -> Any:
     dtype = result_type(as_operand(lower), as_operand(upper))
     if dtype not in dtypes.INTEGER:
         raise DTypeError(f"No integer dtype holds both limits of `fori_loop`: {limits[0].type} and {limits[1].type}.")
-    first = lower if is_weak(lower) and is_weak(upper) else wrap(as_value(lower, dtype))
-    inner = followed(function)
+    inner, first = followed(function), cast(limits[0], dtypes.int64)
+    steps = _steps_between(lower, upper, first, cast(limits[1], dtypes.int64))
+    (least, greatest), last = value_range(first), value_range(cast(limits[1], dtypes.int64))[1]
+    bounds = (
+        None
+        if is_symbolic(least, greatest, last)
+        else (least, max(min(greatest + of_index(steps.length)[1], last - 1), least))
+    )
+    counter = Parameter(ArrayType((), dtype), is_weak(lower) and is_weak(upper), bounds=bounds)
+    body = _Body("fori_loop", lambda carry, i: (inner(i, carry), None), init, pytrees.flatten(0)[1], [counter])
+    results = primitives.loop(
+        lambda index, state, _: body.step(state, [cast(first + index, dtype)]), body.init, [], steps
+    )
+    return body.carry(results)
 
-    def step(state: tuple[Any, Any]) -> tuple[Any, Any]:
-        return state[0] + 1, inner(*state)
 
-    # A new count should not cost a new trace, unless a derivative may need a loop of a fixed length.
-    pairs = zip((lower, upper), limits)
-    if all(is_symbolic(given) or is_known(x, guard=derivatives_ahead() > 0) for given, x in pairs):
-        length = at_least_zero(as_integer(static(upper), "A limit") - as_integer(static(lower), "A limit"))
-        return scan(lambda state, _: (step(state), None), (first, init), None, length, False, "fori_loop")[0][1]
-    return while_loop(lambda state: state[0] < upper, step, (first, init), None, "fori_loop")[1]
+def _steps_between(lower: Any, upper: Any, first: Value, last: Value) -> Steps:
+    """A limit that is a Python argument stays a run-time count, so that a new one is not traced again."""
+    if all(is_symbolic(given) or is_known(x, guard=False) for given, x in ((lower, first), (upper, last))):
+        return Steps(at_least_zero(as_integer(static(upper), "A limit") - as_integer(static(lower), "A limit")))
+    low, high = value_range(first)[0], value_range(last)[1]
+    is_bounded = not is_symbolic(low, high) and high - low <= _LONGEST_BOUND
+    return Steps(max(high - low, 0) if is_bounded else None, last - first)
 
 
 @located

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cinn.prim.base.errors import DTypeError
+from cinn.prim.control import ranges
 from cinn.prim.core.graph import Graph
 from cinn.prim.core.ir import ArrayType, Value
+from cinn.prim.symbolic.intervals import Interval
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.aliases import Aliases
 from cinn.tracer.core.following import Changes, followed, follower
@@ -28,6 +30,7 @@ class Parameter(NamedTuple):
     like: Tracer | None = None  # The array whose layout and mutability it has.
     differentiated: bool = False
     origin: Any = None  # The leaf that it stands for, which may share memory with others.
+    bounds: Interval | None = None  # of an integer
 
     @staticmethod
     def standing_for(leaf: Any, differentiated: bool = False) -> Parameter:
@@ -107,6 +110,8 @@ def trace_function(
         trace.names[value] = f"an argument of the function given to `{kind}`"
         if leaf.equals is not None:
             trace.aliases[value] = leaf.equals
+        if leaf.bounds is not None:
+            ranges.declare(value, leaf.bounds)
         if leaf.differentiated:
             trace.differentiated.add(value)
         if leaf.weak:

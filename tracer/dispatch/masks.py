@@ -35,8 +35,8 @@ WAY_OUT = (
     "sum, mean, max or median. For anything else keep the full shape, with np.where or `where=`."
 )
 _REDUCTIONS = {"sum", "prod", "mean", "var", "std", "any", "all", "min", "max", "amin", "amax"}
-_ELEMENTWISE = {"where", "clip", "astype", "round", "around", "copy", "real", "imag", "ndarray.astype", "ndarray.copy"}
-_ELEMENTWISE |= {"sinc", "fix", "angle", "isclose", "isposinf", "isneginf", "zeros_like", "ones_like", "full_like"}
+ELEMENTWISE = {"where", "clip", "astype", "round", "around", "copy", "real", "imag", "ndarray.astype", "ndarray.copy"}
+ELEMENTWISE |= {"sinc", "fix", "angle", "isclose", "isposinf", "isneginf", "zeros_like", "ones_like", "full_like"}
 # `handler(name, *args, **kwargs)` for the other functions that can take a selection; see numpy/selections.py.
 HANDLERS: dict[str, Callable[..., Any]] = {}
 
@@ -56,8 +56,8 @@ def _is_density(name: str) -> bool:
     return name.startswith("cinn.scipy.stats.") and name.split(".")[3] not in ("multivariate_normal", "dirichlet")
 
 
-def _same(a: Value, b: Value) -> bool:
-    """Whether two masks are computed in the same way from the same values, as those of `y[x > 0] = x[x > 0]` are."""
+def is_alike(a: Value, b: Value) -> bool:
+    """Whether two arrays are computed in the same way from the same values, as in `y[x > 0] = x[x > 0]`."""
     pending, seen = [(a, b)], set()
     while pending:
         pair = a, b = pending.pop()
@@ -140,7 +140,7 @@ class Selection(Deferred, Interceptor):
         return select(self.spread_mask(), self.full, 1)
 
     def matches(self, mask: Value, axis: int, shape: Shape) -> bool:
-        return self._tracer is None and (axis, shape) == (self.axis, self.full.shape) and _same(mask, self.mask)
+        return self._tracer is None and (axis, shape) == (self.axis, self.full.shape) and is_alike(mask, self.mask)
 
     def trailing_axis(self, axis: Any) -> int | None:
         """The number in `full` of an axis that comes after the one of unknown length, and otherwise None."""
@@ -214,7 +214,7 @@ class Selection(Deferred, Interceptor):
             return HANDLERS[function.name](function.name, *args, **kwargs)
         if function.name in _REDUCTIONS and args[0] is self:
             return self._reduced(function, args[1:], kwargs)
-        elementwise = isinstance(function, Ufunc) or function.name in _ELEMENTWISE or _is_density(function.name)
+        elementwise = isinstance(function, Ufunc) or function.name in ELEMENTWISE or _is_density(function.name)
         if not elementwise or {"out", "where"} & set(kwargs) or (function.name == "where" and len(args) == 1):
             return NotImplemented
         if (widest := max((x for x in args if type(x) is Selection), key=lambda x: x.ndim)).ndim > self.ndim:

@@ -35,6 +35,7 @@ from cinn.tracer.dispatch.fallback import untraceable
 from cinn.tracer.dispatch.masks import Selection
 from cinn.tracer.dispatch.opaque import operate
 from cinn.tracer.dispatch.python_numbers import as_python_int, carry_python_wins, check_as_python
+from cinn.tracer.dispatch.slices import RunTimeSlice
 
 _ARITHMETIC = {
     **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"},
@@ -98,7 +99,7 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[...,
             operands = other, x
         if type(other) is not Tracer and is_opaque(other):
             return operate(special, operands, other)
-        if type(other) not in (Tracer, Selection, float, int) and not _is_arithmetic(other):
+        if type(other) not in (Tracer, Selection, RunTimeSlice, float, int) and not _is_arithmetic(other):
             if (other is None or type(other) is str) and special in ("eq", "ne") and x.ndim:
                 return TABLE["full"](x.shape, special == "ne")
             if type(x) is Tracer and x.weak and isinstance(other, numbers.Number):  # such as a Fraction
@@ -158,6 +159,8 @@ def _in_place(special: str, name: str) -> Callable[..., Any]:
             return getattr(operator, f"__{special}__")(x, other)
         if is_opaque(other) and type(x) is Tracer:
             return operate(f"i{special}", (x, other), other)
+        if type(x) is RunTimeSlice:
+            return x.updated(TABLE[name], other)
         return _update_selection(x, name, other) if type(x) is Selection else TABLE[name](x, other, out=x)
 
     return method
@@ -237,6 +240,8 @@ def _getattr(x: Any, name: str) -> Any:
         return entry(x) if name == "at" or not callable(getattr(np.ndarray, name, len)) else functools.partial(entry, x)
     if name in _LIKE_FUNCTIONS:
         return functools.partial(TABLE.get(name) or untraceable(name, getattr(np, name)), x)
+    if type(x) is RunTimeSlice:
+        return getattr(x.as_tracer(), name)
     if type(x) is Selection:
         return operator.mul(x.count(), x.width) if name == "size" else getattr(x.as_tracer(), name)
     if name == "at":
@@ -451,6 +456,8 @@ def _install() -> None:
         shared | {special: _forwarded(special) for special in sized if special != "__getitem__"}
     ).items():
         setattr(Selection, name, method)
+    for name, method in (shared | {special: _forwarded(special) for special in sized if "item" not in special}).items():
+        setattr(RunTimeSlice, name, method)
     Size.__array_ufunc__ = _size_ufunc  # type: ignore[attr-defined]
 
 

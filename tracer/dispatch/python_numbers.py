@@ -8,9 +8,13 @@ from typing import Any
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import CinnError, UnsupportedError
+from cinn.prim.control.ranges import value_range
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops.checks import require
+from cinn.prim.ops.literals import uniform_value
+from cinn.prim.symbolic.facts import INT64
+from cinn.prim.symbolic.sizes import is_symbolic
 from cinn.tracer.core.frames import active_frame
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, wrap
@@ -42,11 +46,16 @@ def check_as_python(special: str, operands: tuple[Any, ...], result: Any) -> Non
         return
     if special in ("truediv", "floordiv", "mod", "divmod"):
         require(as_value(TABLE["not_equal"](operands[1], 0)), "A Python number is divided by zero.", _DivisionError)
+    elif special in ("add", "sub", "mul", "neg", "abs") and result.dtype == dtypes.int64 and _fits(special, operands):
+        return
     elif special in ("add", "sub", "neg", "abs") and result.dtype == dtypes.int64:
         a, b, c = (as_value(x, dtypes.int64) for x in (operands[0], operands[-1], result))
-        # The sign bit of each is set exactly when the result has wrapped around.
-        wrapped = {"add": (a ^ c) & (b ^ c), "sub": (a ^ b) & (a ^ c), "neg": a & c, "abs": c}[special]
-        require(wrapped >= 0, _TOO_LARGE, UnsupportedError, _AS_A_FLOAT)
+        if special in ("add", "sub") and (step := uniform_value(b)) is not None:  # A loop's limit may prove this form.
+            step = int(step) if special == "add" else -int(step)
+            fits = a <= INT64[1] - step if step > 0 else a >= INT64[0] - step
+        else:  # The sign bit of each is set exactly when the result has wrapped around.
+            fits = {"add": (a ^ c) & (b ^ c), "sub": (a ^ b) & (a ^ c), "neg": a & c, "abs": c}[special] >= 0
+        require(fits, _TOO_LARGE, UnsupportedError, _AS_A_FLOAT)
     elif special in ("mul", "pow", "lshift") and result.dtype == dtypes.int64:
         a, b = (TABLE["asarray"](x, dtypes.float64) for x in operands)
         size = abs(a * b if special == "mul" else a**b if special == "pow" else a * 2.0**b)
@@ -55,6 +64,14 @@ def check_as_python(special: str, operands: tuple[Any, ...], result: Any) -> Non
         a, b = (TABLE["asarray"](x, dtypes.float64) for x in operands)
         problem = "A fractional power of a negative Python number is complex."
         require(as_value(~((a < 0) & (b % 1 > 0))), problem, UnsupportedError, "Use np.power, or a complex base.")
+
+
+def _fits(special: str, operands: tuple[Any, ...]) -> bool:
+    ranges = [value_range(as_value(x, dtypes.int64)) for x in operands]
+    if any(is_symbolic(*limits) for limits in ranges):
+        return False
+    sizes = [max(map(abs, limits)) for limits in ranges]
+    return bool((math.prod(sizes) if special == "mul" else sum(sizes)) <= INT64[1])
 
 
 def carry_python_wins(special: str, name: str, operands: tuple[Any, ...], result: Any) -> Any:

@@ -22,7 +22,7 @@ from cinn.tracer.core.promotion import convert, kind_of
 from cinn.tracer.core.scalars import PythonScalar
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.core.views import IndexMap, RealStep, Strides
-from cinn.tracer.dispatch import masks
+from cinn.tracer.dispatch import masks, slices
 from cinn.tracer.dispatch.entries import TABLE
 from cinn.tracer.dispatch.unifying import unifying
 
@@ -199,6 +199,8 @@ def _view_then_mask(x: Tracer, items: Sequence[Any]) -> tuple[Tracer, tuple[Any,
 def getitem(x: Tracer, key: Any) -> Any:
     if isinstance(x.weak, PythonScalar):
         raise DTypeError(f"A Python {x.weak.python_type.__name__} cannot be indexed.")
+    if slices.is_run_time(key):
+        return slices.picked(x, key)
     value, keys = x.read(), _with_masks(x, key)
     if (selection := masks.looked_up(x, keys)) is not None:
         return selection
@@ -273,6 +275,9 @@ def _viewed(array: Any, key: tuple[Any, ...]) -> Any:
 @located
 @unifying
 def setitem(x: Tracer, key: Any, update: Any) -> None:
+    if slices.is_run_time(key):
+        slices.assign(x, key, update)
+        return
     value, keys = x.read(), _with_masks(x, key)
     if (result := masks.scattered(x, keys, update)) is not None:
         x.write(result)

@@ -10,7 +10,7 @@ from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import ShapeError
 from cinn.prim.composites import neural
 from cinn.prim.composites.composite import composite
-from cinn.prim.control.while_loop import while_loop
+from cinn.prim.control.loop import while_loop
 from cinn.prim.core.graph import build
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.ops import elementwise as e

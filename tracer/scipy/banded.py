@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import ShapeError
-from cinn.prim.control.scan import scan
+from cinn.prim.control.loop import scan
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full, full_like, iota

@@ -9,7 +9,7 @@ from typing import Any
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import LinAlgError, ShapeError, UnsupportedError
-from cinn.prim.control.while_loop import while_loop
+from cinn.prim.control.loop import while_loop
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import checks, layout
 from cinn.prim.ops import elementwise as e

@@ -8,7 +8,8 @@ from typing import Any
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError
-from cinn.prim.control.bodies import closed, pick, split, spread
+from cinn.prim.control.bodies import closed, pick, spread
+from cinn.prim.control.halves import split, untangled
 from cinn.prim.core.graph import build
 from cinn.prim.core.ir import Value
 from cinn.prim.ops.constants import iota
@@ -52,7 +53,7 @@ def _pushed(subject: Differentiated, tangents: Sequence[Value | None]) -> list[V
     """All that the function gives, and then the tangents of its result."""
     captured = subject.traced.captured
     inputs, seeds = [*subject.primals, *captured], [*tangents, *[None] * len(captured)]
-    outputs, slopes = active_frame().trace.autodiff.jvp(subject.graph, inputs, seeds)
+    outputs, slopes = active_frame().trace.autodiff.jvp(subject.graph, inputs, seeds, entangled=True)
     return [*outputs, *map(instantiate, slopes, outputs[: subject.count])]
 
 
@@ -101,6 +102,7 @@ def linearize(
     types = [x.type for x in pick(subject.primals, inexact)]
     joint, captured = closed(lambda *tangents: _pushed(subject, spread(tangents, inexact)), types)
     count, linear = len(subject.graph.outputs), [True] * len(types) + [False] * len(captured)
+    joint = untangled(joint, linear)
     halves = split(joint, linear, [number >= count for number in range(len(joint.outputs))], [False] * len(linear))
     known = halves.known(*spread(captured, [not flag for flag in linear]))
     unused: list[Any] = [None] * len(captured)

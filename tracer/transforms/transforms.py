@@ -9,7 +9,7 @@ from typing import Any
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, ShapeError
-from cinn.prim.control.bodies import untangled
+from cinn.prim.control.halves import untangled
 from cinn.prim.core.graph import Graph, Scope
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.ops import layout
@@ -142,7 +142,7 @@ def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence
     seeds = matching(subject.tree, [x.type for x in subject.primals], tuple(tangents), "tangent")
     captured = subject.traced.captured
     outputs, slopes = active_frame().trace.autodiff.jvp(
-        subject.graph, [*subject.primals, *captured], [*seeds, *[None] * len(captured)]
+        subject.graph, [*subject.primals, *captured], [*seeds, *[None] * len(captured)], entangled=True
     )
     tangent = pytrees.unflatten(subject.result_tree, wrap(list(map(instantiate, slopes, outputs[: subject.count]))))
     value, aux = subject.traced.result(outputs)

@@ -21,6 +21,7 @@ from cinn.prim.symbolic.sizes import always_divides, is_certainly, is_symbolic, 
 Span = tuple[Reg | int, Reg | int]
 Array = Callable[[LoopContext, Reg], Reg]
 
+_MOST_UNIT_POINTS = 1 << 25  # Ctrl-C is heard between units.
 _ENOUGH_UNITS = 16
 _RUN = 256  # The most points that one running sum takes in before it is added to a sum of such sums.
 _TRANSPOSED_TILE = 32
@@ -71,6 +72,7 @@ class ByRows:
             arrays = sum(len(reduction.operands) + 1 for stage in self.kernel.stages for reduction in stage.reductions)
             most, least = min(most, HOST.l1_bytes / 16 / arrays), 4 * lanes
             looping = [stage for stage in self.kernel.stages if stage.columns]
+            most = min(most, _MOST_UNIT_POINTS / sum(typical(points(stage.columns)) for stage in looping))
             if len(looping) > 1:  # Later stages should find the tile in cache.
                 most = min(most, HOST.l2_bytes / 16 / max(typical(points(stage.columns)) for stage in looping))
         if is_symbolic(self.along.extent):  # The rows may be several times as many as the typical ones.

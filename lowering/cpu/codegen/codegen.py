@@ -7,22 +7,21 @@ parameter, `first < last`, and any way of cutting `range(units)` into such range
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import dataclass, replace
 
 from cinn.lowering.cpu.codegen import accesses
 from cinn.lowering.cpu.codegen.by_columns import ByColumns
 from cinn.lowering.cpu.codegen.by_rows import ByRows
 from cinn.lowering.cpu.codegen.frame import LoopContext
-from cinn.lowering.cpu.codegen.repeated import write_repeated
+from cinn.lowering.cpu.codegen.statements import write_loop_kernel
 from cinn.lowering.cpu.codegen.sweep import lanes_for, work
 from cinn.lowering.cpu.llvm.emit import LlvmFunction, Reg, i64
-from cinn.lowering.ir.kernel import Generated, Kernel, Prebuilt, generated_name
+from cinn.lowering.cpu.llvm.host import HOST
+from cinn.lowering.ir.kernel import Generated, Kernel, generated_name
 from cinn.lowering.ir.nodes import Scalar, Scatter, points
+from cinn.lowering.ir.statements import LoopKernel
 from cinn.lowering.ir.target import Budget
-from cinn.lowering.loops.tiny_loops import Repeated
-from cinn.prim.base.errors import UnsupportedError
-from cinn.prim.symbolic.sizes import MARKED, Sizes
+from cinn.prim.symbolic.sizes import Sizes
 
 # These depend on the machine and not on CINN_NUM_THREADS, so that the number of threads never changes a result.
 _CORES = os.cpu_count() or 1
@@ -36,6 +35,8 @@ BUDGET = Budget(
     max_params=48,
     max_scalars=512,
     short_loop=7,
+    loop_units=min(32 * _CORES, 256),
+    vector_bytes=lambda: HOST.vector_bytes,
 )
 
 
@@ -53,16 +54,19 @@ class KernelCode:
 
 
 def generate(kernel: Kernel) -> KernelCode:
-    if isinstance(kernel, Prebuilt):
+    if kernel.code:
         code: KernelCode = kernel.code
         return code
     f = LlvmFunction(f"void @{kernel.name}(ptr %arguments, i64 %first, i64 %last, ptr noalias %scratch) nounwind")
     arguments, first, last = Reg("ptr", "%arguments"), Reg("i64", "%first"), Reg("i64", "%last")
     pointers = [f.let("ptr", f"load ptr, {f.address('ptr', arguments, param.number)}") for param in kernel.params]
-    if isinstance(kernel, Repeated):
-        write_repeated(kernel, LoopContext(f, pointers, accesses.Patterns(kernel)))
+    if isinstance(kernel, LoopKernel):
+        steps, scratch_bytes = write_loop_kernel(kernel, f, pointers)
         f.do("ret void")
-        return KernelCode(kernel.name, f.text(), f.preamble, 1, None, kernel.steps * (2 + kernel.work / 2), 0)
+        definition = f"{f.text()}\n\n{steps}"
+        return KernelCode(
+            kernel.name, definition, f.preamble, kernel.units, None, kernel.cycles / kernel.units, scratch_bytes
+        )
     schedule = ByRows(kernel) if kernel.along_rows and kernel.rows else ByColumns(kernel)
     units, rows_per_unit = schedule.units, schedule.rows_per_unit
     if any(isinstance(store, Scatter) and store.collides for store in kernel.stores):  # One thread runs it all.
@@ -77,20 +81,19 @@ def generate(kernel: Kernel) -> KernelCode:
 
 def generalised(kernel: Kernel, sizes: Sizes) -> Generated:
     """The code of a kernel with symbolic sizes, which it loads on entry."""
-    code = generate(kernel)
-    formulas = tuple(dict.fromkeys(MARKED.findall(code.definition)))
-    if line := re.search("^.*[^%]«.*$", code.definition, re.MULTILINE):
-        raise UnsupportedError(f"A size must be a constant in `{line[0].strip()}`.")
-    head, entry, body = MARKED.sub(lambda mark: f"size{formulas.index(mark[1])}", code.definition).partition("entry:\n")
+    own_name = kernel.name
+    with sizes.as_parameters() as parameters:
+        code = generate(kernel)
+    head, entry, body = code.definition.partition("entry:\n")
     f = LlvmFunction("", count=10**6)  # Its registers must be new to the body.
-    if formulas:
+    if parameters:
         values = f.let("ptr", f"load ptr, {f.address('ptr', Reg('ptr', '%arguments'), len(kernel.params))}")
-        for number in range(len(formulas)):
+        for number in range(len(parameters)):
             f.do(f"%size{number} = load i64, {f.address('i64', values, number)}")
     definition = "\n".join([head + entry.rstrip(), *f.lines[2:], body])
     name = generated_name(kernel, definition)
-    code = replace(code, name=name, definition=definition.replace(kernel.name, name))
-    return Generated(name, tuple(map(sizes.printed.__getitem__, formulas)), code)
+    code = replace(code, name=name, definition=definition.replace(own_name, name))
+    return Generated(name, tuple(parameters.values()), code)
 
 
 def _cycles(kernel: Kernel) -> float:

@@ -11,7 +11,7 @@ from cinn.lowering.cache import disk_cache, source_override
 from cinn.lowering.cpu.codegen.codegen import KernelCode, generate
 from cinn.lowering.cpu.llvm import native
 from cinn.lowering.cpu.llvm.host import HOST
-from cinn.lowering.ir.kernel import Kernel, Prebuilt
+from cinn.lowering.ir.kernel import Kernel
 
 _MODULE_CHARACTERS = 4000  # Less IR than this compiles in the time that it takes to set up another module.
 
@@ -64,7 +64,7 @@ def compile_kernels(kernels: Sequence[Kernel], threads: int) -> tuple[dict[Kerne
 
 
 def _meaning(kernel: Kernel) -> str:
-    return generate(kernel).definition if isinstance(kernel, Prebuilt) else kernel.text
+    return generate(kernel).definition if kernel.code else kernel.text
 
 
 def _libraries(codes: Sequence[KernelCode], threads: int) -> tuple[dict[str, native.Library], int]:

@@ -1,6 +1,6 @@
 """A small writer of LLVM IR text.
 
-No IR pass runs on what it writes, so loops carry their state in phi nodes and never in stack slots.
+No IR pass runs on most of what it writes, so loops carry their state in phi nodes and never in stack slots.
 """
 
 from __future__ import annotations
@@ -55,7 +55,15 @@ class LlvmLoop:
     index: Reg
     values: list[Reg]
     next: Sequence[Reg] = ()
-    goes_on: Reg | None = None  # The body may set it, to end the loop early.
+
+
+@dataclass
+class LlvmRepetition:
+    """`values` are the carried ones, in the loop and after it. The body calls `only_while` first, and sets `next`."""
+
+    values: list[Reg]
+    only_while: Callable[[Reg], None]
+    next: Sequence[Reg] = ()
 
 
 @dataclass
@@ -153,11 +161,44 @@ class LlvmFunction:
             for phi, first, later in edges
         ]
         more = self.compare("icmp slt", following, stop)
-        self.do(
-            f"br {self.binary('and', more, loop.goes_on) if loop.goes_on else more}, label %{head}, label %{head}.end"
-        )
+        self.do(f"br {more}, label %{head}, label %{head}.end")
         self.start(f"{head}.end")
         loop.values = list(loop.next)
+
+    @contextmanager
+    def repeat(self, carried: Sequence[Reg]) -> Iterator[LlvmRepetition]:
+        """A loop that tests first, and so may run no step."""
+        before, head = self.block, self.fresh("while")
+        self.do(f"br label %{head}")
+        self.start(head)
+        at = len(self.lines)
+
+        def only_while(condition: Reg) -> None:
+            self.do(f"br {condition}, label %{head}.step, label %{head}.end")
+            self.start(f"{head}.step")
+
+        loop = LlvmRepetition([Reg(value.type, f"%{self.fresh()}") for value in carried], only_while)
+        yield loop
+        self.lines[at:at] = [
+            f"  {phi.name} = phi {phi.type} [{first.name}, %{before}], [{later.name}, %{self.block}]"
+            for phi, first, later in zip(loop.values, carried, loop.next, strict=True)
+        ]
+        self.do(f"br label %{head}")
+        self.start(f"{head}.end")
+
+    def either(self, condition: Reg, *sides: Callable[[], Sequence[Reg]]) -> list[Reg]:
+        """The values of the first of two functions if `condition` holds, and otherwise those of the second."""
+        label, ends = self.fresh("if"), []
+        self.do(f"br {condition}, label %{label}.0, label %{label}.1")
+        for number, side in enumerate(sides):
+            self.start(f"{label}.{number}")
+            ends.append((side(), self.block))
+            self.do(f"br label %{label}.end")
+        self.start(f"{label}.end")
+        (taken, first), (others, second) = ends
+        return [
+            self.let(a.type, f"phi {a.type} [{a.name}, %{first}], [{b.name}, %{second}]") for a, b in zip(taken, others)
+        ]
 
     def when(self, condition: Reg, then: Callable[[], Sequence[Reg]], otherwise: Sequence[Reg] = ()) -> list[Reg]:
         """The values of `then()`, which runs only if `condition` holds, or else `otherwise`."""

@@ -25,6 +25,8 @@ llvm.initialize_native_asmprinter()
 # The small code model addresses constants relative to the code, which saves a register and an instruction.
 _OPTIONS = (2, "pic", "small")
 
+OPTIMISED = ".steps"  # The end of the name of a function that goes through LLVM's IR passes.
+
 LOCK = threading.RLock()
 _library_numbers = itertools.count()
 _idle_machines: dict[object, list[tuple[Any, str]]] = {}
@@ -62,7 +64,7 @@ def build(source: str, names: Iterable[str]) -> Library:
 
 
 def object_code(source: str) -> bytes:
-    """Compiles a module for `HOST`, with no IR pass."""
+    """Compiles a module for `HOST`."""
     with LOCK:
         return _translate(source, as_object=True)
 
@@ -156,6 +158,8 @@ def _translate(source: str, as_object: bool) -> bytes:
             except RuntimeError as error:
                 raise CompileError(f"The LLVM IR is not valid:\n{str(error).strip()}") from None
             module.triple, module.data_layout = HOST.triple, layout
+            if f"{OPTIMISED}(" in source:
+                _optimise(module, machine)
             # This is `machine.emit_object` without llvmlite's global lock. LLVM needs none between threads that
             # share no context and no machine.
             memory = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, as_object, complaint)
@@ -165,6 +169,15 @@ def _translate(source: str, as_object: bool) -> bytes:
         return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(memory), ffi.lib.LLVMPY_GetBufferSize(memory))
     finally:
         ffi.lib.LLVMPY_DisposeMemoryBuffer(memory)
+
+
+def _optimise(module: Any, machine: Any) -> None:
+    """The passes that simplify a function. They vectorise nothing, and no instruction has a fast-math flag."""
+    with llvm.create_pipeline_tuning_options(2) as options, llvm.create_pass_builder(machine, options) as builder:
+        for function in module.functions:
+            if function.name.endswith(OPTIMISED):
+                with builder.getFunctionPassManager() as passes:
+                    passes.run(function, builder)
 
 
 @contextmanager

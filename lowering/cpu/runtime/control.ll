@@ -145,9 +145,7 @@ entry:
   br i1 %due, label %call, label %done
 call:
   store i64 0, ptr %unheard.at
-  %number.at = getelementptr %Bodies, ptr %nested.at, i64 0, i32 $Bodies.signal_callback
-  %number = load i64, ptr %number.at
-  %fine = call i1 @call_python(ptr %python, i64 %number, ptr %slots)
+  %fine = call i1 @call_python(ptr %python, i64 0, ptr %slots)  ; Callback 0 does nothing.
   ret i1 %fine
 done:
   ret i1 true

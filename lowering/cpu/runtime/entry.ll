@@ -5,8 +5,9 @@
 %Scalar = type { %Object, i64 }  ; NumPy's scalars and Python's float hold their value right after the header
 %Array = type { %Object, ptr, i32, ptr, ptr, ptr, ptr, i32 }  ; data; rank; shape; strides; base; dtype; flags
 
-; The function; a tuple of what owns the call's memory; the saved thread state, or null; cycles since it saw signals
-%Python = type { ptr, ptr, ptr, i64 }
+; The function; a tuple of what owns the call's memory; the saved thread state, or null; cycles since it saw signals;
+; whether a signal's handler has raised; when it last saw signals, in nanoseconds
+%Python = type { ptr, ptr, ptr, i64, i64, i64 }
 
 @method_name = internal constant [9 x i8] c"try_call\00"
 @method = global { ptr, ptr, i32, ptr } { ptr @method_name, ptr @try_call, i32 128, ptr null }
@@ -329,7 +330,8 @@ start:
   %scratch = getelementptr i8, ptr %memory, i64 %scratch_offset
   %with_slots = insertvalue %Frame zeroinitializer, ptr %slots, 0
   %with_scratch = insertvalue %Frame %with_slots, ptr %scratch, 1
-  %frame = insertvalue %Frame %with_scratch, i64 %scratch_bytes, 2
+  %with_python = insertvalue %Frame %with_scratch, ptr %python.at, 4
+  %frame = insertvalue %Frame %with_python, i64 %scratch_bytes, 2
   store %Frame %frame, ptr %frame.at
   %commands = extractvalue %TableHead %entry, $TableHead.commands
   %releases = extractvalue %TableHead %entry, $TableHead.releases_gil

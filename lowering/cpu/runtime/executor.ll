@@ -1,6 +1,7 @@
 ; Runs a program's table, whose records are described in records.py.
 
-%Frame = type { ptr, ptr, i64, ptr }  ; slots; thread 0's scratch; scratch bytes per thread; the current %ParallelRegion
+; slots; thread 0's scratch; scratch bytes per thread; the current %ParallelRegion; the call's %Python
+%Frame = type { ptr, ptr, i64, ptr, ptr }
 
 ; What is left of each thread's share of the chunks, as `end << 32 | next`. The owner takes from the front and others
 ; from the back, so a thread tends to get the same rows in one region after another.
@@ -24,7 +25,8 @@ fetch:
 region:
   %address = inttoptr i64 %operand to ptr
   call void @run_region(ptr %address, ptr %frame)
-  br label %fetch
+  %stopped = call i1 @is_stopped(ptr %frame)
+  br i1 %stopped, label %fail, label %fetch
 guard:  ; Operation -1 skips the next one if the word at its %SlotOffset is 0.
   %guard.at = inttoptr i64 %operand to ptr
   %guard.pointer = load %SlotOffset, ptr %guard.at
@@ -149,10 +151,16 @@ entry:
   %same = icmp eq i64 %task, %previous
   %single = icmp ne i64 %task, 0
   %resumed = and i1 %same, %single
-  br label %each
+  %listener = inttoptr i64 %thread to ptr
+  %listens = extractvalue %Batch %chunk, $Batch.listens
+  %deaf = icmp eq i64 %listens, 0
+  br i1 %deaf, label %each, label %ask
+ask:
+  %stopped = call i1 @listen(ptr %frame.at, ptr %listener)
+  br i1 %stopped, label %done, label %each
 each:
-  %call = phi ptr [%calls, %entry], [%next, %each]
-  call void @run_call(ptr %call, ptr %slots, ptr %scratch, i1 %resumed)
+  %call = phi ptr [%calls, %entry], [%calls, %ask], [%next, %each]
+  call void @run_call(ptr %call, ptr %slots, ptr %scratch, i1 %resumed, ptr %frame.at, ptr %listener)
   %next = getelementptr %Invocation, ptr %call, i64 1
   %more = icmp ne ptr %next, %end
   br i1 %more, label %each, label %done
@@ -160,7 +168,9 @@ done:
   ret i64 %task
 }
 
-define internal void @run_call(ptr %address, ptr %slots, ptr %scratch, i1 %resumed) nounwind {
+; A long kernel finds @listen and its two arguments just before its own.
+define internal void @run_call(
+    ptr %address, ptr %slots, ptr %scratch, i1 %resumed, ptr %frame, ptr %listener) nounwind {
 entry:
   %call = load %Invocation, ptr %address
   %function = extractvalue %Invocation %call, $Invocation.function
@@ -170,7 +180,12 @@ entry:
   %last = extractvalue %Invocation %call, $Invocation.last
   %scratch_offset = extractvalue %Invocation %call, $Invocation.scratch_offset
   %own_scratch = getelementptr i8, ptr %scratch, i64 %scratch_offset
-  %arguments = alloca ptr, i64 %count
+  %words = add i64 %count, 3
+  %block = alloca ptr, i64 %words
+  %with_listener = insertvalue { ptr, ptr, ptr } { ptr null, ptr null, ptr @listen }, ptr %listener, 0
+  %head = insertvalue { ptr, ptr, ptr } %with_listener, ptr %frame, 1
+  store { ptr, ptr, ptr } %head, ptr %block
+  %arguments = getelementptr ptr, ptr %block, i64 3
   br i1 %resumed, label %check, label %forget
 forget:
   store i64 0, ptr %own_scratch

@@ -45,6 +45,7 @@ define internal i1 @pool_take() nounwind {
 }
 
 ; Calls `work` as thread 0, and as each other thread that arrives before that call returns. Then frees the pool.
+; Its argument is a %Frame, through which thread 0 listens for signals while it waits for the others.
 define internal void @pool_run(ptr %work, ptr %argument, i64 %threads) nounwind {
 entry:
   call void @hire(i64 %threads)
@@ -61,14 +62,17 @@ entry:
   atomicrmw sub ptr @gate, i64 u0x80000000 seq_cst
   br label %drain
 drain:
-  %turn = phi i64 [1, %entry], [%next_turn, %wait]
+  %turn = phi i64 [1, %entry], [%next_turn, %wait], [%next_turn, %listen]
   %gate = load atomic i64, ptr @gate acquire, align 8
   %inside = trunc i64 %gate to i32
   %empty = icmp eq i32 %inside, 0
   br i1 %empty, label %done, label %wait
 wait:
-  call i1 @back_off(i64 %turn)
+  %yielded = call i1 @back_off(i64 %turn)
   %next_turn = add i64 %turn, 1
+  br i1 %yielded, label %listen, label %drain
+listen:
+  call i1 @listen(ptr %argument, ptr null)
   br label %drain
 done:
   store atomic i64 0, ptr @taken release, align 8

@@ -80,6 +80,7 @@ class Batch(NamedTuple):
     start: Address
     end: Address
     task: int  # that they all belong to, or 0
+    listens: int  # whether to look for Ctrl-C first
 
 
 class ParallelRegion(NamedTuple):
@@ -117,7 +118,6 @@ class Bodies(NamedTuple):
     swaps: Address = NULL
     swaps_end: Address = NULL
     step_cycles: int = 0  # or 0 if Python need not be called
-    signal_callback: int = 0  # which lets Python see signals
 
 
 _RECORDS = (TableHead, Spec, Operation, SlotOffset, Invocation, Batch, ParallelRegion, Move, Swap, Bodies)

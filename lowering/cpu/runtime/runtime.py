@@ -26,7 +26,7 @@ from cinn.prim.base.errors import TargetError
 SPIN_NANOSECONDS = 400_000
 MAX_SPARE_BYTES = 1 << 30
 
-_FILES = ("pool.ll", "executor.ll", "allocator.ll", "entry.ll", "donors.ll", "control.ll")
+_FILES = ("pool.ll", "executor.ll", "allocator.ll", "entry.ll", "donors.ll", "control.ll", "signals.ll")
 _EXPORTS = (
     "pool_reset", "method", "handler", "handler_name", "release_spare_blocks", "spare_bytes", "spare_limit",
     "huge_page_advice",

@@ -13,7 +13,7 @@ import numpy as np
 from cinn.lowering.cpu.runtime import records
 from cinn.lowering.cpu.runtime.records import NULL, Address, Opcode, Operation, SlotOffset
 from cinn.lowering.cpu.runtime.runtime import runtime
-from cinn.lowering.cpu.schedule.work import Chunk, InScratch, Work, aligned, cost, deal
+from cinn.lowering.cpu.schedule.work import LONGEST_CHUNK, Chunk, InScratch, Work, aligned, cost, deal
 from cinn.lowering.ir.program import Buffer, LibraryCall, Loop, Pointer, Program, View
 from cinn.lowering.library import registry
 from cinn.lowering.memory.workspace import Placed
@@ -56,7 +56,9 @@ class Table:
         self._places: dict[Buffer, tuple[int, int]] = {}
         self._pointer_lists: dict[int, Address] = {}
         self._tasks: dict[Work, int] = {}
-        self._callbacks: list[Callable[[int, object], None]] = []
+        self._callbacks: list[Callable[[int, object], None]] = [
+            lambda slots, owners: None
+        ]  # It lets Python see signals.
         self._lends_memory = False
         self.threads, self._scratch_bytes = 1, 8
 
@@ -129,8 +131,7 @@ class Table:
         if not isinstance(loop, Loop):
             return head
         if loop.conditional or _cycles(step) > _UNHEEDING_COST:
-            head = head._replace(step_cycles=min(int(_step_cycles(step)), 2**40), signal_callback=len(self._callbacks))
-            self._callbacks.append(lambda slots, owners: None)
+            head = head._replace(step_cycles=min(int(_step_cycles(step)), 2**40))
         inputs = loop.bodies[0].inputs
         moves = (records.Move(slot=slot, stride=at.stride) for slot, at in enumerate(loop.bindings, 2) if at.stride)
         swaps = (records.Swap(before=2 + n, after=2 + len(inputs) + n, nbytes=inputs[n].nbytes) for n in loop.swaps)
@@ -146,7 +147,9 @@ class Table:
     def _commands(self, wave: Wave, threads: int) -> Iterator[Operation]:
         if native := [work for work in wave if not isinstance(work, LibraryCall | Placed)]:
             self._scratch_bytes = max(self._scratch_bytes, *(work.scratch_bytes for work in native))
-            yield Operation(opcode=Opcode.REGION, operand=self._put(*self._region(deal(native, threads))))
+            yield Operation(
+                opcode=Opcode.REGION, operand=self._put(*self._region(deal(native, threads), _is_long(native)))
+            )
         for call in wave:
             if isinstance(call, LibraryCall):
                 if call.op == RAISE_FAULT.name:  # Python need not hear of a check that has passed.
@@ -161,16 +164,16 @@ class Table:
                 opcode = Opcode.LOOP if isinstance(call.nested, Loop) else Opcode.BRANCH
                 yield Operation(opcode=opcode, operand=self._put(*self._nested(call, threads)))
 
-    def _region(self, shares: list[list[Chunk]]) -> records.ParallelRegion:
+    def _region(self, shares: list[list[Chunk]], listens: bool) -> records.ParallelRegion:
         self.threads = max(self.threads, len(shares))
         cursors, count = [], 0
         for share in shares:
             cursors.append((count + len(share)) << 32 | count)
             count += len(share)
-        batches = self._array(self._batch(chunk) for share in shares for chunk in share)
+        batches = self._array(self._batch(chunk, listens) for share in shares for chunk in share)
         return records.ParallelRegion(batches=batches, length=count, threads=len(shares), cursors=self._put(*cursors))
 
-    def _batch(self, chunk: Chunk) -> records.Batch:
+    def _batch(self, chunk: Chunk, listens: bool) -> records.Batch:
         start = self._array(
             records.Invocation(
                 function=Address(call.function),
@@ -183,7 +186,7 @@ class Table:
             for call in chunk.calls
         )
         task = self._tasks.setdefault(chunk.task, len(self._tasks) + 1)
-        return records.Batch(start=start, end=self._put(), task=task)
+        return records.Batch(start=start, end=self._put(), task=task, listens=listens)
 
     def _pointers(self, arguments: tuple[Pointer | InScratch, ...]) -> Address:
         if id(arguments) not in self._pointer_lists:
@@ -206,6 +209,12 @@ class Table:
 
 def _address_of(thing: object) -> Address:
     return NULL if thing is None else Address(id(thing))
+
+
+def _is_long(wave: Sequence[Work]) -> bool:
+    """A region that stores to an argument is not among them, since that must be left whole or untouched."""
+    is_safe = not any(buffer.role == "input" for work in wave for buffer in work.writes)
+    return is_safe and (sum(map(cost, wave)) > LONGEST_CHUNK or any(work.ordered for work in wave))
 
 
 def _cycles(work: Work | LibraryCall | Placed) -> float:

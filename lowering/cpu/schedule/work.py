@@ -13,6 +13,8 @@ from cinn.lowering.strips.members import Divisible
 # In cycles: the least work that pays for calling on another thread, and for claiming a chunk.
 THREAD_COST = 12_000
 CHUNK_COST = 6_000
+LONGEST_CHUNK = 100_000_000  # Ctrl-C is heard between chunks.
+MOST_CHUNKS = 4096  # Work that no memory could hold must still be planned quickly, so that its allocation can fail.
 
 
 class InScratch(NamedTuple):
@@ -56,6 +58,9 @@ class Work(Protocol):
     @property
     def writes(self) -> list[Buffer]: ...
 
+    @property
+    def ordered(self) -> bool: ...
+
     def chunks(self, first: int, last: int, least: int) -> Iterator[Chunk]:
         """Cuts up a range of units. Chunks of under `least` units are not worth having."""
 
@@ -70,9 +75,10 @@ class NativeStep(Divisible):
 
     def chunks(self, first: int, last: int, least: int) -> Iterator[Chunk]:
         # Chunks shrink towards the end, which is where other threads help out.
-        least = max(least, self.grain)
+        most = max(int(LONGEST_CHUNK / max(self.unit_cost, 1e-3)), (last - first) // MOST_CHUNKS, 1)
+        least = max(min(least, most), self.grain)
         while first < last:
-            size = max((last - first) // 3, least)
+            size = max(min((last - first) // 3, most), least)
             end = last if last - first < size + least else first + size
             yield Chunk([NativeCall(self.function, self.arguments, first, end)], self)
             first = end

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import re
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,22 +12,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cinn.lowering.cuda.codegen import elementwise, reductions, repeated
+from cinn.lowering.cuda.codegen import elementwise, reductions, statements
 from cinn.lowering.cuda.codegen.geometry import Choice, Geometry
 from cinn.lowering.cuda.codegen.operations import memory_type
 from cinn.lowering.cuda.codegen.scope import CodeBlock, pointer
 from cinn.lowering.cuda.codegen.writer import Writer
-from cinn.lowering.ir.kernel import Generated, Kernel, Prebuilt, generated_name
+from cinn.lowering.ir.kernel import Generated, Kernel, generated_name
 from cinn.lowering.ir.nodes import Accumulate, Param
-from cinn.lowering.loops.tiny_loops import Repeated
+from cinn.lowering.ir.statements import LoopKernel
 from cinn.prim.base.dtypes import int64
 from cinn.prim.base.errors import UnsupportedError
-from cinn.prim.symbolic.sizes import MARKED, Sizes
+from cinn.prim.symbolic.sizes import Sizes
 
 _MAX_BLOCKS = 2**31 - 1
 _DEFAULT = Choice()
-# A size as an array's length or a template's argument.
-_AS_CONSTANT = re.compile(r"^[^=\n]*\[«[^=\n]*\];$|\w<[^>;()]*«", re.MULTILINE)
 _bodies: weakref.WeakKeyDictionary[Kernel, dict[Choice, tuple[str, Geometry]]] = weakref.WeakKeyDictionary()
 
 
@@ -140,18 +137,16 @@ def side_by_side(runs: Sequence[tuple[Kernel, Form, int]]) -> CudaFunction:
 
 def generalised(kernel: Kernel, sizes: Sizes) -> Generated:
     """The body of a kernel with symbolic sizes, which it loads on entry with the types that literals would have."""
-    body, shape = _body(kernel)
-    formulas = tuple(dict.fromkeys(MARKED.findall(body)))
-    if found := _AS_CONSTANT.search(_without_comments(body)) or MARKED.search(_bounds(shape)):
-        raise UnsupportedError(f"A size must be a constant in `{found[0].strip()}`.")
+    with sizes.as_parameters() as parameters:
+        body, shape = _written(kernel, _DEFAULT)
+    values = pointer(Param(len(kernel.params), int64))
     lines = [
-        f"  const {'int' if abs(sizes.printed[formula]) < 2**31 else 'i64'} size{number} = "
-        f"{pointer(Param(len(kernel.params), int64))}[{number}];"
-        for number, formula in enumerate(formulas)
+        f"  const {'int' if abs(size) < 2**31 else 'i64'} size{number} = {values}[{number}];"
+        for number, size in enumerate(parameters.values())
     ]
-    body = "\n".join([*lines, MARKED.sub(lambda mark: f"size{formulas.index(mark[1])}", body)])
+    body = "\n".join([*lines, body])
     code = _listed(_pointers(kernel.params, Form())) + _bounds(shape) + _without_comments(body)
-    return Generated(generated_name(kernel, code), tuple(map(sizes.printed.__getitem__, formulas)), (body, shape))
+    return Generated(generated_name(kernel, code), tuple(parameters.values()), (body, shape))
 
 
 def _without_comments(text: str) -> str:
@@ -159,28 +154,30 @@ def _without_comments(text: str) -> str:
 
 
 def _body(kernel: Kernel, choice: Choice = _DEFAULT) -> tuple[str, Geometry]:
-    if isinstance(kernel, Prebuilt):
+    if kernel.code:
         return kernel.code
     known = _bodies.setdefault(kernel, {})
     if choice not in known:
-        writer = Writer()
-        writer.line("const Index block = block_number, thread = threadIdx.x;")
-        reduces = any(stage.columns or stage.reductions for stage in kernel.stages)
-        schedule = reductions if reduces or any(isinstance(s, Accumulate) for s in kernel.stores) else elementwise
-        scope = CodeBlock(writer, kernel.locations)
-        shape = (
-            repeated.schedule(kernel, scope)
-            if isinstance(kernel, Repeated)
-            else schedule.schedule(kernel, scope, choice)
-        )
-        if shape.blocks > _MAX_BLOCKS:
-            raise UnsupportedError(f"The kernel {kernel.name} needs {shape.blocks} blocks, more than CUDA allows.")
-        known[choice] = writer.text, shape
+        known[choice] = _written(kernel, choice)
     return known[choice]
 
 
+def _written(kernel: Kernel, choice: Choice) -> tuple[str, Geometry]:
+    writer = Writer()
+    writer.line("const Index block = block_number, thread = threadIdx.x;")
+    if isinstance(kernel, LoopKernel):
+        shape = statements.schedule(kernel, writer)
+    else:
+        reduces = any(stage.columns or stage.reductions for stage in kernel.stages)
+        schedule = reductions if reduces or any(isinstance(s, Accumulate) for s in kernel.stores) else elementwise
+        shape = schedule.schedule(kernel, CodeBlock(writer, kernel.locations), choice)
+    if shape.blocks > _MAX_BLOCKS:
+        raise UnsupportedError(f"The kernel {kernel.name} needs {shape.blocks} blocks, more than CUDA allows.")
+    return writer.text, shape
+
+
 def _bounds(shape: Geometry) -> str:
-    return f"__launch_bounds__({shape.threads}{f', {shape.resident}' * bool(shape.resident)})"
+    return f"__launch_bounds__({int(shape.threads)}{f', {int(shape.resident)}' * bool(shape.resident)})"
 
 
 def _pointer_type(param: Param) -> str:

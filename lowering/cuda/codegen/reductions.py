@@ -244,9 +244,8 @@ class _Schedule:
             yield partials
 
     def _combine(self, fold: Fold, total: str, count: int, apart: int) -> None:
-        self.writer.line(
-            f"{total} = combine_threads<{count}, {apart}, {self.layout.threads}>({total}, {fold.function});"
-        )
+        constants = ", ".join(str(int(n)) for n in (count, apart, self.layout.threads))
+        self.writer.line(f"{total} = combine_threads<{constants}>({total}, {fold.function});")
 
     def _part(self, store: Accumulate, value: Scalar) -> Store:
         return Store(store.param, Symbol("block", self.blocks) * store.size + store.index, value)

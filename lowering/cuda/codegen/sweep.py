@@ -71,7 +71,7 @@ def declare(writer: Writer, c_type: str, prefix: str, over: Sequence[Symbol], va
     if value is not None and not over:
         writer.line(f"{c_type} {name} = {value};")
         return name
-    writer.line(f"{c_type} {name}{''.join(f'[{counter.extent}]' for counter in over)};")
+    writer.line(f"{c_type} {name}{''.join(f'[{int(counter.extent)}]' for counter in over)};")
     if value is not None:
         writer.line(f"fill({name}, {value});")
     return name + "".join(f"[{counter}]" for counter in over)

@@ -13,7 +13,6 @@ from cinn.lowering.cuda.runtime import device
 from cinn.lowering.cuda.runtime.commands import KernelCommand
 from cinn.lowering.cuda.runtime.device import Device, checked
 from cinn.lowering.cuda.schedule.steps import Grid
-from cinn.lowering.ir.kernel import Prebuilt
 from cinn.lowering.ir.nodes import Scatter
 
 MIN_BYTES = 2**24  # A smaller kernel takes about as long as its launch, whatever the choice.
@@ -32,7 +31,7 @@ def choices(grid: Grid) -> tuple[Choice, ...]:
     if not grid.launches:
         return ()
     kernel = grid.launches[0].kernel
-    if isinstance(kernel, Prebuilt):  # A search for each size would cost more than it gains.
+    if kernel.code:  # A search for each size would cost more than it gains.
         return ()
     if grid.form.partial:  # Its rows were cut to fit the usual blocks.
         return ()

@@ -9,13 +9,13 @@ from functools import cache
 from typing import TypeAlias
 
 from cinn.lowering.cuda.codegen import codegen
-from cinn.lowering.cuda.codegen import row_order as row_order  # It registers a kernel.
 from cinn.lowering.cuda.codegen.codegen import CudaFunction, Form
 from cinn.lowering.cuda.codegen.geometry import RESIDENT_THREADS, ceil_div
 from cinn.lowering.cuda.codegen.user_source import UserSource
 from cinn.lowering.cuda.schedule import numbers
-from cinn.lowering.ir.kernel import Kernel, Prebuilt
+from cinn.lowering.ir.kernel import Kernel
 from cinn.lowering.ir.program import Buffer, Launch, LibraryCall, Nested, Pointer, Program
+from cinn.lowering.ir.statements import LoopKernel
 from cinn.lowering.library import registry
 from cinn.lowering.memory import workspace
 
@@ -52,7 +52,7 @@ class Grid:
 
     @property
     def ordered(self) -> bool:
-        return False
+        return any(launch.ordered for launch in self.launches)
 
     @property
     def overwrites(self) -> bool:
@@ -157,7 +157,7 @@ def _groups(launches: Sequence[Launch], most_pointers: int) -> Iterator[dict[Ker
     kinds: dict[Kernel | int, dict[Kernel, list[Launch]]] = defaultdict(lambda: defaultdict(list))
     for launch in launches:
         # The code of a shared launch has each member's number of blocks in it.
-        if isinstance(launch.kernel, Prebuilt) or launch.rows is not None:
+        if launch.kernel.code or isinstance(launch.kernel, LoopKernel) or launch.rows is not None:
             yield {launch.kernel: [launch]}
             continue
         kernel, shape = launch.kernel, codegen.geometry(launch.kernel)

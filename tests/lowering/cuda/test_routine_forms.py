@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cinn
-from cinn.lowering.passes import routine_forms
+from cinn.lowering.passes import routine_forms, routine_loops
 from tests.lowering.cuda.harness import normal
 
 
@@ -20,7 +20,7 @@ def test_scans_of_any_length_and_axis(cuda_target, monkeypatch, length):
         extremes = cinn.lax.cummax(x, 1), np.minimum.accumulate(x[::-1]), cinn.lax.cummin(n, 1, reverse=True)
         return extremes, np.logical_xor.accumulate(x > 0, 1), n.cumsum(1), x.cumsum(1), (x + 1j).cumsum(1), n.cumprod(1)
 
-    monkeypatch.setattr(routine_forms, "LONGEST_LIBRARY_SCAN", 0)
+    monkeypatch.setattr(routine_loops, "_LONGEST_ON_ONE_THREAD", 2)
     x = normal(3, length, 2, dtype=float)
     x[1, length // 2] = np.nan
     assert_as_on_cpu(cuda_target, f, x, (normal(3, length, 2) * 50).astype(int) | 1, tolerance=1e-12)

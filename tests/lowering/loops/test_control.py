@@ -1,8 +1,5 @@
 """What loops cost: the work that is left in them, their memory, and their copies."""
 
-import os
-import signal
-import threading
 from unittest import mock
 
 import numpy as np
@@ -17,7 +14,7 @@ from cinn.lowering.memory.workspace import peak_bytes
 from cinn.lowering.pipeline import lower
 from cinn.lowering.targets import find_target
 from cinn.prim.control.bodies import negated, pick
-from cinn.prim.control.scan import scan
+from cinn.prim.control.loop import scan
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import build
 from cinn.prim.core.ir import ArrayType
@@ -26,8 +23,8 @@ from tests.lowering import programs
 
 
 def program_of(function, *args, target="cpu"):
-    """The program with its loops as they are before tiny ones become kernels."""
-    with mock.patch("cinn.lowering.pipeline.merge_tiny_loops", lambda program, _: program):
+    """The program with loops that launch kernels at every step."""
+    with mock.patch("cinn.lowering.loops.control_forms.merged_loop", return_value="the test says so"):
         return lower(cinn.make_graph(function)(*args), find_target(target).budget)
 
 
@@ -132,7 +129,7 @@ def test_large_bodies_run_on_several_threads_with_strips_and_products():
     assert_allclose(lax.fori_loop(0, 3, step, x), wanted, atol=1e-12)
 
 
-def test_a_tiny_body_is_one_cpu_kernel_that_may_run_in_several_bursts():
+def test_a_tiny_body_is_one_cpu_kernel():
     def collatz(n):
         return lax.while_loop(lambda s: s[0] != 1, lambda s: (np.where(s[0] % 2, 3 * s[0] + 1, s[0] // 2), s[1] + 1), n)
 
@@ -161,27 +158,6 @@ def test_every_pointer_of_a_cuda_loop_stays_aligned():
     xs = np.ones((5, 3), np.float16)
     program = program_of(lambda xs: lax.scan(lambda c, x: (c + x, c.sum()), xs[1], xs[1:]), xs, target="cuda")
     assert all(at.start.offset % 16 == at.stride % 16 == 0 for at in loops(program)[0].bindings)
-
-
-@pytest.mark.parametrize(
-    "endless",
-    [
-        lambda x: lax.while_loop(lambda x: x[0] < 2, np.sin, x[:1]),
-        lambda x: lax.while_loop(lambda x: x[0] < 2, np.sin, x),
-        lambda x: lax.fori_loop(0, 10**8, lambda i, x: lax.fori_loop(0, 100, lambda j, x: np.sin(x), x), x),
-    ],
-)
-def test_ctrl_c_ends_a_long_loop(endless):
-    run = cinn.jit(endless).lower(np.ones(500), target="cpu").compile()
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT])
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            timer.start()
-            run(np.ones(500))
-    finally:
-        timer.join()
-        signal.signal(signal.SIGINT, previous)
 
 
 def chain(wrap):

@@ -18,7 +18,7 @@ def catches_everything(x):
 
 def suppresses(x):
     with contextlib.suppress(TypeError):
-        x = x[: int(x[0])]
+        x = np.tile(x, abs(int(x[0])))
     return x
 
 

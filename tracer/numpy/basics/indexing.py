@@ -13,6 +13,7 @@ from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import DTypeError, IndexingError, ShapeError
 from cinn.prim.composites.arithmetic import remainder
+from cinn.prim.control.ranges import value_range
 from cinn.prim.core.ir import Shape, Value
 from cinn.prim.ops import checks, layout
 from cinn.prim.ops import elementwise as e
@@ -21,7 +22,6 @@ from cinn.prim.ops.elementwise import cast, select
 from cinn.prim.ops.indexing import gather, scatter, winners_only
 from cinn.prim.ops.literals import uniform_value
 from cinn.prim.ops.reductions import reduce
-from cinn.prim.passes.ranges import value_range
 from cinn.prim.routines import ordering
 from cinn.prim.symbolic.sizes import Dim, is_empty, is_symbolic, structural
 from cinn.tracer.core.axes import as_axis

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 
 from cinn.prim.base import dtypes
 from cinn.prim.composites import arithmetic
@@ -15,12 +16,14 @@ from cinn.prim.ops.literals import CONSTANT, FULL, IOTA
 from cinn.prim.ops.reductions import ARG_REDUCE
 from cinn.prim.routines.ordering import ARGSORT, TOP_K
 from cinn.prim.symbolic import intervals
+from cinn.prim.symbolic.facts import MOST_STEPS
 from cinn.prim.symbolic.intervals import EVERYTHING, Interval
-from cinn.prim.symbolic.sizes import is_empty
+from cinn.prim.symbolic.sizes import Dim, is_empty, is_symbolic
 
 _COMBINED: dict[Primitive, Callable[[Interval, Interval], Interval]] = {
     e.add: lambda a, b: intervals.weighted_sum([(a, 1), (b, 1)]),
     e.sub: lambda a, b: intervals.weighted_sum([(a, 1), (b, -1)]),
+    e.mul: intervals.multiplied,
     e.minimum: intervals.minimum,
     e.maximum: intervals.maximum,
     e.and_: intervals.bitwise_and,
@@ -28,10 +31,33 @@ _COMBINED: dict[Primitive, Callable[[Interval, Interval], Interval]] = {
 }
 
 
+_declared: weakref.WeakKeyDictionary[Value, Interval] = weakref.WeakKeyDictionary()
+
+
+def declare(x: Value, limits: Interval) -> None:
+    """Notes the bounds of a graph's input, such as a loop's index. Nothing else may be given for that input."""
+    _declared[x] = limits
+
+
+def inherit(inputs: Sequence[Value], outer: Sequence[Value | None]) -> None:
+    """Declares that each integer among the new `inputs` has the bounds of the value that it stands for."""
+    for x, value in zip(inputs, outer):
+        if value is not None and not x.shape and x.dtype in dtypes.INTEGER:
+            limits = value_range(value)
+            if not is_symbolic(*limits):
+                declare(x, limits)
+
+
+def of_index(length: Dim | None) -> Interval:
+    is_plain = length is not None and type(length) is int
+    return 0, max(length - 1, 0) if is_plain else MOST_STEPS  # type: ignore[operator]
+
+
 def value_range(x: Value, depth: int = 8) -> Interval:
     """Inclusive bounds on the elements of an array of integers or bools."""
     least, greatest = map(int, dtypes.limits(x.dtype))
-    low, high = _from_node(x.node, depth - 1) if x.node and depth and not is_empty(x.shape) else EVERYTHING
+    is_made = x.node and depth and not is_empty(x.shape)
+    low, high = _from_node(x.node, depth - 1) if x.node and is_made else _declared.get(x, EVERYTHING)
     return (low, high) if least <= low and high <= greatest else (least, greatest)  # It may have wrapped around.
 
 
