@@ -43,6 +43,9 @@ fuzz: $(READY)
 	$(BIN)/python -m tests.fuzz cuda-sim --count 100 --callouts
 	$(BIN)/python -m tests.fuzz cpu --count 2000 --nests --machines
 	$(BIN)/python -m tests.fuzz cuda-sim --count 300 --nests
+	$(BIN)/python -m tests.fuzz cpu --count 10000 --flow
+	$(BIN)/python -m tests.fuzz cuda-sim --count 1000 --flow
+	$(BIN)/python -m tests.fuzz cpu --count 1000 --flow-derivatives
 	$(BIN)/python -m tests.fuzz cpu --count 300 --nest-derivatives
 	$(BIN)/python -m tests.fuzz cuda-sim --count 50 --nest-derivatives
 

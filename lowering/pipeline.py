@@ -21,6 +21,7 @@ from cinn.lowering.memory.donation import donate
 from cinn.lowering.passes.chains import with_aliases
 from cinn.lowering.passes.checks import gather_checks, with_plain_checks
 from cinn.lowering.passes.complex_pairs import as_pairs, with_types_of
+from cinn.lowering.passes.dry_runs import with_dry_runs
 from cinn.lowering.passes.half_products import widen_products
 from cinn.lowering.passes.routine_forms import fit_routines
 from cinn.lowering.passes.routine_loops import with_routine_loops
@@ -41,18 +42,19 @@ def lower_for_any_sizes(traced: Graph, budget: Budget) -> Program:
     """The passes that also work on symbolic sizes."""
     graph = simplify(decompose(traced))
     if has_control(graph):
-        graph = simplify(prune(graph))
+        graph = simplify(with_dry_runs(prune(graph)))
         graph = with_rows(graph, graph.rows) if has_capacities(graph) else graph
     graph = with_routine_loops(graph, budget.on_gpu)
     if budget.on_gpu:  # Its forms have small routines of their own.
         graph = with_routine_loops(fit_routines(graph), True)
     reasons: dict[Any, str] = {}
     real = fit_control(as_pairs(with_plain_checks(graph)), budget, reasons)
-    real, pinned = plan_stores(with_aliases(as_repeats(gather_checks(real), budget)))
+    real = with_aliases(as_repeats(gather_checks(real), budget), bool(real.writes), 0 if real.writes else None)
+    real, pinned, backed_up = plan_stores(real)
 
     program = _observed(lower_nested(real, pinned, partial(_fused, budget), reasons))
     program = _observed(with_types_of(graph, program))
-    program = _observed(donate(program, traced))
+    program = _observed(donate(program, traced, backed_up))
     return program if budget.on_gpu else _observed(widen_products(program))
 
 

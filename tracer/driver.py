@@ -20,6 +20,7 @@ from cinn.tracer.capture.ownership import Role, claim
 from cinn.tracer.capture.reader import Reader
 from cinn.tracer.capture.results import Epilogue
 from cinn.tracer.capture.strategy import Retry, Strategy
+from cinn.tracer.core.bailing import Fallback
 from cinn.tracer.core.dynamic import Axes, DynamicSizes
 from cinn.tracer.core.experience import Experience
 from cinn.tracer.core.following import current_follower
@@ -31,6 +32,7 @@ from cinn.tracer.core.ported import as_jax_passes, is_ported
 from cinn.tracer.core.script import Script
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch import methods as methods  # It completes the tracer.
+from cinn.tracer.flow import helpers
 from cinn.tracer.staging.calls import TracedCall, traced_call
 from cinn.tracer.staging.stages import Stages
 from cinn.tracer.staging.ways import Known, Unstaged
@@ -51,6 +53,7 @@ class Request:
     history: Experience | None = None  # With one, the trace serves many calls, and nothing may be frozen into it.
     is_strict: bool = False
     is_transform: bool = False  # The function is `grad` or the like, which treats the arguments as it should.
+    unrolls: str | None = None  # why Python is to run every loop and branch itself
     every_result: bool = False  # Even a result that is an argument, or a view of one, is an output of the graph.
 
 
@@ -71,8 +74,10 @@ def trace_call(request: Request) -> TracedCall:
 
 def first_attempt(request: Request, strategy: Strategy | None = None) -> Attempt:
     claim(getattr(inspect.unwrap(request.function), "__module__", None))
-    logs = request.history.logs if request.history else frozenset()
-    strategy = strategy or Strategy(shared=request.eager, logs=logs, real_bools=request.eager)
+    if strategy is None:
+        history = request.history or Experience()
+        strategy = Strategy(shared=request.eager, logs=history.logs, real_bools=request.eager)
+        strategy = dataclasses.replace(strategy, unstaged=dict(history.unstaged), unrolls=history.is_unstaged)
     return Attempt(request, strategy, DynamicSizes(Script(strategy.in_stages)) if request.dynamic else None)
 
 
@@ -85,7 +90,8 @@ class Attempt:
         self.trace = trace = Trace(script, request.eager, request.check_bounds, dynamic)
         trace.history, trace.fixed, trace.is_strict = request.history, strategy.fixed, request.is_strict
         trace.clamps = strategy.clamps
-        self.reader = Reader(trace, strategy)
+        self.reader = Reader(trace, strategy, helpers)
+        trace.flow.is_off = request.unrolls or strategy.unrolls
         trace.outside = Unstaged(self.reader) if request.history else Known(self.reader)
         self.donated: list[int] = []  # the numbers of the arrays in donated arguments
         self.may_catch = False
@@ -112,6 +118,7 @@ class Attempt:
                     self.reader.watcher.tripwire.close()
                 if trace.history:
                     trace.history.needs_tracers |= trace.needs_tracers
+                    trace.history.has_staged |= bool(trace.flow.staged)
 
     def trace_whole(self) -> TracedCall:
         trace, reader = self.trace, self.reader
@@ -131,6 +138,7 @@ class Attempt:
         )
         traced = traced_call(trace, graph, sources, on_device, epilogue.lines, is_part)
         traced.may_catch, traced.array_count = self.may_catch, len(reader.arrays)
+        traced.unstaged = self.unstaged()
         self.close(epilogue.grown)
         return traced
 
@@ -149,10 +157,16 @@ class Attempt:
         self.close(stages.grown)
         return result
 
+    def unstaged(self) -> list[Fallback]:
+        why = "Its source cannot be found, or is not that of the code that runs."
+        lacking = [Fallback(at, "left to Python in this function", why) for at in self.reader.functions.without_source]
+        return [*self.trace.flow.unstaged.values(), *lacking]
+
     def close(self, grown: set[str]) -> None:
         strategy, dynamic = self.reader.strategy, self.trace.dynamic
         if history := self.request.history:
             history.logs = strategy.logs | grown
+            history.unstaged |= strategy.unstaged
             history.fix(strategy.fixed | (dynamic.pinned if dynamic else frozenset()))
         self.trace.release()
         self.reader.release()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cinn.prim.base.errors import UnsupportedError
+from cinn.prim.base.errors import CinnError, UnsupportedError
 from cinn.prim.core.evaluator import evaluate
 from cinn.prim.core.graph import Graph
 from cinn.tracer.core.locations import user_location
@@ -26,10 +26,15 @@ def run_eagerly(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     prepare: Callable[[TracedCall], Callable[..., Any]],
+    unrolls: str | None = None,
 ) -> Any:
     """Traces a call with every value known, and runs its graph by what `prepare` gives."""
-    traced = trace_call(Request(function, args, kwargs, eager=True))
-    result = traced.runner(prepare(traced), guarded=False)(args, kwargs)
+    traced = trace_call(Request(function, args, kwargs, eager=True, unrolls=unrolls))
+
+    def again(args: tuple[Any, ...], kwargs: dict[str, Any], error: CinnError) -> Any:
+        return run_eagerly(function, args, kwargs, prepare, error.problem)
+
+    result = traced.runner(prepare(traced), guarded=False, retry=again if traced.may_bail else None)(args, kwargs)
     if result is MISS:
         raise UnsupportedError("An array changed its shape or dtype while the function was traced.", user_location())
     return result

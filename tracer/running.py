@@ -54,6 +54,10 @@ def run_in_stages(request: Request, strategy: Strategy, host: Backend, progress:
             result = attempt.run_in_stages(stages)
         except (Exception, Abandoned) as raised:
             error, is_passing = _cause(raised)
+            if progress.is_ending and isinstance(error, Retry):
+                raise UnsupportedError(
+                    "The function would have to be traced again, after it has had effects."
+                ) from None
             if progress.is_ending:
                 if stages.finish is not None:
                     error.args = stages.finish.result(error.args)
@@ -61,6 +65,8 @@ def run_in_stages(request: Request, strategy: Strategy, host: Backend, progress:
             attempt = _next_attempt(attempt, progress, error, is_passing)
         else:
             break
+    if progress.steps:
+        progress.steps[0].traced.unstaged = attempt.unstaged()
     first = stages.first if stages.is_reusable else None
     if first is not None and start is not None:
         start.children = (*start.children, first)
@@ -77,6 +83,8 @@ def _cause(error: BaseException) -> tuple[BaseException, bool]:
 def _next_attempt(failed: Attempt, progress: Progress, error: BaseException, is_passing: bool) -> Attempt:
     request, strategy = failed.request, failed.reader.strategy
     assert request.history is not None
+    if is_passing and request.history.learn_from(error):
+        progress.is_outdated = True
     following = None if is_passing and isinstance(error, CinnError) else failed.after(error)
     trouble = None if is_passing else as_trouble(error)
     if progress.steps is not None or progress.done is None or not progress.done.is_committed:
@@ -90,6 +98,8 @@ def _next_attempt(failed: Attempt, progress: Progress, error: BaseException, is_
     else:  # The next call's trace knows better.
         learned = following.reader.strategy
         request.history.logs &= learned.logs
+        request.history.unstaged |= learned.unstaged
+        progress.is_outdated |= learned.unstaged != strategy.unstaged
         request.history.fix(learned.fixed or (failed.trace.dynamic.chosen if failed.trace.dynamic else ()))
         if (learned.spans, learned.sentinels) != (strategy.spans, strategy.sentinels):
             progress.trouble = UnsupportedError("Arrays that overlap, or a test with `is`, follow a call of Python.")

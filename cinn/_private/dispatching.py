@@ -166,6 +166,9 @@ class Dispatcher:
             elif outcome.root is None:
                 self._count_resumed(progress)
             return outcome.result
+        finally:
+            if progress.is_outdated:
+                self._drop_traces()
         if not self._may_run_plainly:
             raise failure.error
         return self._run_plainly(args, kwargs, failure)
@@ -179,6 +182,8 @@ class Dispatcher:
         error: CinnError | None,
     ) -> Any:
         self._hits -= 1
+        if error is not None and self._history.learn_from(error):
+            self._drop_traces()
         if error is not None and not self._may_run_plainly:
             raise error
         if error is not None and (done is None or not done.is_committed):
@@ -186,6 +191,23 @@ class Dispatcher:
         assert done is not None
         self._history.traces += 1
         return self._run_in_stages(done.strategy, Progress(args, kwargs, done, variables, is_ending=error is not None))
+
+    def _retry(self, target: str, args: tuple[Any, ...], kwargs: dict[str, Any], error: CinnError) -> Any:
+        """For a trace in one piece, whose compiled code has raised an error and has changed nothing."""
+        if self._history.learn_from(error):
+            self._drop_traces()
+            return self(*args, **kwargs)
+        if self._history.has_staged and self._may_run_plainly:
+            return run_plainly(self._plain, args, kwargs, error)
+
+        def prepare(traced: TracedCall) -> Any:
+            return compiler().compile(traced.graph, target)
+
+        # With every value known, errors are raised while the function is traced, where its handlers see them.
+        return run_eagerly(self._function, args, kwargs, prepare, error.problem)
+
+    def _drop_traces(self) -> None:
+        self._last, self._entries = _miss, OrderedDict()
 
     def _count_resumed(self, progress: Progress) -> None:
         """`jit` must not cost a trace for each call."""
@@ -246,7 +268,7 @@ class Dispatcher:
         self._host.begin(traced)
         executable, lowered = self._host.prepare(traced, is_reused=True)
         target = choose_target(self._options.target, traced)
-        retry = None if self._options.donated else functools.partial(_run_known, self._function, target)
+        retry = None if self._options.donated else functools.partial(_retry, ref(self), target)
         entry = _Entry(traced.runner(executable, executable.try_call, retry=retry), traced, lowered)
         self._misses += 1
         return self._add(signature, entry, args, kwargs), entry, executable
@@ -273,9 +295,8 @@ def _resume(function: ref[Dispatcher], *call: Any) -> Any:
     return function()._resume(*call)  # type: ignore[union-attr]
 
 
-def _run_known(function: Callable[..., Any], target: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """With every value known, errors are raised while the function is traced, where its handlers see them."""
-    return run_eagerly(function, args, kwargs, lambda traced: compiler().compile(traced.graph, target))
+def _retry(function: ref[Dispatcher], *call: Any) -> Any:
+    return function()._retry(*call)  # type: ignore[union-attr]
 
 
 def _outline(x: Any, is_static: bool, dynamic: Axes | None) -> Any:

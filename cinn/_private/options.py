@@ -98,5 +98,5 @@ class Options:
         count = len(args)
         donated = {_from_front(key, count) for key in self.donated}
         static, dynamic = self.static(count), self.dynamic(count)
-        options = {"check_bounds": self.check_bounds, "is_strict": self.is_strict}
+        options: dict[str, Any] = {"check_bounds": self.check_bounds, "is_strict": self.is_strict}
         return Request(self._function, args, kwargs, static, donated, dynamic, history=history, **options)

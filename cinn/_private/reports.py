@@ -9,6 +9,7 @@ from typing import Any
 
 from cinn._private.compiling import choose_target, lower_anew
 from cinn._private.jit import Jitted, jit
+from cinn.lowering.ir.program import LoopNote
 from cinn.lowering.report.as_html import as_html, overview_as_html
 from cinn.lowering.report.as_text import as_text, overview_as_text
 from cinn.lowering.report.findings import Findings, InPython, Section, python_section
@@ -43,6 +44,7 @@ class StagedReport:
         self.stages, self.in_python = [report for report, _ in stages], in_python
         self.bytes_moved = sum(report.bytes_moved * runs for report, runs in stages)
         self.peak_bytes = max((report.peak_bytes for report in self.stages), default=0)
+        self.loops = [note for report in self.stages for note in report.loops]
         self.copies = [copy for report in self.stages for copy in report.copies]
         counts = (len(stages), "compiled stage"), (len(in_python), "place")
         stage_count, place_count = (f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
@@ -98,6 +100,8 @@ def _report(kind: str, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ta
     target = target or jitted._options.target
     if not steps[0].traced.script.in_stages:
         return _of_one(name, steps[0], target, kind == "profile")
+    computing = [step for step in steps if not step.traced.is_empty] or steps
+    computing[0].traced.unstaged = steps[0].traced.unstaged
     alike: dict[Any, list[StageRun]] = {}
     for step in (step for step in steps if not step.traced.is_empty):
         alike.setdefault((step.traced.graph.key, step.location), []).append(step)
@@ -132,6 +136,8 @@ def _of_one(name: str, step: StageRun, target: str | None, timed: bool) -> Repor
     finally:
         in_step.reset(token)
     names, widened = traced.input_names, widenings(lowered.graph_as_run, traced.input_names)
-    return Report(
+    report = Report(
         name, lowered.target_name, lowered.program, names, widened, survey, timing, timed, lowered.size_notes, inputs
     )
+    report.loops = [*report.loops, *(LoopNote(x.how, x.why, x.location) for x in traced.unstaged)]
+    return report

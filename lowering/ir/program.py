@@ -169,6 +169,7 @@ class Donation(NamedTuple):
     input: int
     is_write: bool
     is_partial: bool  # Only some of the elements are stored to.
+    is_backed_up: bool = False  # whether a call may fail after it has begun to store
 
 
 @dataclass(eq=False)

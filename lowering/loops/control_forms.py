@@ -9,6 +9,7 @@ from cinn.lowering.fusion.costs import operation_cost
 from cinn.lowering.fusion.plan import is_library_call
 from cinn.lowering.ir.target import Budget
 from cinn.lowering.loops.merging import merged_loop
+from cinn.lowering.loops.unrolling import group_size, in_groups
 from cinn.prim.control.bodies import FREE
 from cinn.prim.control.cond import COND
 from cinn.prim.control.loop import LOOP
@@ -38,6 +39,8 @@ def fit_control(graph: Graph, budget: Budget, reasons: dict[Any, str]) -> Graph:
             if not isinstance(merged := merged_loop(inputs, node.params, budget), str):
                 return merged
             reasons[current_location.get()] = merged
+            if (size := group_size(inputs, node.params)) > 1:
+                return in_groups(inputs, node.params, size)
         params = map_subgraphs(node.params, lambda inner: fit_control(inner, budget, reasons))
         if node.primitive is COND and sum(map(_speculative_cost, params["branches"])) <= budget.launch_cost / 8:
             return _as_select(inputs[0], params["branches"], inputs[1:])

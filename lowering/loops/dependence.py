@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from cinn.lowering.ir.nodes import Apply, Scalar, walk
 from cinn.lowering.ir.statements import Carry, Declare, For, If, Memory, Read, Statement, Write, inside, needs
 from cinn.prim.base import dtypes
-from cinn.prim.symbolic.facts import Elements, IntegerReader, Unknown
+from cinn.prim.symbolic.algebra import Index
+from cinn.prim.symbolic.facts import Elements, IntegerReader, Unknown, differ
 
 _MOST_PAIRS = 4000  # of accesses to one array
 _EXACT_FOLDS = {"maximum", "minimum", "and", "or", "xor"}
@@ -54,8 +55,21 @@ def _clash(integers: IntegerReader, statements: list[Statement], counter: Unknow
     return None
 
 
-def _all_miss(earlier: Iterable[Elements], later: list[Elements], order: object) -> bool:
-    return all(a.misses(b, order) for a in earlier for b in later)  # type: ignore[arg-type]
+def _all_miss(given: Iterable[Elements], later: list[Elements], order: Index) -> bool:
+    """Most often one axis parts them all, which takes far fewer proofs than there are pairs."""
+    earlier = list(given)
+    if len(earlier) * len(later) > 4:
+        common = (*(x for group in (earlier, later) for x in _common_facts(group)), order)
+        for axis in range(len(earlier[0].point)):
+            first, second = (dict.fromkeys(place.point[axis] for place in group) for group in (earlier, later))
+            if all(differ(a, b, common) for a in first for b in second):
+                return True
+    return all(a.misses(b, order) for a in earlier for b in later)
+
+
+def _common_facts(places: list[Elements]) -> list[Index]:
+    shared = set(places[0].facts).intersection(*(place.facts for place in places))
+    return [fact for fact in places[0].facts if fact in shared]
 
 
 def _fold(carry: Carry, loop: For, statements: list[Statement]) -> str | None:

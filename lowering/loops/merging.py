@@ -24,6 +24,7 @@ from cinn.lowering.ir.statements import (
 from cinn.lowering.ir.target import Budget
 from cinn.lowering.library.waiting import AWAIT
 from cinn.lowering.loops import tuning
+from cinn.lowering.loops.forwarding import forward_writes
 from cinn.lowering.loops.held import Held, TooLarge
 from cinn.lowering.loops.operations import has_rule
 from cinn.lowering.loops.translation import STATEMENTS, Translator, is_in_memory
@@ -177,6 +178,7 @@ class _Merger:
     def results(self) -> list[Value]:
         t, budget = self.t, self.budget
         tuning.hoist_checks(t, t.statements)
+        forward_writes(t, t.statements)
         tuning.sum_in_blocks(t, t.statements, self.spread)
         self.cycles = tuning.cycles(t.statements, budget.vector_bytes())
         tuning.add_polls(t.statements, _GPU_SLOWNESS if budget.on_gpu else 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from cinn.prim.core.graph import Graph
 _WORTH_REUSING = 1 << 14  # Bytes below which a fresh array costs less than the checks that reuse needs.
 
 
-def donate(program: Program, graph: Graph) -> Program:
+def donate(program: Program, graph: Graph, backed_up: Container[int]) -> Program:
     """The program of `graph`, with the outputs that are in the memory of inputs turned into `donations`."""
     pinned = set(program.inputs).intersection(program.outputs)
     aliases = {
@@ -31,7 +31,7 @@ def donate(program: Program, graph: Graph) -> Program:
     last_risk = max((number for number, flag in enumerate(safe) if not flag), default=-1)
     program = shared(program, aliases, graph.writes, last_risk + 1)
     donations = {
-        output: Donation(input_, output in graph.writes, program.inputs[input_] in pinned)
+        output: Donation(input_, output in graph.writes, program.inputs[input_] in pinned, output in backed_up)
         for output, input_ in sorted(graph.aliases.items())
         if program.outputs[output] is program.inputs[input_]
     }
@@ -49,7 +49,35 @@ def store_back(array: Any, donation: Donation, before: Any, after: Any) -> None:
 
 def with_donations(executable: Executable, program: Program) -> Any:
     """The executable of `program`, made to give every result of the graph and to take donors of any layout."""
+    if risked := [donation.input for donation in program.donations.values() if donation.is_backed_up]:
+        executable = _BackingUp(executable, risked)
     return _Donating(executable, program.donations) if program.donations else executable
+
+
+class _BackingUp:
+    """Puts back what a call that fails has changed in some of its arrays."""
+
+    def __init__(self, inner: Any, numbers: Sequence[int]) -> None:
+        self._inner, self._numbers = inner, numbers
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def try_call(self, *arrays: Any) -> Any:
+        are_fit = all(number < len(arrays) and _is_writable(arrays[number]) for number in self._numbers)
+        return self._guarded(self._inner.try_call, arrays) if are_fit else None
+
+    def __call__(self, *arrays: Any) -> Any:
+        return self._guarded(self._inner, arrays)
+
+    def _guarded(self, call: Any, arrays: Sequence[Any]) -> Any:
+        backups = [(arrays[number], _dense_copy(arrays[number])) for number in self._numbers]
+        try:
+            return call(*arrays)
+        except BaseException:
+            for array, backup in backups:
+                array[...] = backup
+            raise
 
 
 class _Donating:
@@ -69,10 +97,10 @@ class _Donating:
     def __call__(self, *arrays: Any) -> tuple[Any, ...]:
         ready, given = list(arrays), list(arrays)
         unfit = [donation for donation in self._unfit(arrays) if donation.input < len(arrays)]
-        for number, _, _ in unfit:
+        for number, *_ in unfit:
             ready[number] = _dense_copy(arrays[number])
         before = {
-            number: _dense_copy(ready[number]) for number, is_write, is_partial in unfit if is_write and is_partial
+            number: _dense_copy(ready[number]) for number, is_write, is_partial, _ in unfit if is_write and is_partial
         }
         results = self._inner(*ready)
         for donation in unfit:

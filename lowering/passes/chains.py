@@ -61,8 +61,11 @@ def is_worth_pinning(values: Sequence[Value]) -> bool:
     return all(x.node is None or is_patch(x.node, len(values) - 1) for x in values)
 
 
-def with_aliases(graph: Graph, repeated: bool = False, least_bytes: int = _WORTH_SHARING) -> Graph:
-    """The graph with `aliases` for its loops' bodies, and for its branches where they are `repeated` by a loop."""
+def with_aliases(graph: Graph, repeated: bool = False, least_bytes: int | None = None) -> Graph:
+    """The graph with `aliases` for its loops' bodies, and for its branches where they are `repeated` by a loop.
+
+    A graph that writes to its inputs counts as such, for arrays of any size, so that a branch stores only its updates.
+    """
 
     def rule(node: Node, inputs: list[Value]) -> list[Value]:
         is_loop = "carries" in node.params and "body" in node.params
@@ -70,7 +73,7 @@ def with_aliases(graph: Graph, repeated: bool = False, least_bytes: int = _WORTH
         if is_loop:
             params["body"] = replace(params["body"], aliases={number: number for number in range(params["carries"])})
         elif node.primitive is COND and repeated:
-            aliases = _passed_on(params["branches"], least_bytes)
+            aliases = _passed_on(params["branches"], _WORTH_SHARING if least_bytes is None else least_bytes)
             params["branches"] = tuple(
                 replace(branch, aliases=aliases, writes=frozenset(aliases)) for branch in params["branches"]
             )

@@ -2,6 +2,8 @@
 
 A chain of small updates is done in the caller's array. Updates that repeat, or that a check needs the result of, are
 made in a copy, and then the final values are stored. Either way, all that may fail runs before the first store.
+
+A loop or a branch works in the caller's array too. If the call may fail after that has begun, the array is backed up.
 """
 
 from __future__ import annotations
@@ -33,18 +35,24 @@ def may_fail(node: Node) -> bool:
     return contains(node, fails)
 
 
-def plan_stores(graph: Graph) -> tuple[Graph, set[int]]:
-    """The graph in the order to run it in, and the outputs whose chains are pinned. The others are stored whole."""
+def plan_stores(graph: Graph) -> tuple[Graph, set[int], set[int]]:
+    """The graph in the order to run it in, the outputs whose chains are pinned, and those of them to back up.
+
+    The others are stored whole.
+    """
     if not graph.aliases:
-        return graph, set()
+        return graph, set(), set()
     failing = [node for node in graph.nodes if may_fail(node)]
     needed_first = set(ancestors((), nodes=failing)[0])
-    outputs, pinned = list(graph.outputs), set()
+    outputs, pinned, backed_up = list(graph.outputs), set(), set()
     for number, values in aliased_chains(graph).items():
         updates = [x.node for x in values if x.node]
-        if any(node.primitive not in UPDATES for node in updates):  # Ctrl-C may end a loop at any step.
-            continue
         must_wait = not needed_first.isdisjoint(updates)
+        if loops := [node for node in updates if node.primitive not in UPDATES]:
+            if number in graph.writes:
+                pinned.add(number)
+                backed_up |= {number} if must_wait or any(map(_may_be_interrupted, loops)) else set()
+            continue
         if number not in graph.writes:
             pinned |= {number} if not must_wait and is_worth_pinning(values) else set()
             continue
@@ -58,7 +66,13 @@ def plan_stores(graph: Graph) -> tuple[Graph, set[int]]:
     nodes = ancestors(outputs, nodes=[node for node in graph.nodes if node.primitive.has_effects(node.params)])[0]
     graph = replace(graph, nodes=tuple(nodes), outputs=tuple(outputs))
     chains = aliased_chains(graph)
-    return _reordered(graph, (x for number in pinned for x in chains[number][1:])), pinned
+    stored = (x for number in pinned - backed_up for x in chains[number][1:])
+    return _reordered(graph, stored), pinned, backed_up
+
+
+def _may_be_interrupted(node: Node) -> bool:
+    """Whether Ctrl-C may end it with later steps done before earlier ones."""
+    return contains(node, lambda inner: "kernel" in inner.params and inner.params["kernel"].is_long)
 
 
 def _reordered(graph: Graph, stored: Iterable[Value]) -> Graph:
@@ -67,7 +81,7 @@ def _reordered(graph: Graph, stored: Iterable[Value]) -> Graph:
     for node in graph.nodes:
         if not late.isdisjoint(node.inputs):
             late.update(node.outputs)
-    controls = (node for node in graph.nodes if isinstance(node.primitive, Control) and late.isdisjoint(node.inputs))
+    controls = (node for node in graph.nodes if isinstance(node.primitive, Control) and late.isdisjoint(node.outputs))
     early = set(ancestors((), nodes=[*filter(may_fail, graph.nodes), *controls])[0])
     return replace(graph, nodes=tuple(sorted(graph.nodes, key=lambda node: node not in early)))
 

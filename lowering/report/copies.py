@@ -29,6 +29,9 @@ def copies(program: Program, names: Mapping[Buffer, str], arrays: Sequence[Any],
             back = ", and what changes is copied back" * (buffer in program.donated)
             name = names[buffer]
             found.append(Copy(buffer.nbytes, f"{name[0].upper()}{name[1:]} is copied because {reason}{back}"))
+    for buffer in (program.inputs[x.input] for x in program.donations.values() if x.is_backed_up):
+        name = names[buffer]
+        found.append(Copy(buffer.nbytes, f"{name[0].upper()}{name[1:]} is backed up, since a loop on it may fail"))
     return [*found, *_in_kernels(program, names, None)]
 
 

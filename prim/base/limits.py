@@ -17,7 +17,7 @@ class LimitError(UnsupportedError):
 def too_many_operations(location: Location | None) -> LimitError:
     return LimitError(
         f"The function has run more than {MOST_OPERATIONS:,} operations while it was traced. "
-        "A Python loop is unrolled: each of its steps becomes a part of the program.",
+        "A Python loop that cannot be compiled is unrolled: each of its steps becomes a part of the program.",
         location,
         "Write the loop with cinn.lax.fori_loop, scan or while_loop, or apply cinn.jit to the loop's body.",
     )

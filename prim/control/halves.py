@@ -6,14 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from cinn.prim.base import dtypes
+from cinn.prim.composites.composite import CALL, Label
 from cinn.prim.control import ranges
 from cinn.prim.control.bodies import FREE, Around, Control, Flags, dependents, negated, pick, unrecorded
 from cinn.prim.core.graph import Graph, ancestors, build, interpret, rebind
 from cinn.prim.core.ir import ArrayType, Node, Value
+from cinn.prim.symbolic.sizes import is_symbolic
 from cinn.prim.transforms.cotangents import is_large, rough_bytes
 
 _CHEAP = {"add", "sub", "mul", "neg", "abs", "maximum", "minimum", "select", "cast", "eq", "ne", "lt", "le", "gather"}
 _CHEAP |= {"and", "or", "not", "real", "imag", "complex", "slice", "concatenate", "stop_gradient", "gate"}
+_FEW = 16  # elements. Registers hold so many, and computing them again is quicker than a trip through memory.
+_CHEAP_IF_FEW = {"div", "sqrt", "rint", "floor", "reduce"}
 
 
 class Halves(NamedTuple):
@@ -115,6 +119,11 @@ def _residuals(results: Sequence[Value], linear: set[Value], available: set[Valu
 def _is_cheap(node: Node) -> bool:
     if node.primitive in FREE or node.primitive.name in _CHEAP:
         return True
+    if all(not is_symbolic(*x.shape) and x.size <= _FEW for x in (*node.inputs, *node.outputs)):
+        if node.primitive is CALL and type(node.params["label"]) is Label:
+            return all(map(_is_cheap, node.params["body"].nodes))
+        if node.primitive.name in _CHEAP_IF_FEW:
+            return True
     is_plain = not isinstance(node.primitive, Control) and not node.primitive.has_effects(node.params)
     is_index = len(node.outputs) == 1 and all(
         not x.shape and x.dtype in dtypes.SIGNED for x in (*node.inputs, *node.outputs)

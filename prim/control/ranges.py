@@ -35,7 +35,7 @@ _declared: weakref.WeakKeyDictionary[Value, Interval] = weakref.WeakKeyDictionar
 
 
 def declare(x: Value, limits: Interval) -> None:
-    """Notes the bounds of a graph's input, such as a loop's index. Nothing else may be given for that input."""
+    """Notes the bounds of a value such as a loop's index. If it is an input, nothing else may be given for it."""
     _declared[x] = limits
 
 
@@ -56,7 +56,7 @@ def of_index(length: Dim | None) -> Interval:
 def value_range(x: Value, depth: int = 8) -> Interval:
     """Inclusive bounds on the elements of an array of integers or bools."""
     least, greatest = map(int, dtypes.limits(x.dtype))
-    is_made = x.node and depth and not is_empty(x.shape)
+    is_made = x.node and depth and x not in _declared and not is_empty(x.shape)
     low, high = _from_node(x.node, depth - 1) if x.node and is_made else _declared.get(x, EVERYTHING)
     return (low, high) if least <= low and high <= greatest else (least, greatest)  # It may have wrapped around.
 

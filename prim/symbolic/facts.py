@@ -161,7 +161,14 @@ class IntegerReader:
         if op in ("add", "sub", "neg") or (op == "mul" and not (isinstance(x, Expr) and isinstance(y, Expr))):
             total = x + y if op == "add" else x - y if op == "sub" else -x if op == "neg" else x * y
             is_short = not isinstance(total, Expr) or len(total.terms) <= _MOST_TERMS
-            return total if _fits(bounds(total)) and is_short else self.unknown(_wrapped(bounds(total)), meaning)
+            if _fits(bounds(total)) and is_short:
+                return total
+            result = self.unknown(_wrapped(bounds(total)), meaning)
+            if is_short:  # Facts such as those of a bounds check may show that it has not wrapped around.
+                wrapped = Case((INT64[0] - 1 - total,), total + 2**64), Case((total - INT64[1] - 1,), total - 2**64)
+                is_once = op != "mul" and all(_fits(bounds(each)) for each in (x, y))
+                result.cases = (Case((total - INT64[0], INT64[1] - total), total), *wrapped) if is_once else ()
+            return result
         return self._bounded(op, x, y, meaning)
 
     def _bounded(self, op: str, x: Index, y: Index, meaning: Any) -> Unknown:

@@ -128,7 +128,7 @@ def _gathered(live: Live | None, x: Value, indices: Sequence[Value], axes: Seque
         return scatter(total, layout.broadcast_to(chosen.value, picked), clamped, axes, "or")
 
     flags = Flags(compact, lambda: into(full(compact, False, dtypes.bool_)), chosen)
-    flags.into, flags.is_sparse = into, True
+    flags.into, flags.is_sparse, flags.is_one_row = into, True, not rank
     flags.somewhere = frozenset(axes) - counted if live is None else None
     return liveness.made(x.shape, None, flags)
 
@@ -168,6 +168,12 @@ def _scattered(live: Live | None, node: Node, number: int) -> Live | None:
     axes, others = node.params["axes"], kept_axes(base.ndim, node.params["axes"])
     if number == 0 and node.params["op"]:
         return live
+    if number == 0 and not indices[0].shape and live and live.flags and live.boxes is None:  # In place, for a loop.
+        compact = tuple(base.shape[axis] if axis in axes else size for axis, size in enumerate(live.flags.shape))
+        row = full(tuple(compact[axis] for axis in others), False, dtypes.bool_)
+        cleared = live.flags.then(compact, lambda x: scatter(layout.broadcast_to(x, compact), row, indices, axes))
+        cleared.is_sparse = True
+        return liveness.made(base.shape, None, cleared)
     if number == 0:
         compact = tuple(size if axis in axes else 1 for axis, size in enumerate(base.shape))
         none = full((*indices[0].shape, *[1] * len(others)), False, dtypes.bool_)

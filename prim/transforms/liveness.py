@@ -37,6 +37,7 @@ class Flags:
         self.somewhere: frozenset[int] | None = None  # axes along which some element is true in every line
         # If few elements are true, a function that sets them in another array at a cost in proportion.
         self.into: Callable[[Value], Value] | None = None
+        self.is_one_row = False  # Then `into` is also the cheapest way to a union, since a loop does it in place.
         self.is_sparse: bool = any(source.is_sparse for source in sources)  # It comes from a gather or a scatter.
 
     @functools.cached_property
@@ -109,11 +110,19 @@ def _inside(found: Sequence[Box], shape: Shape) -> Value:
 
 
 def _combined(op: Callable[[Value, Value], Value], a: Flags, b: Flags) -> Flags:
-    flags = Flags(layout.broadcast_shapes(a.shape, b.shape), lambda: op(a.value, b.value), a, b)
+    shape = layout.broadcast_shapes(a.shape, b.shape)
+
+    def make() -> Value:
+        for total, row in ((a, b), (b, a)) if op is operator.or_ else ():
+            if row.is_one_row and row.into:
+                return row.into(layout.broadcast_to(total.value, shape))
+        return op(a.value, b.value)
+
+    flags = Flags(shape, make, a, b)
     if op is operator.or_:
         flags.somewhere = a.somewhere or b.somewhere
         if (first := a.into) and (second := b.into):
-            flags.into = lambda total: second(first(total))
+            flags.into, flags.is_one_row = lambda total: second(first(total)), a.is_one_row and b.is_one_row
     return flags
 
 

@@ -91,4 +91,4 @@ def test_a_call_out_gets_each_array_where_python_would_have_it():
         assert (type(result), type(first), type(second)) == (cupy.ndarray, cupy.ndarray, np.ndarray)
         np.testing.assert_array_equal([first.get(), second], [2 * sign * host, 2 * host])
         np.testing.assert_array_equal(result.get(), sign * (host + scipy.signal.medfilt(host + 1, 3)))
-    assert seen.empty() and compiled.cache_info().misses == 2
+    assert seen.empty() and compiled.cache_info().misses == 1

@@ -14,18 +14,21 @@ X = np.linspace(0.5, 1.5, 8)
 
 
 def adds_forever(x, n):
+    kept = {}  # A dict that grows keeps a loop from being compiled.
     while True:
-        x = x + 1
+        kept[len(kept)] = x = x + 1
 
 
 def writes_forever(x, n):
+    kept = {}
     while True:
-        x[0] = 1
+        kept[len(kept)] = x[0] = 1
 
 
 def counts_forever(x, n):
+    kept = {}
     while n > 0:
-        n = n + 1
+        kept[len(kept)] = n = n + 1
 
 
 @pytest.mark.parametrize(
@@ -98,7 +101,7 @@ def normalised(x, steps):
 
 def stencil(x, steps):
     x = x.copy()
-    for _ in range(steps):
+    for _ in [None] * steps:  # Such a loop is unrolled.
         x[1:-1] += 0.1 * (x[2:] - x[:-2])
     return x
 

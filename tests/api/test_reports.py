@@ -116,7 +116,7 @@ def test_kernels_side_by_side_are_one_launch():
 
 def test_equal_steps_share_a_line():
     def f(x):
-        for _ in range(50):
+        for _ in [None] * 50:
             x = np.tanh(np.sort(x))
         return x
 
@@ -284,7 +284,7 @@ def in_parts(x, out):
     smooth = scipy.signal.medfilt(np.sin(x), 3)
     for _ in range(2):
         if smooth.sum() > 0:
-            smooth *= 2
+            smooth = smooth[1:] * 2
     return smooth[smooth > 0]
 
 

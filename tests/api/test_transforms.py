@@ -103,7 +103,7 @@ def test_jvp_gives_zeros_for_what_does_not_vary():
         (lambda: cinn.vmap(np.add, (0,))(grid(2), grid(2)), "in_axes"),
         (lambda: cinn.vmap(np.sin, 1)(grid(2)), "in_axes"),
         (lambda: cinn.vmap(np.sin, out_axes=None)(grid(2)), "out_axes"),
-        (lambda: cinn.vmap(lambda x: x if x > 0 else -x)(grid(2)), "given to `vmap`"),
+        (lambda: cinn.vmap(lambda x: [x, -x][: int(x)])(grid(2)), "given to `vmap`"),
     ],
 )
 def test_misuse_is_explained_at_the_users_line(call, message):

@@ -11,7 +11,7 @@ from collections import Counter
 
 import numpy as np
 
-from tests.fuzz import aliases, callouts, checks, gaps, nests, sizes, writes
+from tests.fuzz import aliases, callouts, checks, flow, gaps, nests, sizes, writes
 from tests.fuzz.generator import generate
 from tests.fuzz.machines import another_machine
 
@@ -21,6 +21,8 @@ FAMILIES = {
     "gaps": (gaps.generate, gaps.check_gaps, "gradients through discarded NaNs, against finite differences"),
     "aliases": (aliases.generate, aliases.check_aliases, "on objects with aliases, under each transform"),
     "callouts": (callouts.generate, callouts.check_callouts, "with effects, branches and lengths from the data"),
+    "flow": (flow.generate, flow.check_flow, "with Python's own loops, branches and aliases, against the interpreter"),
+    "flow-derivatives": (flow.generate_smooth, flow.check_flow_derivatives, "their gradients, against differences"),
     "nests": (nests.generate, nests.check_nests, "nests of loops and branches, against Python's serial order"),
     "nest-derivatives": (nests.generate_smooth, nests.check_nest_derivatives, "their derivatives, also under vmap"),
 }

@@ -20,11 +20,12 @@ from cinn.prim.symbolic.sizes import Sizes, by_formula
 from cinn.prim.transforms import liveness
 from cinn.tracer.core import patches
 from cinn.tracer.core.aliases import Aliases
+from cinn.tracer.core.links import Links
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch import subscripts
 from cinn.tracer.staging import state
 from cinn.tracer.staging.handover import Handover
-from tests.fuzz import aliases, callouts, checks, gaps, nests, sizes, writes
+from tests.fuzz import aliases, callouts, checks, flow, gaps, nests, sizes, writes
 from tests.fuzz.generator import generate, programs
 from tests.fuzz.machines import another_machine
 
@@ -105,6 +106,21 @@ def test_nests_of_loops_agree_with_python(target):
 def test_derivatives_of_nests_agree_with_finite_differences(target):
     for number in range(4 if target == "cpu" else 1):
         assert_passes_alone(nests.check_nest_derivatives, nests.generate_smooth(random.Random(number)), target)
+
+
+def test_pythons_own_loops_and_branches_agree_with_the_interpreter(target):
+    for number in range(60 if target == "cpu" else 6):
+        assert_passes_alone(flow.check_flow, flow.generate(random.Random(number)), target)
+
+
+def test_gradients_through_pythons_loops_agree_with_finite_differences():
+    for number in range(12):
+        assert_passes_alone(flow.check_flow_derivatives, flow.generate_smooth(random.Random(number)), "cpu")
+
+
+def test_a_write_that_misses_an_alias_is_found(monkeypatch):
+    monkeypatch.setattr(Links, "spread", lambda *_: None)
+    assert_found_in(flow, flow.check_flow, r"\n +v = m\[(.|\n)*\bv(\[[^\n]*\])? [+*]?= [^m]")
 
 
 def assert_passes_alone(check, program, target):

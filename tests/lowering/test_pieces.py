@@ -21,7 +21,7 @@ def cuts(monkeypatch):
 
 
 def layer(x, w):
-    for k in range(12):
+    for k in tuple(range(12)):
         x = np.tanh(x @ w + k * x.mean(0)) / (1 + k % 3)
     return np.cumsum(x, 0) / len(x)
 

@@ -23,7 +23,7 @@ def test_the_text_shows_the_kernels_that_run(function, x, name):
 
 
 def test_a_bug_that_only_symbolic_sizes_meet_is_not_swallowed(monkeypatch):
-    def faulty(program, graph):
+    def faulty(program, *_):
         if type(program.inputs[0].shape[0]) is not int:
             raise KeyError("a bug")
         return program

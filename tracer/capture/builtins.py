@@ -14,6 +14,7 @@ import numpy as np
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError
+from cinn.prim.control.loop import scan
 from cinn.prim.core.ir import Value
 from cinn.prim.ops.constants import full
 from cinn.prim.ops.elementwise import complex_, select
@@ -25,8 +26,8 @@ from cinn.tracer.capture.objects import UserClass, class_of, state_of
 from cinn.tracer.capture.sequences import Integers, SizedRange
 from cinn.tracer.core.callouts import Effect
 from cinn.tracer.core.frames import current_frame, is_known
-from cinn.tracer.core.interfaces import Opaque, StandIn, is_opaque
-from cinn.tracer.core.locations import user_location
+from cinn.tracer.core.interfaces import Buffered, Opaque, StandIn, Varying, is_opaque, taking_choices
+from cinn.tracer.core.locations import located, user_location
 from cinn.tracer.core.operands import as_operand, as_value, static, wrap
 from cinn.tracer.core.promotion import result_type
 from cinn.tracer.core.scalars import DEFAULT_DTYPES
@@ -35,7 +36,7 @@ from cinn.tracer.dispatch import opaque
 from cinn.tracer.dispatch.entries import TABLE, Ufunc
 from cinn.tracer.dispatch.masks import Selection
 from cinn.tracer.dispatch.methods import in_python, is_number, weakened
-from cinn.tracer.dispatch.python_numbers import as_python_int
+from cinn.tracer.dispatch.python_numbers import as_python_int, is_modest
 from cinn.tracer.dispatch.slices import RunTimeSlice
 
 
@@ -45,6 +46,8 @@ def _array_class() -> type:
 
 
 def apparent_type(x: Any) -> type:
+    if issubclass(type(x), Varying) and not is_opaque(x):
+        return apparent_type(x.resolved())
     if type(x) is Tracer:
         return x.weak.python_type if x.weak else x.dtype.type if x.scalar else _array_class()
     if type(x) in (Selection, RunTimeSlice):
@@ -73,6 +76,8 @@ def _hasattr(x: Any, name: str) -> bool:
 def _len(x: Any) -> Any:
     if type(x) in (Tracer, RunTimeSlice) and x.ndim:
         return x.shape[0]
+    if issubclass(type(x), Buffered) and not is_opaque(x):
+        return x.length()
     if type(x) is Integers:
         return x.length
     if type(x) is Selection:
@@ -90,6 +95,13 @@ def _type(*args: Any) -> Any:
             return active_reader().callee(cls)
         active_reader().watcher.whole_class(cls)
     return cls
+
+
+def _bool(*args: Any) -> Any:
+    frame = current_frame.get()
+    return (
+        active_reader().helpers.traced_truth(args[0]) if len(args) == 1 and frame and frame.region else NotImplemented
+    )
 
 
 def _map(function: Any = None, *items: Any) -> Any:
@@ -152,14 +164,28 @@ def _converter(cls: type) -> _Class:
             return NotImplemented
         return weakened(as_python_int(x) if cls is int else x.astype(cls))
 
-    return _Class(cls, _whole(cls, call))
+    return _Class(cls, taking_choices(_whole(cls, call)))
 
 
 def _is_opaque_vector(x: Any) -> bool:
     return (type(x) is RunTimeSlice or (type(x) is Selection and x.opaque)) and x.ndim == 1
 
 
+def _is_long_vector(x: Any) -> bool:
+    return type(x) is Tracer and x.ndim == 1 and not is_symbolic(x.size) and x.size > 16 and x.dtype in dtypes.REAL
+
+
+@located
+def _folded(combine: Callable[[Value, Value], Value], first: Value, items: Tracer) -> Any:
+    """One item after another, as Python takes them."""
+    return wrap(scan(lambda state, row: [combine(state[0], row[0])], [first], [items.read()], items.shape[0])[0])
+
+
 def _sum(items: Any, /, start: Any = 0) -> Any:
+    if _is_long_vector(items) and is_number(start) and result_type(items.read(), as_operand(start)) == items.dtype:
+        return _folded(operator.add, as_value(start, items.dtype), items)
+    if issubclass(type(items), Buffered) and not is_opaque(items) and type(items.length()) is not int:
+        return start + items.as_array().sum(axis=0)
     if _is_opaque_vector(items):
         return start + items.sum(dtype=result_type(full((), 0, items.dtype), as_operand(start)))
     return sum(items, start)
@@ -214,6 +240,8 @@ def _extreme(python: Callable[..., Any], beats: Callable[..., Any]) -> Callable[
             return python(*args, **kwargs)
         if len(args) == 1 and _is_opaque_vector(args[0]) and not kwargs and args[0].dtype not in dtypes.INEXACT:
             return getattr(args[0], python.__name__)()
+        if len(args) == 1 and _is_long_vector(args[0]):
+            return _folded(lambda best, x: select(beats(x, best), x, best), args[0][0].read(), args[0])
         items = list(args[0]) if len(args) == 1 else list(args)
         if not items:
             return python(items, **kwargs)
@@ -226,10 +254,13 @@ def _extreme(python: Callable[..., Any], beats: Callable[..., Any]) -> Callable[
             return result
         dtype = result_type(*map(as_operand, items))
         if any(not is_number(x) and x.dtype != dtype for x in items):
-            return python(items)
+            choose = active_reader().helpers.choose
+            return functools.reduce(lambda best, x: choose(beats(x, best), lambda: x, lambda: best), items)
         best = functools.reduce(lambda best, x: TABLE["where"](beats(x, best), x, best)[()], items)
         if all(map(is_number, items)):
-            return weakened(best)
+            best = weakened(best)
+            best.weak.is_modest = dtype == dtypes.int64 and all(map(is_modest, items))
+            return best
         if dtype in dtypes.INTEGER and dtype != dtypes.int64:
             best.storage.python_wins = _python_wins(items, best)
         return best
@@ -267,7 +298,9 @@ FUNCTIONS: dict[Any, Any] = {
     builtins.min: _extreme(min, operator.lt),
 }
 FUNCTIONS |= {python: _whole(python, FUNCTIONS[python]) for python in (hasattr, sum, any, all, len, max, min, sorted)}
+FUNCTIONS |= {python: taking_choices(FUNCTIONS[python]) for python in (isinstance, hasattr, len, max, min)}
 # and these only where they are called.
 CLASSES: dict[Any, Any] = {cls: _converter(cls) for cls in (float, int, complex)}
+CLASSES[bool] = _Class(bool, _bool)
 CLASSES |= {type: _Class(type, _type), map: _Class(map, _map), range: _Class(range, _range)}
 CLASSES |= {str: _Class(str, _text(str)), list: _Class(list, _whole(list, lambda *_: NotImplemented))}

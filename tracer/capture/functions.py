@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from cinn.prim.base.errors import Location, UnsupportedError
 from cinn.tracer.capture import builtins as our_builtins
-from cinn.tracer.capture import text
 from cinn.tracer.capture.callees import facts, is_callee, is_only_callee
 from cinn.tracer.capture.objects import Super
 from cinn.tracer.capture.ownership import Role
 from cinn.tracer.core.frames import refuse
 from cinn.tracer.syntax import rewriting
+from cinn.tracer.syntax.sources import nested_codes
 
 if TYPE_CHECKING:
     from cinn.tracer.capture.reader import Reader
@@ -50,8 +50,6 @@ class Globals(dict[str, Any]):
 
     def load(self, name: str, frame: FrameType) -> Any:
         reader = self.reader
-        if name == rewriting.HELPERS:
-            return text
         if not reader.trace.root.open:  # A function that was made in the trace has outlived it.
             return self.real[name] if name in self.real else vars(builtins)[name]
         if name not in self.seen:
@@ -96,7 +94,7 @@ class Globals(dict[str, Any]):
 
     def stores(self) -> Iterator[tuple[str, Location]]:
         """The assignments to globals in the functions that have been followed."""
-        for code in (inner for outer in self.codes for inner in rewriting.nested_codes(outer)):
+        for code in (inner for outer in self.codes for inner in nested_codes(outer)):
             for step in dis.get_instructions(code):
                 if step.opname == "STORE_GLOBAL" and step.positions and step.positions.lineno:
                     yield step.argval, Location(code.co_filename, step.positions.lineno)
@@ -158,6 +156,7 @@ class FunctionCopier:
         self.contents: dict[int, Any] = {}  # what each copy held at first
         self.assigned: set[int] = set()  # the ids of the copies that some function assigns to
         self.free_variables: dict[str, Any] = {}  # by name, the latest that was read
+        self.without_source: list[Location] = []  # the functions whose loops and branches cannot be compiled
         self._unread: dict[FunctionType, FunctionType] = {}  # the originals of copies whose attributes are not followed
 
     def globals(self, real: dict[str, Any]) -> Globals:
@@ -173,8 +172,12 @@ class FunctionCopier:
         space = self.globals(function.__globals__) if own_globals else function.__globals__
         # Reloading tools replace the code of a function in place.
         script.require(f"{script.pin(function)}.__code__ is {script.pin(code)}", f"the code of `{function.__name__}`")
-        if script.in_stages and own_globals:
-            code = rewriting.rewritten(code, function.__globals__)
+        runs = (
+            rewriting.rewritten(code, function.__globals__, reader.helpers, script.in_stages) if own_globals else code
+        )
+        if runs is None and code.co_filename != "<string>":
+            reader.trace.flow.has_unseen_tests = True
+            self.without_source.append(Location(code.co_filename, code.co_firstlineno))
         cells, unfilled = [], []
         for name, real in zip(code.co_freevars, function.__closure__ or ()):
             held = held_by(real)
@@ -188,7 +191,7 @@ class FunctionCopier:
                     self.cells[id(real)] = real, unfilled[-1][2]
             cells.append(unfilled[-1][2] if called else self.cells[id(real)][1])
         self.assigned |= {id(x) for name, x in zip(code.co_freevars, cells) if name in facts(code).assigned}
-        copy = self.copies[function] = FunctionType(code, space, function.__name__, None, tuple(cells))
+        copy = self.copies[function] = FunctionType(runs or code, space, function.__name__, None, tuple(cells))
         copy.__qualname__, copy.__module__ = function.__qualname__, function.__module__
         copy.__doc__, copy.__dict__ = function.__doc__, dict(function.__dict__)
         if isinstance(space, Globals):

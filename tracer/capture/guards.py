@@ -15,14 +15,16 @@ from cinn.tracer.capture.logs import LogIsRead
 from cinn.tracer.capture.overlaps import can_write, overlapping, overlaps_itself, placement, spans_for
 from cinn.tracer.capture.reader import Reader
 from cinn.tracer.capture.results import Maker
-from cinn.tracer.capture.strategy import Retry
+from cinn.tracer.capture.strategy import Retry, unstage
 from cinn.tracer.core.frames import refuse
+from cinn.tracer.core.locations import current_observer
 
 
 def close(reader: Reader, epilogue: Maker, used: list[ArrayRead]) -> None:
     """Adds the last guards of a trace or a stage, or raises if this attempt cannot go on. The graph has the `used`."""
     if any(log.is_read for log in reader.logs):
         raise LogIsRead
+    _check_flow(reader)
     codes = [code for space in reader.functions.spaces.values() for code in space.codes]
     tests_bools = reader.has_traced_bools and any(facts(code).compares_to_bools for code in codes)
     if tests_bools and not reader.strategy.real_bools:
@@ -38,6 +40,17 @@ def close(reader: Reader, epilogue: Maker, used: list[ArrayRead]) -> None:
     if epilogue.changed:
         _guard_changed_objects(reader, epilogue)
     _guard_layouts(reader)
+
+
+def _check_flow(reader: Reader) -> None:
+    """What compiled loops and branches have assumed about the rest of the function."""
+    flow, handlers = reader.trace.flow, current_observer.get()
+    for verdict in flow.verdicts:
+        verdict()
+    if flow.has_options and flow.has_unseen_tests:
+        unstage(reader.strategy, flow.staged, "It gives a value that may be None, and some code has no source.")
+    if (showing := flow.showing & flow.staged) and (flow.may_bail or getattr(handlers, "may_catch", False)):
+        unstage(reader.strategy, showing, "It prints or logs, which a call that Python took over would do again.")
 
 
 def _guard_sentinels(reader: Reader, names: set[str]) -> None:

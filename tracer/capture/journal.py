@@ -11,21 +11,52 @@ import gc
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from types import CellType, FunctionType, MethodType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
 
 from cinn.tracer.capture import objects
 from cinn.tracer.capture.functions import EMPTY, Globals, held_by
 from cinn.tracer.capture.logs import Log
 from cinn.tracer.core.following import Change
-from cinn.tracer.core.interfaces import is_opaque
+from cinn.tracer.core.interfaces import Varying, is_opaque
 from cinn.tracer.core.locations import is_ours
 from cinn.tracer.core.tracer import Tracer
-from cinn.tracer.syntax.rewriting import nested_codes
+from cinn.tracer.syntax.sources import nested_codes
 
 _INERT = {type(None), bool, int, float, complex, str, bytes, range, slice, type}
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
 _Part = tuple[Any, str]  # a thing, and what a message calls it
+
+
+class Holder:
+    """A variable, an attribute, or an item of a list or a dict. One that is not there holds EMPTY."""
+
+    def __init__(self, thing: Any, key: Any = None, about: str = "a variable") -> None:
+        self.thing, self.key, self.about = thing, key, about
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Holder) and other.thing is self.thing and other.key == self.key
+
+    def __hash__(self) -> int:
+        return hash((id(self.thing), self.key))
+
+    def get(self) -> Any:
+        thing, key = self.thing, self.key
+        if type(thing) is CellType:
+            return held_by(thing)
+        if _is_proxy(thing):
+            return EMPTY if (item := objects.stored(thing, key)) is objects.ABSENT else item
+        return dict.get(thing, key, EMPTY) if isinstance(thing, dict) else thing[key]
+
+    def set(self, item: Any) -> None:
+        if type(self.thing) is CellType:
+            _restore(self.thing, [item])
+            return
+        items = objects.held(self.thing) if _is_proxy(self.thing) else self.thing
+        if item is EMPTY:
+            items.pop(self.key, None)
+        else:
+            items[self.key] = item
 
 
 class Journal:
@@ -55,6 +86,26 @@ class Journal:
                 what = _changed_attributes(thing, before, now) if _is_proxy(thing) else about
                 found.append(Change(thing, what, functools.partial(_restore, thing, before)))
         return found
+
+    def has(self, thing: Any) -> bool:
+        return id(thing) in self._before
+
+    def places(self, thing: Any) -> list[Holder] | None:
+        """Those that have changed in one of the things, or None if it is no matter of places, as when a list grows."""
+        (_, about, before), now = self._before[id(thing)], _state(thing) or []
+        if type(thing) is CellType:
+            return [Holder(thing, None, about)]
+        if type(thing) is list and len(before) == len(now):
+            return [Holder(thing, n, f"an item of {about}") for n, item in enumerate(now) if item is not before[n]]
+        if not _is_proxy(thing) and not (isinstance(thing, dict) and all(map(operator.is_, _as_dict(before), thing))):
+            return None
+        old, new = _as_dict(before), _as_dict(now)
+        keys = (key for key in old | new if old.get(key, EMPTY) is not new.get(key, EMPTY))
+        return [Holder(thing, key, f"`{key}` of {about}") for key in keys]
+
+    def earlier(self, thing: Any) -> tuple[str, list[Any]]:
+        """What a message calls one of the things, and what it held when it was noted."""
+        return self._before[id(thing)][1:]
 
     def reachable(self, root: Any, through_code: bool) -> list[Any]:
         """What `root` leads to, now or when it was noted. Tracers are among them."""
@@ -107,6 +158,8 @@ def _items(thing: Any) -> Iterable[Any]:
         return [*objects.held(thing).values(), *objects.state_of(thing).fetched.values()]
     if kind is Tracer or kind is FunctionType:
         return ()
+    if issubclass(kind, Varying):
+        return [option for _, option in thing.options]
     if _is_iterator(thing):
         return filter(_is_iterator, gc.get_referents(thing))
     return [vars(thing)] if kind.__dictoffset__ and objects.can_proxy(kind) else ()
@@ -131,6 +184,8 @@ def _behind_code(thing: Any, about: str) -> Iterator[_Part]:
         for item in map(held_by, thing.__closure__ or ()):
             parts = item.values() if type(item) is dict else item if type(item) is list else [item]
             yield from ((part, "an argument") for part in parts)
+    elif kind is BuiltinMethodType and type(thing.__self__) in _CONTAINERS:
+        yield thing.__self__, about
     elif kind.__module__.startswith("cinn.") and kind.__dictoffset__ and not _is_proxy(thing):
         yield from ((part, about) for part in object.__getattribute__(thing, "__dict__").values() if _is_code(part))
     elif not _is_proxy(thing) and objects.can_proxy(kind):
@@ -183,10 +238,9 @@ def _changed_attributes(proxy: Any, before: Sequence[Any], now: Sequence[Any]) -
 def _restore(thing: Any, state: list[Any]) -> None:
     """An iterator cannot be put back."""
     if type(thing) is CellType:
+        thing.cell_contents = state[0]
         if state[0] is EMPTY:
             del thing.cell_contents
-        else:
-            thing.cell_contents = state[0]
     elif _is_proxy(thing):
         attributes = objects.state_of(thing).fetched | _as_dict(state)
         objects.refill(objects.held(thing), {name: x for name, x in attributes.items() if x is not objects.ABSENT})

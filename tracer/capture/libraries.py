@@ -24,7 +24,7 @@ from cinn.tracer.core import pytrees
 from cinn.tracer.core.callouts import Effect
 from cinn.tracer.core.frames import active_frame, current_frame, refuse
 from cinn.tracer.core.handlers import is_handled
-from cinn.tracer.core.interfaces import is_opaque
+from cinn.tracer.core.interfaces import is_opaque, taking_choices
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import has_tracer
 from cinn.tracer.core.scalars import Weak
@@ -289,7 +289,7 @@ def _math_function(name: str) -> Callable[..., Any]:
             _require_finite(name, result, args)
         return result
 
-    return checked
+    return taking_choices(checked)
 
 
 @located
@@ -328,6 +328,7 @@ class _ScalarType:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
+    @taking_choices
     def __call__(self, *args: Any) -> Any:
         if not has_tracer(args) and (not args or is_number(args[0]) or np.isscalar(args[0]) or not current_frame.get()):
             return self.__wrapped__(*args)

@@ -138,7 +138,7 @@ class Proxy(StandIn):
                 state.reader.watcher.whole_class(state.cls)
             return state.cls
         if name == "__dict__":
-            ordered = {key: _stored(self, key) for key in [*state.names(), *held]}
+            ordered = {key: stored(self, key) for key in [*state.names(), *held]}
             held.clear()
             held.update({key: item for key, item in ordered.items() if item is not ABSENT})
             return held
@@ -154,9 +154,9 @@ class Proxy(StandIn):
             owner, _ = _find(state.cls.__mro__, "__getattr__")
             if owner and found is ABSENT and name not in state.names():
                 return bound(state.reader, owner, "__getattr__", self, state.cls)(name)
-            if (stored := _stored(self, name)) is ABSENT:
+            if (item := stored(self, name)) is ABSENT:
                 raise AttributeError(f"{state.cls.__name__!r} object has no attribute {name!r}")
-            return stored
+            return item
         _guard_unhidden(state, owner, name)
         return bound(state.reader, owner, name, self, state.cls)
 
@@ -175,7 +175,7 @@ class Proxy(StandIn):
         if isinstance(found, property) and found.fdel:
             state.reader.callable(found.fdel)(self)
             return
-        if _stored(self, name) is ABSENT:
+        if stored(self, name) is ABSENT:
             raise AttributeError(name)
         del _own(self, "__dict__")[name]
 
@@ -216,7 +216,7 @@ def state_of(proxy: Any) -> State:
     return _own(proxy, "_cinn_state")
 
 
-def _stored(proxy: Proxy, name: str) -> Any:
+def stored(proxy: Proxy, name: str) -> Any:
     state, held = state_of(proxy), _own(proxy, "__dict__")
     if name not in held and name not in state.fetched:
         state.fetched[name] = state.fetch(name)

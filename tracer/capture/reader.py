@@ -30,7 +30,7 @@ from cinn.tracer.capture.watcher import Watcher, refuse_assignment
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.callouts import CallOut
 from cinn.tracer.core.frames import Trace, current_frame
-from cinn.tracer.core.interfaces import Opaque
+from cinn.tracer.core.interfaces import Buffered, Opaque, Varying
 from cinn.tracer.core.locations import is_ours, user_location
 from cinn.tracer.core.operands import is_array, static
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, PythonScalar, equality, identical
@@ -61,7 +61,9 @@ def contents(container: Any) -> list[Any]:
 
 
 class Reader:
-    def __init__(self, trace: Trace, strategy: Strategy) -> None:
+    def __init__(self, trace: Trace, strategy: Strategy, helpers: Any) -> None:
+        """`helpers` is the module that rewritten code calls."""
+        self.helpers = helpers
         self.trace, self.script, self.strategy, self.shared = trace, trace.script, strategy, strategy.shared
         self.met_tuple_methods = self.has_traced_bools = self.uses_identities = False
         self.functions = FunctionCopier(self)
@@ -164,7 +166,7 @@ class Reader:
         if kind is weakref.ref:
             script.require(f"type({source}) is {script.pin(kind)}", f"the type of {about}")
             return weak.Reference(lambda: self.read(thing(), script.let(f"{source}()"), about, role))
-        if kind in _OURS or issubclass(kind, Proxy | Opaque):
+        if kind in _OURS or issubclass(kind, Proxy | Opaque | Varying | Buffered):
             return thing
         if isinstance(thing, tuple | list | dict | collections.deque) and thing is not sys.modules:
             return self._container(thing, source, about, role)

@@ -25,7 +25,7 @@ from cinn.tracer.capture.reader import Reader, contents
 from cinn.tracer.capture.sequences import Integers, SizedRange
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.frames import refuse
-from cinn.tracer.core.interfaces import is_opaque
+from cinn.tracer.core.interfaces import Buffered, Remade, is_opaque
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value, size_scalar
 from cinn.tracer.core.scalars import PythonScalar
@@ -81,6 +81,8 @@ class Maker:
                 self.changed.append(read.source)
                 if type(read.real) is list and len(now) > len(read.items) and all(map(operator.is_, now, read.items)):
                     self.grown.add(read.about)
+                if len(now) == 1 and issubclass(type(now[0]), Buffered) and now[0].original is read.copy:
+                    self.grown |= {read.about} if now[0].is_only_appended_to else set()
                 self.lines.append(f"{self.pin(objects.refill)}({read.source}, {self._items(read.copy)})")
         for log in self.reader.logs:
             self.changed.append(log.source)
@@ -127,6 +129,8 @@ class Maker:
             if facts.owner is not None:
                 return objects.attribute_of(self._expression(facts.owner), facts.attribute)
             return facts.source or self.pin(facts.value)
+        if issubclass(kind, Buffered):
+            return self._expression(thing.original)
         if kind is Size:
             return size_scalar(thing).name
         if kind is Value:
@@ -178,6 +182,11 @@ class Maker:
         return id(x) in self._plain and type(x.map) is StridedMap
 
     def _items(self, container: Any) -> str:
+        container = container.original if issubclass(type(container), Buffered) else container
+        first = container[0] if type(container) is list and len(container) == 1 else None
+        if issubclass(type(first), Buffered) and first.original is container:  # type: ignore[union-attr]
+            head, make, parts = first.parts()  # type: ignore[union-attr]
+            return f"({self._items(head)} + {self.pin(make)}(*{self._items(parts)}))"
         if isinstance(container, dict):
             pairs = (f"{self._expression(key)}: {self._expression(x)}" for key, x in container.items())
             return f"{{{', '.join(pairs)}}}"
@@ -208,8 +217,9 @@ class Maker:
             output = self._output(as_value(thing))
             if kind is Tracer and thing.scalar:
                 return f"{output}.item()" if thing.weak else output
-            return output if thing.ndim else f"{output}[...]"  # The graph gives a scalar for an array of rank 0.
-        if kind in (Series, TracedPolynomial):
+            output += "[...]" * (not thing.ndim)  # The graph gives a scalar for an array of rank 0.
+            return self._or_alias(thing, output) if kind is Tracer and not self._copies else output
+        if kind in (Series, TracedPolynomial) or issubclass(kind, Remade):
             make, parts = thing.recipe()
             return f"{self.pin(make)}(*{self._items(parts)})"
         if kind in (list, dict):
@@ -249,6 +259,21 @@ class Maker:
         if isinstance(thing, np.ndarray) and not self.reader.is_from_outside(thing):
             return f"{self.pin(thing.copy())}.copy()"
         return self.pin(thing)
+
+    def _or_alias(self, x: Tracer, own: str) -> str:
+        """For an array that in some runs is another one that Python has, or a view of that."""
+        links = x.storage.links if x.parent is None else None
+        if links is None:
+            return own
+        made = {y.storage: name for y, name in self._built.values() if type(y) is Tracer and y.parent is None and name}
+        made |= {read.tracer.storage: read.source for read in self.reader.arrays}
+        others: list[Any] = [*((twin, (), flag) for twin, flag in links.twins), *(home[:3] for home in links.homes)]
+        for storage, maps, flag in others:
+            if other := made.get(storage):
+                for function, *arguments in (step for index_map in maps for step in index_map.real_steps()):
+                    other = f"{self.pin(function)}({other}, *{self._items(arguments)})"
+                own = f"({other} if {self._expression(flag)} else {own})"
+        return own
 
     def _function(self, function: Any) -> str:
         """One of the user's, with its real globals. Its cells are filled afterwards, since it may be in one of them."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NoReturn
 
 from cinn.tracer.capture import overlaps
+from cinn.tracer.core.bailing import Statement
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Strategy:
     fixed: frozenset[tuple[Hashable, int]] = frozenset()
     # A slice of such a size has one formula for its length. Without this it guards that it fits, and is simpler.
     clamps: bool = True
+    # These loops and branches are left to Python, each with the reason.
+    unstaged: Mapping[Statement, str] = dataclasses.field(default_factory=dict)
+    # All of them are, for this reason.
+    unrolls: str | None = None
 
 
 class Abandoned(BaseException):
@@ -43,3 +48,7 @@ class Retry(Abandoned):
 
     def __init__(self, strategy: Strategy, **changes: Any) -> None:
         self.strategy = dataclasses.replace(strategy, **changes)
+
+
+def unstage(strategy: Strategy, statements: Iterable[Statement], why: str) -> NoReturn:
+    raise Retry(strategy, unstaged={**dict.fromkeys(statements, why), **strategy.unstaged})

@@ -7,10 +7,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from cinn.tracer.core import pytrees
 from cinn.tracer.core.callouts import CallOut, Effect
 from cinn.tracer.core.frames import can_have, current_frame, is_known
+from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch.arguments import Contents
 from cinn.tracer.dispatch.fallback import call_out
+from cinn.tracer.dispatch.late_text import LateText, has_text
 
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {"": lambda x: x, "s": str, "r": repr, "a": ascii}
 
@@ -21,6 +24,8 @@ def _is_late(*things: Any) -> bool:
     if frame is None:
         return bool(given.opaques)
     values = [x.read() for x in given.tracers]
+    if frame.region:
+        return bool(given.opaques) or has_text(things) or not all(is_known(x, guard=False) for x in values)
     if not frame.trace.script.in_stages and not given.opaques and all(map(is_known, values)):
         return False
     return bool(values or given.opaques or given.has_sizes) and all(map(can_have, values))
@@ -29,7 +34,13 @@ def _is_late(*things: Any) -> bool:
 def made(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not _is_late(args, kwargs):
         return function(*args, **kwargs)
+    if (frame := current_frame.get()) and frame.region:
+        return LateText(function, *pytrees.tree_map(_as_it_is_now, (args, kwargs)))
     return call_out(CallOut("the making of text", function, args, kwargs, Effect.PURE, "text", True), folds=False)
+
+
+def _as_it_is_now(x: Any) -> Any:
+    return x.private_copy() if type(x) is Tracer else x
 
 
 def field(value: Any, conversion: str, spec: Any) -> Any:

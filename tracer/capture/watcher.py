@@ -16,7 +16,7 @@ from cinn.tracer.capture.ownership import is_users, is_users_function
 from cinn.tracer.capture.tripwire import Tripwire
 from cinn.tracer.core.frames import Trace, refuse
 from cinn.tracer.core.scalars import equality, identical
-from cinn.tracer.syntax.rewriting import nested_codes
+from cinn.tracer.syntax.sources import nested_codes
 
 _DEPTH = 6
 _SIMPLE = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype, enum.Enum)

@@ -77,7 +77,7 @@ def checkpoint(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) 
     outputs = CHECKPOINT.bind(*traced.captured, body=traced.graph, apart=False)
     count = len(outputs) - len(traced.written)
     for storage, value in zip(traced.written, outputs[count:]):
-        storage.store(value)
+        storage.assign(value)
     # An array from outside, or a view of one, is given back as that.
     pairs = zip(traced.leaves, refilled(traced, outputs[:count]))
     leaves = [old if type(old) is Tracer and old.storage.frame.open and not old.scalar else new for old, new in pairs]

@@ -31,6 +31,8 @@ class Changes(Protocol):
 class Follower(Protocol):
     """`capture.reader.Reader` provides this."""
 
+    helpers: Any  # the module `flow.helpers`
+
     def callable(self, function: Any) -> Any:
         """The version of `function` to call in the trace."""
 

@@ -21,6 +21,7 @@ from cinn.prim.ops.elementwise import stop_gradient
 from cinn.prim.symbolic.formulas import names
 from cinn.prim.symbolic.sizes import Dim, Size, is_symbolic, traced_sizes
 from cinn.prim.transforms import autodiff
+from cinn.tracer.core.bailing import Flow
 from cinn.tracer.core.callouts import Surroundings
 from cinn.tracer.core.dynamic import DynamicSizes
 from cinn.tracer.core.experience import Experience
@@ -69,6 +70,7 @@ class Trace:
         self.autodiff: Any = autodiff  # Checks against JAX put theirs in its place.
         self.derivatives = 0  # how many have been begun
         self.outcomes = Outcomes()
+        self.flow = Flow()
         self.layout_matters = False
         self.is_ported = False  # whether the outermost function is ported from JAX
         self.operations = 0
@@ -137,10 +139,14 @@ class Trace:
 
 
 class Frame:
-    """The tracing of one function: `with Frame(...) as frame`. `kind` names the transform in messages."""
+    """The tracing of one function: `with Frame(...) as frame`. `kind` names the transform in messages.
 
-    def __init__(self, kind: str, trace: Trace, writes_outside: bool = False) -> None:
+    A block of one of Python's own loops or branches has a `region`, and so has every frame inside it.
+    """
+
+    def __init__(self, kind: str, trace: Trace, writes_outside: bool = False, region: Any = None) -> None:
         self.kind, self.trace, self.writes_outside = kind, trace, writes_outside
+        self.region, self.runs_once = region, writes_outside and region is None
         self.scope = Scope()
         self.overwritten: dict[Storage, Value] = {}  # outer arrays that it wrote to, and what they held before
         self.open = False
@@ -149,6 +155,7 @@ class Frame:
 
     def __enter__(self) -> Frame:
         self.parent = current_frame.get()
+        self.region = self.region or (self.parent and self.parent.region)
         self.depth: int = self.parent.depth + 1 if self.parent else 0
         if self.depth > limits.MOST_NESTING:
             raise limits.too_deep(self.kind, user_location())
@@ -187,7 +194,7 @@ def refuse(problem: str, advice: str | None = None) -> NoReturn:
 
 def runs_once(frame: Frame | None) -> bool:
     """Whether each call runs the frame's code exactly once, which is not so in a loop, a branch or `vmap`."""
-    while frame is not None and frame.writes_outside:
+    while frame is not None and frame.runs_once:
         frame = frame.parent
     return frame is None or frame.parent is None
 
@@ -264,7 +271,7 @@ def concrete(value: Value, need: str, advice: str = _WAY_OUT) -> np.ndarray:
 def decided(value: Value, need: str) -> np.ndarray:
     """`concrete` for a truth value or a count. Where that is cheap, it is guarded and its inputs are not."""
     trace = active_frame().trace
-    if trace.script.in_stages and not is_known(value, guard=False) and can_look_at(value):
+    if trace.script.in_stages and not is_known(value, guard=False) and can_cut_for(value):
         return trace.outside.look(value, need)
     outcome = trace.outcomes.add(value, trace.inputs, trace.aliases) if _needs_guard(value) else None
     return concrete(value, need) if outcome is None else outcome
@@ -272,12 +279,17 @@ def decided(value: Value, need: str) -> np.ndarray:
 
 def can_have(value: Value) -> bool:
     """Whether a call-out can be given the array of `value`."""
-    trace = active_frame().trace
-    return is_known(value) or (not trace.is_strict and trace.outside.can_have(value))
+    frame = active_frame()
+    return is_known(value) or (not frame.trace.is_strict and not frame.region and frame.trace.outside.can_have(value))
 
 
 def can_look_at(value: Value) -> bool:
     return not active_frame().has_other_way and can_have(value)
+
+
+def can_cut_for(value: Value) -> bool:
+    """Whether a stage can end here, to give Python this value."""
+    return not active_frame().region and can_look_at(value)
 
 
 def is_steady(values: Sequence[Value], use: str) -> bool:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import dis
 import functools
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import CodeType, FrameType
 
 from cinn.prim.base.errors import CinnError, ConcretizationError, UnsupportedError
 from cinn.prim.core.ir import Node
 from cinn.prim.ops.checks import CHECK
-from cinn.tracer.core.frames import concrete, current_frame, is_known, runs_once
+from cinn.tracer.core.frames import active_frame, concrete, current_frame, is_known, runs_once
 from cinn.tracer.core.locations import Observer, current_observer, is_passed_over
 
 _OUR_NAMES = {error.__name__ for error in (CinnError, ConcretizationError, UnsupportedError)}
@@ -40,6 +42,16 @@ class Handlers(Observer):
         if error not in self._refusals:
             self._refusals.append(error)
 
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """For an attempt that may be discarded, with the refusals in it. One that its code swallows ends it."""
+        outer, self._refusals = self._refusals, []
+        try:
+            yield
+            self.raise_swallowed()
+        finally:
+            self._refusals = outer
+
     def raise_swallowed(self) -> None:
         """A handler that is meant for NumPy's errors must not steer the trace by catching one that NumPy lacks."""
         refusals, self._refusals = self._refusals, []
@@ -52,6 +64,8 @@ class Handlers(Observer):
     def recorded(self, effects: list[Node], start: int) -> None:
         """Makes the new checks at once if a handler is waiting and their values are known."""
         checks = [node for node in effects[start:] if node.primitive is CHECK]
+        if any(node.params["complaint"].error is UnsupportedError for node in checks):
+            active_frame().trace.flow.may_bail = True
         if not checks or not self.is_waiting():
             return
         for node in checks:

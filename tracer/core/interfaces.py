@@ -5,7 +5,8 @@ Test for these with `issubclass(type(x), ...)`. `isinstance` would ask a stand-i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 
@@ -46,4 +47,73 @@ class StandIn:
 
     def snapshot(self) -> Any:
         """A real object with what the trace now sees in it, for walking as a tree."""
+        raise NotImplementedError
+
+
+class Remade:
+    """A stand-in whose real thing the script makes from parts."""
+
+    __slots__ = ()
+
+    def recipe(self) -> tuple[Callable[..., Any], Sequence[Any]]:
+        """A function and its arguments, which may be traced."""
+        raise NotImplementedError
+
+
+class Varying:
+    """One of several things of different types. Only a run can tell which."""
+
+    __slots__ = ()
+
+    def apply(self, function: Callable[[Any], Any], *others: Any) -> Any:
+        """`function` of whichever it is. It may change the `others`."""
+        raise NotImplementedError
+
+    def as_index(self) -> Any:
+        """One traced integer if all of the things are integers, and otherwise the thing."""
+        raise NotImplementedError
+
+
+def as_indices(key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(map(as_indices, key))
+    if type(key) is slice:
+        return slice(*as_indices((key.start, key.stop, key.step)))
+    return key.as_index() if issubclass(type(key), Varying) else key
+
+
+def over_choices(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The result of a call if one of its arguments is a Varying, and otherwise NotImplemented."""
+    choice = next((x for x in (*args, *kwargs.values()) if issubclass(type(x), Varying) and not is_opaque(x)), None)
+    if choice is None:
+        return NotImplemented
+
+    def call(thing: Any) -> Any:
+        named = {name: thing if x is choice else x for name, x in kwargs.items()}
+        return function(*(thing if x is choice else x for x in args), **named)
+
+    return choice.apply(call, args, kwargs)
+
+
+def taking_choices(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = over_choices(call, args, kwargs)
+        return function(*args, **kwargs) if result is NotImplemented else result
+
+    return call
+
+
+class Buffered:
+    """A list whose items are in arrays, since only a run can tell their number. It is the one item of `original`."""
+
+    __slots__ = ()
+    original: list[Any]
+    is_only_appended_to: bool
+
+    def length(self) -> Any:
+        raise NotImplementedError
+
+    def parts(self) -> tuple[list[Any], Callable[..., list[Any]], Sequence[Any]]:
+        """Its first items if they are as they were, and a function with its arguments that makes the others."""
         raise NotImplementedError

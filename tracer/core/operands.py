@@ -22,6 +22,7 @@ from cinn.tracer.core.frames import (
     can_have,
     carries_derivative,
     concrete,
+    decided,
     escaped,
     is_known,
     refuse,
@@ -151,7 +152,8 @@ def as_values(items: Any) -> list[Value]:
 
 def known_array(x: Tracer, need: str) -> np.ndarray:
     """The array of `x`, for a use through which no derivative can pass."""
-    array = concrete(x.read(), need)
+    is_count = x.weak and x.dtype in dtypes.BITS and x.read().node  # Many inputs give the same one.
+    array = (decided if is_count else concrete)(x.read(), need)
     if carries_derivative(x.read()):
         problem = f"{need} takes {x!r} out of the trace, which would lose its derivative."
         raise noted(ConcretizationError(problem, user_location(), FOR_A_DERIVATIVE))

@@ -13,6 +13,7 @@ import numpy as np
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import CinnError
+from cinn.prim.control import ranges
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.ops.checks import require
 from cinn.prim.ops.elementwise import cast
@@ -38,6 +39,8 @@ class Weak:
     shape = ()
     ndim = 0
     converted = False  # whether it comes from `float(x)` or the like, and so is a Python number in plain NumPy too
+    is_modest = False  # whether it is an int that began small and has moved by small steps, and so cannot overflow
+    seed: Any = None  # in a first look at a loop: the constant that this carry has before the first step
 
     def __init__(self, value: Value, converted: bool = False) -> None:
         self.converted = converted
@@ -98,6 +101,14 @@ class PythonScalar(Weak):
         script = self.trace.script
         script.require(equality(self.name, self.number, script.pin), f"the value of {self.about}")
         return self.number
+
+    def narrow(self) -> bool:
+        """Whether it is an int that fits in 32 bits. The trace then holds only for such."""
+        fits = self.python_type is int and self.trace.outside.decide(lambda: abs(self.number) < 2**31)
+        if fits:
+            self.trace.script.require(f"abs({self.name}) < {2**31}", f"the magnitude of {self.about}")
+            ranges.declare(self.value, (-(2**31), 2**31))
+        return fits
 
     def as_size(self) -> Any:
         """An integer for a shape or a slice: a symbolic size if it keeps changing, and otherwise the number."""

@@ -58,7 +58,7 @@ class Traced(NamedTuple):
         """The function's result with these outputs as its arrays. Carries out the writes to outer arrays."""
         count = len(outputs) - len(self.written)
         for storage, value in zip(self.written, outputs[count:]):
-            storage.store(value)
+            storage.assign(value)
         return self.tree_of(outputs[:count])
 
     def tree_of(self, values: Sequence[Value]) -> Any:

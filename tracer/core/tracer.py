@@ -14,6 +14,7 @@ from cinn.prim.symbolic.algebra import dense_strides
 from cinn.prim.symbolic.sizes import Dim
 from cinn.tracer.core import patches
 from cinn.tracer.core.frames import Frame, active_frame, check_can_change, escaped, refuse
+from cinn.tracer.core.links import Links
 from cinn.tracer.core.scalars import PythonScalar, Weak
 from cinn.tracer.core.views import IndexMap, Strides, ViewMap, model
 
@@ -27,6 +28,7 @@ class Storage:
         "frame",
         "holder",
         "is_callers",
+        "links",
         "maybe_shared",
         "on_refusal",
         "origin",
@@ -35,6 +37,7 @@ class Storage:
         "reinterpreted",
         "strides",
         "value",
+        "veto",
         "views",
         "written",
     )
@@ -50,13 +53,15 @@ class Storage:
         self.holder: weakref.ref[Any] | None = None  # the selection that it is a part of
         self.origin: Storage | None = None  # for a copy that a transform or a layout has made, the first original
         self.before_write: Callable[[], None] | None = None  # is called once
-        # For `max(x, 1)` and the like: whether Python would have a plain int here, which cannot wrap around.
+        # For `max(x, 1)` and the like: whether Python would have a plain number here, with its own errors.
         self.python_wins: Value | None = None
         self.is_callers = False  # whether it is an array from outside, to which each write will really be made
         self.reinterpreted = False  # whether its bytes have been seen as another dtype
         self.regrouped = False  # whether strides have decided between a view of it and a copy
         self.maybe_shared: tuple[weakref.ref[Storage], ...] = ()  # copies that in NumPy may have been views
         self.on_refusal: Callable[[], None] | None = None  # is called before a write fails as read-only
+        self.links: Links | None = None
+        self.veto: Callable[[], None] | None = None  # is called before each write, and may raise
 
     def may_alias(self, other: Storage) -> None:
         """Notes that this new storage may in NumPy be a view of `other`, so that neither may be written to."""
@@ -76,19 +81,28 @@ class Storage:
         self.frame, self.before_write = self.frame.parent, None
 
     def store(self, value: Value) -> None:
-        frame = active_frame()
-        if not self.frame.open:
-            raise escaped(self.frame.kind)
-        if frame is not self.frame:
-            check_can_change(self.frame, "an array")
-            frame.overwritten.setdefault(self, self.value)
         if any(twin() for twin in self.maybe_shared):
             raise UnsupportedError(
                 "This write may or may not reach another array: one is a reshape of the other, and whether NumPy "
                 "would have copied depends on a memory order that is not known here.",
                 advice="Call `.copy()` on the array before reshaping it.",
             )
-        frame.trace.count_operation()
+        if self.veto:
+            self.veto()
+        old = self.value
+        self.assign(value)
+        self.frame.trace.count_operation()
+        if self.links:
+            self.links.spread(self, old)
+
+    def assign(self, value: Value) -> None:
+        """`store` for a write that has passed its tests, and reached the arrays that may share this memory."""
+        frame = active_frame()
+        if not self.frame.open:
+            raise escaped(self.frame.kind)
+        if frame is not self.frame:
+            check_can_change(self.frame, "an array")
+            frame.overwritten.setdefault(self, self.value)
         frame.trace.layout_matters |= self.regrouped
         self.value, self.written = value, True
         if self.is_callers and frame.trace.script.in_stages:

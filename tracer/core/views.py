@@ -20,7 +20,10 @@ RealStep = tuple[Any, ...]
 
 
 class ViewMap(Protocol):
-    """The way from an array to one of its views. One that is no IndexMap may also have `write(parent, update)`."""
+    """The way from an array to one of its views. One that is no IndexMap may also have `write(parent, update)`.
+
+    One that depends on the run has those values as its `indices`, and `with_indices(iterator)` gives it others.
+    """
 
     def read(self, parent: Value) -> Value: ...
 

@@ -34,7 +34,7 @@ from cinn.prim.ops.elementwise import select
 from cinn.prim.symbolic.sizes import distinct
 from cinn.tracer.core.callouts import CallOut, Effect
 from cinn.tracer.core.frames import ChangesOutside, active_frame, can_have, carries_derivative, current_frame, is_known
-from cinn.tracer.core.interfaces import Interceptor, StandIn, is_opaque
+from cinn.tracer.core.interfaces import Interceptor, StandIn, is_opaque, over_choices
 from cinn.tracer.core.locations import is_ours, located
 from cinn.tracer.core.operands import as_operand, as_sizes, as_value, as_values, has_tracer, static, wrap
 from cinn.tracer.core.promotion import (
@@ -108,6 +108,8 @@ class Function:
         if frame is None:
             return self._outside(args, kwargs)
         trace = frame.trace
+        if trace.flow.has_choices and (result := over_choices(self, args, kwargs)) is not NotImplemented:
+            return result
         if not trace.has_opaques or (result := self._with_opaques(args, kwargs)) is NotImplemented:
             before, frame.has_other_way = frame.has_other_way, not trace.is_strict
             try:

@@ -25,11 +25,12 @@ from cinn.tracer.core.frames import (
     runs_once,
 )
 from cinn.tracer.core.interfaces import is_opaque
-from cinn.tracer.core.locations import noted, user_location
+from cinn.tracer.core.locations import current_observer, noted, user_location
 from cinn.tracer.core.operands import FOR_A_DERIVATIVE, as_value, wrap
 from cinn.tracer.core.tracer import Tracer
 from cinn.tracer.dispatch.arguments import Contents, substituted
 from cinn.tracer.dispatch.facts import NEED_ARRAYS, NUMERIC, SINKS, facts_of, real_of
+from cinn.tracer.dispatch.late_text import call_with_text, opened
 
 Copies = list[tuple[Tracer, np.ndarray, np.ndarray]]  # a tracer, the array that stood for it, and what that held
 
@@ -70,6 +71,8 @@ def call_out(call: CallOut, folds: bool = True) -> Any:
         result, copies = on_known_values(call)
         if trace.is_strict or _are_values(result, call.package):
             return adopted(result, copies, call)
+    if frame.region:
+        return _in_region(call, given, frame)
     is_at_hand = all(map(can_have, values))
     if given.tracers and (call.is_differentiated or not is_at_hand) and _may_take_tracers(call, given, frame):
         try:
@@ -129,11 +132,43 @@ def _is_repeatable(call: CallOut) -> bool:
     return call.effect in (Effect.PURE, Effect.READ) or (call.effect is Effect.ACT and call.package in NUMERIC)
 
 
+def _only_shows(call: CallOut) -> bool:
+    return call.package in SINKS and call.name.strip("`").rpartition(".")[2] in _SHOWING
+
+
+def _in_region(call: CallOut, given: Contents, frame: Frame) -> Any:
+    """Inside a compiled loop or branch of Python's. What is refused here leaves that statement to Python."""
+    trace = frame.trace
+    if call.effect is Effect.DRAW and (drawn := frame.region.draw(call)) is not NotImplemented:
+        return drawn
+    if given.tracers and _may_take_tracers(call, given, frame) and call.effect is Effect.PURE:
+        function, args, kwargs = substituted((call.function, call.args, dict(call.kwargs)), _as_it_is)
+        return function(*args, **kwargs)
+    if trace.is_strict:
+        _refuse_strictly(call)
+    if (
+        _only_shows(call)
+        and frame.region.is_long
+        and not given.has_code
+        and call.name.strip("`").rpartition(".")[2] != "write"
+    ):
+        trace.flow.showing.update(frame.region.statements)
+        parts = opened((call.function, call.args, dict(call.kwargs)))
+        shown = dataclasses.replace(call, function=call_with_text, args=parts, kwargs={})
+        return trace.outside.call_in_graph(shown, gives_result=False)
+    is_plain = call.effect is Effect.PURE and not (call.is_ragged or given.opaques or given.has_code)
+    if not is_plain or trace.differentiated or not frame.region.is_long or call.package == "text":
+        refuse(f"{call.name[0].upper()}{call.name[1:]} runs as Python.")
+    trace.flow.may_bail = frame.region.calls_python = True
+    current_observer.get().may_catch = True  # type: ignore[union-attr]  # Its results may change their shapes.
+    return trace.outside.call_in_graph(call, gives_result=True)
+
+
 def _in_graph(call: CallOut, frame: Frame) -> Any:
     """For a body that is traced once and runs many times, or on values that no call can hand to Python."""
-    while frame.writes_outside and frame.parent is not None:
+    while frame.runs_once and frame.parent is not None:
         frame = frame.parent
-    if call.package in SINKS and call.name.strip("`").rpartition(".")[2] in _SHOWING:
+    if _only_shows(call):
         return frame.trace.outside.call_in_graph(call, gives_result=False)
     if call.effect is Effect.DRAW:
         problem = f"Random numbers from {call.name} would be drawn once for all of `{frame.kind}`."

@@ -20,8 +20,17 @@ from cinn.prim.ops import layout
 from cinn.prim.symbolic.sizes import Size, is_certainly
 from cinn.tracer.core.callouts import Effect
 from cinn.tracer.core.following import follower
-from cinn.tracer.core.frames import active_frame, can_look_at, concrete, current_frame, decided, is_known, refuse
-from cinn.tracer.core.interfaces import StandIn, is_opaque
+from cinn.tracer.core.frames import (
+    active_frame,
+    can_cut_for,
+    can_look_at,
+    concrete,
+    current_frame,
+    decided,
+    is_known,
+    refuse,
+)
+from cinn.tracer.core.interfaces import StandIn, Varying, as_indices, is_opaque
 from cinn.tracer.core.locations import is_ours, located, user_location
 from cinn.tracer.core.operands import as_operand, as_value, is_array, known_array, static
 from cinn.tracer.core.ported import runs_ported_code
@@ -34,7 +43,13 @@ from cinn.tracer.dispatch.entries import TABLE, MissingError, lookup, member
 from cinn.tracer.dispatch.fallback import untraceable
 from cinn.tracer.dispatch.masks import Selection
 from cinn.tracer.dispatch.opaque import operate
-from cinn.tracer.dispatch.python_numbers import as_python_int, carry_python_wins, check_as_python
+from cinn.tracer.dispatch.python_numbers import (
+    as_python_int,
+    carry_python_wins,
+    check_as_python,
+    sign_of_exponent,
+    stays_modest,
+)
 from cinn.tracer.dispatch.slices import RunTimeSlice
 
 _ARITHMETIC = {
@@ -115,6 +130,11 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[...,
             return carry_python_wins(special, name, operands, TABLE[name](*operands))
         if (result := in_python(python, *operands)) is not NotImplemented:
             return result
+        if special == "pow" and _from_arrays(operands) and (sign := sign_of_exponent(*operands)) != 1:
+            base, exponent = operands  # Python's power of two ints is a float if the exponent is negative.
+            if sign == -1:
+                return (base * 1.0) ** exponent
+            return follower().helpers.choose(exponent < 0, lambda: (base * 1.0) ** exponent, lambda: _power(*operands))
         if counts:  # Python's bools are ints.
             operands = tuple(
                 item.astype(int) if getattr(item, "dtype", None) is dtypes.bool_ else item for item in operands
@@ -124,9 +144,18 @@ def _operator(special: str, name: str, reflected: bool = False) -> Callable[...,
             check_as_python(special, operands, result)
         if isinstance(result, tuple):
             return tuple(weakened(part, converted) for part in result)
-        return weakened(result, converted)
+        result = weakened(result, converted)
+        result.weak.is_modest = converted and result.dtype == dtypes.int64 and stays_modest(special, operands)
+        return result
 
     return method
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    """Of Python's ints, where the exponent is known not to be negative."""
+    result = TABLE["power"](base, TABLE["maximum"](exponent, 0))
+    check_as_python("pow", (base, exponent), result)
+    return weakened(result)
 
 
 def _from_arrays(operands: tuple[Any, ...]) -> bool:
@@ -268,7 +297,7 @@ def _looking(method: Callable[[Tracer], Any]) -> Callable[[Tracer], Any]:
 
     def call(x: Tracer) -> Any:
         trace, is_computed = active_frame().trace, not isinstance(x.weak, PythonScalar) and is_certainly(x.size, 1)
-        if is_computed and trace.script.in_stages and not is_known(x.read(), False) and can_look_at(x.read()):
+        if is_computed and trace.script.in_stages and not is_known(x.read(), False) and can_cut_for(x.read()):
             x = x if x.scalar else Tracer(x.read())
             array = trace.outside.look(x.read(), _need())
             trace.known[x.read()] = array
@@ -368,6 +397,8 @@ def _format(x: Tracer, spec: str) -> str:
             return x.weak.formatted(spec)
         array = concrete(x.read(), "Formatting")
         return format(array.item() if x.weak else array[()] if x.scalar else array, spec)
+    if (frame := current_frame.get()) and frame.region and not is_ours(sys._getframe(1).f_code.co_filename):
+        concrete(x.read(), "Formatting")
     return repr(x)
 
 
@@ -396,7 +427,12 @@ def _handing_over(method: Callable[..., Any]) -> Callable[..., Any]:
     """A key may need a look at a value, after which Python may have to take the call over."""
 
     def call(*args: Any) -> Any:
-        result, outside = method(*args), active_frame().trace.outside
+        trace = active_frame().trace
+        if trace.flow.has_choices:
+            args = (args[0], as_indices(args[1]), *args[2:])
+            if issubclass(type(args[-1]), Varying) and len(args) == 3:
+                return args[-1].apply(functools.partial(method, *args[:2]), args[0])
+        result, outside = method(*args), trace.outside
         is_due = outside.is_due and not is_ours(sys._getframe(1).f_code.co_filename)
         return outside.handed_over(result) if is_due else result
 
@@ -440,7 +476,7 @@ def _install() -> None:
         "__index__": _index,
         "__hash__": _hash,
         "__format__": _format,
-        "__str__": lambda x: _format(x, ""),
+        "__str__": functools.partialmethod(_format, ""),
         "__contains__": lambda x, item: bool((x == item).any()),
         "__copy__": lambda x: x if x.scalar else TABLE["copy"](x),
         "__deepcopy__": _deep_copy,

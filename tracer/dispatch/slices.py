@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cinn.prim.base import dtypes
@@ -13,18 +13,18 @@ from cinn.prim.base.errors import ConcretizationError, DTypeError, IndexingError
 from cinn.prim.control.indices import difference
 from cinn.prim.control.ranges import value_range
 from cinn.prim.control.stepping import INDEX
-from cinn.prim.core.ir import Shape, Value
+from cinn.prim.core.ir import Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.checks import check, require
-from cinn.prim.ops.constants import iota
+from cinn.prim.ops.constants import full, iota
 from cinn.prim.ops.elementwise import bitcast, cast, eq, maximum, minimum, quot, select
 from cinn.prim.ops.indexing import gather, scatter
 from cinn.prim.ops.literals import uniform_value
 from cinn.prim.symbolic.sizes import is_empty, is_symbolic
-from cinn.tracer.core.frames import active_frame, check_can_change, is_known, runs_once
-from cinn.tracer.core.interfaces import Deferred, Interceptor
+from cinn.tracer.core.frames import active_frame, can_have, check_can_change, is_known, refuse, runs_once
+from cinn.tracer.core.interfaces import Deferred, Interceptor, Remade
 from cinn.tracer.core.locations import located, noted, user_location
-from cinn.tracer.core.operands import as_operand, as_value, static, wrap
+from cinn.tracer.core.operands import as_operand, as_sizes, as_value, static, wrap
 from cinn.tracer.core.promotion import can_cast, convert
 from cinn.tracer.core.scalars import Weak
 from cinn.tracer.core.tracer import Tracer
@@ -63,18 +63,22 @@ class _Source:
 
     def __init__(self, content: Tracer | Formula) -> None:
         self.content, self.frame = content, active_frame()
+        self.is_own = isinstance(content, Formula)  # whether no tracer has this memory
 
     def as_array(self) -> Tracer:
         if isinstance(self.content, Formula):
             check_can_change(self.frame, "an array")
+            if active_frame().region is not self.frame.region:
+                refuse("A loop or a branch writes to an array whose length is known only at run time.")
             self.content = Tracer(formulas.computed(self.content))
         return self.content
 
 
-class RunTimeSlice(Deferred, Interceptor):
+class RunTimeSlice(Deferred, Interceptor, Remade):
     """An array with a length that only a run can tell. `origin` gives the index in `source` of each of its elements."""
 
     __array_priority__ = 2000
+    if_empty: dtypes.DType | None = None  # for an array of a list's items: NumPy then makes a vector of this dtype
 
     def __init__(self, source: _Source, lengths: Sequence[Length], origin: Origin = tuple) -> None:
         self.source, self.lengths, self.origin, self.location = source, tuple(lengths), origin, user_location()
@@ -126,6 +130,8 @@ class RunTimeSlice(Deferred, Interceptor):
     def as_tracer(self) -> Tracer:
         """Only a slice such as `x[i : i + 3]` has a shape, and then only if it does not reach past the end."""
         extents = [n for n in self.lengths if isinstance(n, Extent)]
+        if any(n.usual is None for n in extents) and self.source.is_own and all(can_have(n.value) for n in extents):
+            return _cut(formulas.computed(self.formula), self.shape, self.if_empty)
         if any(n.usual is None for n in extents):
             problem = (
                 f"This needs the length of a slice (made at {self.location}) whose limits are known only at run time."
@@ -137,6 +143,13 @@ class RunTimeSlice(Deferred, Interceptor):
             )
         shape = [n.usual or 0 if isinstance(n, Extent) else n for n in self.lengths]
         return _fixed(RunTimeSlice(self.source, shape, self.origin))
+
+    def recipe(self) -> tuple[Callable[..., Any], Sequence[Any]]:
+        if not self.source.is_own:
+            refuse("A slice whose limits are computed cannot be returned as a view.", "Use .copy().")
+        content = self.source.content
+        array = content.read() if type(content) is Tracer and self.origin is tuple else formulas.computed(self.formula)
+        return _real_cut, [Tracer(array), self.shape, self.if_empty]
 
     @located
     def __getitem__(self, key: Any) -> Any:
@@ -172,6 +185,27 @@ class RunTimeSlice(Deferred, Interceptor):
         if not is_elementwise or {"out", "where"} & set(kwargs) or (function.name == "where" and len(args) == 1):
             return NotImplemented
         return mapped(functools.partial(function, **kwargs), *args)
+
+
+def leading_rows(rows: Value, count: Tracer, if_empty: dtypes.DType | None) -> Any:
+    """A new array of the first `count` of them. A call in stages gives it a shape at once."""
+    if active_frame().trace.script.in_stages and can_have(count.read()):
+        return _cut(rows, [count], if_empty)
+    made = RunTimeSlice(_Source(Tracer(rows)), [Extent(count.read(), rows.shape[0], False), *rows.shape[1:]])
+    made.source.is_own, made.if_empty = True, if_empty
+    return made
+
+
+def _cut(array: Value, lengths: Sequence[Any], if_empty: dtypes.DType | None) -> Tracer:
+    shape = as_sizes(list(lengths))
+    if if_empty is not None and (array.ndim > 1 or array.dtype != if_empty) and shape[0] == 0:
+        return Tracer(full((0,), 0, if_empty))
+    return Tracer(layout.slice_(array, [0] * array.ndim, [*shape, *array.shape[len(shape) :]], [1] * array.ndim))
+
+
+def _real_cut(array: Any, shape: Sequence[int], if_empty: dtypes.DType | None) -> Any:
+    part = array[tuple(map(slice, shape))]
+    return part.copy() if shape[0] or if_empty is None else part.reshape(0).astype(if_empty)
 
 
 def _has_axes(x: Any) -> bool:
@@ -336,15 +370,20 @@ def picked(array: Any, key: Any) -> Any:
 class _Window:
     """A view of a fixed shape that starts where only a run can tell. It is a ViewMap."""
 
-    def __init__(self, shape: Shape, origin: Origin) -> None:
-        found = origin(tuple(iota(shape, axis) for axis in range(len(shape))))
-        self._indices = [layout.broadcast_to(index, shape) for index in found]
+    def __init__(self, indices: Sequence[Value]) -> None:
+        self.indices = indices
+
+    def with_indices(self, indices: Iterator[Value]) -> _Window:
+        return _Window([next(indices) for _ in self.indices])
+
+    def __repr__(self) -> str:
+        return repr([index.type for index in self.indices])
 
     def read(self, parent: Value) -> Value:
-        return gather(parent, self._indices, range(parent.ndim))
+        return gather(parent, self.indices, range(parent.ndim))
 
     def write(self, parent: Value, update: Value) -> Value:
-        return scatter(parent, update, self._indices, range(parent.ndim))
+        return scatter(parent, update, self.indices, range(parent.ndim))
 
     def strides(self, strides: Strides) -> None:
         return None
@@ -356,7 +395,9 @@ class _Window:
 def _fixed(x: RunTimeSlice) -> Tracer:
     if not x.lengths:
         return wrap(x.formula.at((), {}))
-    window, array = _Window(x.lengths, x.origin), x.source.as_array()  # type: ignore[arg-type]
+    shape: Any = x.lengths
+    found = x.origin(tuple(iota(shape, axis) for axis in range(len(shape))))
+    window, array = _Window([layout.broadcast_to(index, shape) for index in found]), x.source.as_array()
     return array.viewed_at(window.read(array.read()), window)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from cinn.prim.ops import layout
 from cinn.prim.ops.elementwise import maximum, minimum
 from cinn.prim.symbolic.sizes import Dim, Size, at_least_zero, by_formula, is_certainly, is_symbolic, least
 from cinn.tracer.core.axes import as_integer
+from cinn.tracer.core.bailing import OutOfBounds
 from cinn.tracer.core.frames import concrete, is_known
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_operand, as_sizes, as_value, is_array, static, wrap
@@ -122,7 +123,7 @@ def _window(shape: Shape, items: Sequence[Any]) -> tuple[list[Dim], list[Dim], l
             result.append(sizes[axis])
         elif item is not Ellipsis:
             if not -shape[axis] <= item < shape[axis]:
-                raise IndexingError(f"Index {item} is out of bounds for axis {axis} with size {shape[axis]}.")
+                raise OutOfBounds(f"Index {item} is out of bounds for axis {axis} with size {shape[axis]}.")
             starts[axis], sizes[axis] = item + shape[axis] if item < 0 else item, 1
     return starts, sizes, steps, [*result, *shape[done:]]
 
@@ -246,6 +247,19 @@ class _RunTimeMap:
     def items(self) -> list[Any]:
         return [item.storage.value if type(item) is Tracer else item for item in self._items]
 
+    @property
+    def indices(self) -> list[Value]:
+        return [item for item in self.items if isinstance(item, Value)]
+
+    def is_for(self, items: Sequence[Any]) -> bool:
+        return len(items) == len(self._items) and all(a is b or a == b for a, b in zip(self.items, items))
+
+    def with_indices(self, indices: Iterator[Value]) -> _RunTimeMap:
+        return _RunTimeMap([next(indices) if isinstance(item, Value) else item for item in self.items], self._shape)
+
+    def __repr__(self) -> str:
+        return repr([item.type if isinstance(item, Value) else item for item in self.items])
+
     def read(self, parent: Value) -> Value:
         return _advanced("getitem")(parent, self.items)
 
@@ -286,6 +300,8 @@ def setitem(x: Tracer, key: Any, update: Any) -> None:
     if not any(isinstance(item, Value) for item in items):
         x.write(basic_set(value, items, _assigned(update, x)))
         return
+    if type(update) is Tracer and update.parent is x and type(update.map) is _RunTimeMap and update.map.is_for(items):
+        return  # Python ends `a[i] += b` by assigning the view to itself.
     if split := _view_then_mask(x, items):
         setitem(*split, update)
         return

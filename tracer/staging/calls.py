@@ -5,16 +5,17 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
 
-from cinn.prim.base.errors import CinnError
+from cinn.prim.base.errors import CinnError, UnsupportedError
 from cinn.prim.core.graph import Graph, is_local
 from cinn.prim.core.ir import ArrayType, Value
 from cinn.prim.symbolic.sizes import Size
 from cinn.prim.transforms.specialise import detached
+from cinn.tracer.core.bailing import Fallback, ListOverflow, RaiseReached
 from cinn.tracer.core.frames import Input, Trace
 from cinn.tracer.core.operands import is_cupy_array
 from cinn.tracer.core.script import Script
@@ -34,6 +35,9 @@ class TracedCall:
     devices: list[bool]  # whether each input is CuPy's
     epilogue: list[str]  # the lines that write back and build the result from `out`
     may_catch: bool = False  # whether the function might catch an error that its compiled code raises
+    may_bail: bool = False  # whether it has compiled loops or branches, which may meet a case for Python
+    raises: bool = False  # whether it raises the user's own exceptions itself
+    unstaged: Sequence[Fallback] = ()
     array_count: int = 0  # of the inputs, which come before the Python numbers, in a trace that has no stages
     has_chosen_sizes: bool = False  # whether it has symbolic sizes that the user did not name
 
@@ -59,11 +63,11 @@ class TracedCall:
         call: Callable[..., Any] | None,
         try_call: Callable[..., Any] | None = None,
         guarded: bool = True,
-        retry: Run | None = None,
+        retry: Callable[..., Any] | None = None,
     ) -> Run:
         """`run(args, kwargs)`: does what the function would, with `call` as the graph, or gives MISS.
 
-        `retry` takes over a call in which the graph raises an error that the function might have caught.
+        `retry(args, kwargs, error)` takes over a call whose graph has raised an error that is not the last word.
         """
         if call is None:
             return self.script.function(self.epilogue or ["pass"], guarded)
@@ -78,10 +82,11 @@ class TracedCall:
                 "if out is None:",
                 *(f" {line}" for line in lines),
             ]
-        # One rank cannot repeat a collective alone.
-        if retry and self.may_catch and all(map(is_local, self.graph.nodes)):
-            lines = ["try:", *(f" {line}" for line in lines), f"except {pin(CinnError)}: out = None"]
-            lines.append(f"if out is None: return {pin(retry)}(args, kwargs)")
+        retry = retry if all(map(is_local, self.graph.nodes)) else None  # One rank cannot repeat a collective alone.
+        if self.raises or (retry and (self.may_catch or self.may_bail)):
+            lines = ["try:", *(f" {line}" for line in lines), f"except {pin(CinnError)} as error: out = error"]
+            after = functools.partial(_after_error, retry, self.may_catch, self.may_bail)
+            lines.append(f"if isinstance(out, Exception): return {pin(after)}(args, kwargs, out)")
         return self.script.function([*lines, *self.epilogue], guarded)
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], *variables: Any) -> list[Any]:
@@ -121,8 +126,16 @@ def traced_call(
         fast_expressions=", ".join(x.as_number or x.expression for x in inputs),
         devices=[x in on_device for x in sources] + [False] * len(hidden),
         epilogue=lines,
+        may_bail=bool(trace.flow.staged) and not trace.flow.is_off,
+        raises=trace.flow.may_raise and (trace.needs_tracers or not trace.script.in_stages),
         has_chosen_sizes=bool(trace.dynamic and trace.dynamic.chosen),
     )
+
+
+def _after_error(retry: Any, may_catch: bool, may_bail: bool, args: Any, kwargs: Any, error: CinnError) -> Any:
+    if retry and (may_catch or (may_bail and type(error) in (UnsupportedError, ListOverflow))):
+        return retry(args, kwargs, error)
+    raise error.exception() if isinstance(error, RaiseReached) else error
 
 
 def _fits(x: Any, type_: ArrayType, device: bool) -> bool:

@@ -78,6 +78,7 @@ class Progress:
     done: CallStage | None = None
     variables: Variables = dataclasses.field(default_factory=dict)
     is_ending: bool = False  # whether Python is to take over as soon as it can, since the trace cannot be kept
+    is_outdated: bool = False  # whether it has shown how to make better traces than those that are kept
     trouble: CinnError | None = None  # why no trace of this function can be kept
     steps: list[StageRun] | None = None  # With these, the call is a rehearsal, which leaves its arguments as they are.
 
@@ -206,6 +207,7 @@ class Cutter(Unstaged):
             self._close(builder, effects)
             stage.is_committed |= is_effect
         builder.written, builder.stored = [], {}
+        self.trace.flow.showing.clear()
         ledger.renew(savings, exposed, builder.taken) if renews else ledger.note_saved(savings)
         ledger.forget_the_dead(renews)
         doomed, ledger.doomed = ledger.doomed, []

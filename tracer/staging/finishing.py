@@ -21,7 +21,7 @@ from cinn.tracer.capture.functions import EMPTY, Globals, held_by
 from cinn.tracer.capture.libraries import Frozen
 from cinn.tracer.capture.reader import Reader
 from cinn.tracer.capture.tripwire import restore_profiler
-from cinn.tracer.core.interfaces import is_opaque
+from cinn.tracer.core.interfaces import Buffered, is_opaque
 from cinn.tracer.dispatch.facts import real_of
 from cinn.tracer.dispatch.opaque import settle
 from cinn.tracer.numpy.numerics.series import Series
@@ -123,7 +123,8 @@ class Finish:
         if kind in _PLAIN:
             return thing
         if is_opaque(thing):
-            return real_of(thing)
+            real = real_of(thing)
+            return self.real(real) if issubclass(kind, Buffered) else real
         if id(thing) in self._made:
             return self._made[id(thing)][1]
         if kind is Size:

@@ -60,6 +60,9 @@ class Handover(Maker):
     def expression(self, thing: Any) -> str:
         return self._expression(thing)
 
+    def items(self, container: Any) -> str:
+        return self._items(container)
+
     @property
     def twins(self) -> list[tuple[Any, str]]:
         """The trace's own containers, objects and cells, each with the name of the real one that is made for it."""

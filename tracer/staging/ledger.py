@@ -94,7 +94,7 @@ class Ledger:
         variables = {number: variable for numbers, variable in savings for number in numbers}
         old, self.saved, fresh = self.saved, {}, {}
         for number, x in self.live().items():
-            storage = x.storage
+            storage, x.storage.python_wins = x.storage, None
             variable = variables.get(number) or (None if storage.value in taken else old.get(storage.value))
             if variable and not storage.is_callers and storage.value not in self.saved:
                 if variable not in fresh:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import gc
 import sys
 import time
 import types
@@ -17,10 +18,10 @@ from cinn.prim.base.errors import CinnError, Location, UnsupportedError
 from cinn.prim.core.ir import ArrayType, Value, current_location
 from cinn.prim.symbolic.sizes import traced_sizes
 from cinn.tracer.capture.results import Epilogue
-from cinn.tracer.capture.strategy import Abandoned
+from cinn.tracer.capture.strategy import Abandoned, unstage
 from cinn.tracer.core.callouts import CallOut, Effect
 from cinn.tracer.core.frames import active_frame, current_frame
-from cinn.tracer.core.interfaces import is_opaque
+from cinn.tracer.core.interfaces import Buffered, is_opaque
 from cinn.tracer.core.locations import current_observer, user_location
 from cinn.tracer.core.operands import host_array
 from cinn.tracer.core.scalars import identical
@@ -107,6 +108,11 @@ class Stages(Cutter):
         is_effect = call.effect in (Effect.DRAW, Effect.ACT) or handover.has_objects
         is_effect |= (has_arrays and is_whole) or (handover.has_opaques and not call.only_reads)
         renews = call.effect is Effect.ACT or has_arrays or may_call_back
+        if self.trace.flow.has_draws and (call.effect is Effect.DRAW or handover.has_opaques):
+            renews = True
+            if not is_whole:
+                why = "It draws random numbers, and so does Python inside the same transform."
+                unstage(self.reader.strategy, self.trace.flow.staged, why)
         if self.trace.dynamic:
             for x, _ in given:
                 self.trace.dynamic.meet(x.shape)
@@ -211,11 +217,14 @@ class Stages(Cutter):
             return result
         if self.progress.steps is not None:
             return result
+        gc.collect()  # An earlier trace of this call may have freed the variables of what is garbage in this one.
         tracers = list(self.ledger.live().values())
         selections = [holder for x in tracers if x.storage.holder and (holder := x.storage.holder()) is not None]
         handover = Handover(self.reader, self.ledger.free_to_give, True, self._on_host)
         things = [handover.expression(x) for x in tracers]
         things += [f"{self.script.pin(masks.selected)}(*{handover.expression(x.parts())})" for x in selections]
+        others = [x for reference in self.trace.flow.stand_ins if (x := reference()) is not None and x.is_open]
+        things += [handover.items(x) if issubclass(type(x), Buffered) else handover.expression(x) for x in others]
         variable = self.script.variable()
         handover.lines.append(f"{variable} = [{', '.join(things)}]")
         self._cut(handover, CallOut("", None), [], True, True)
@@ -223,7 +232,9 @@ class Stages(Cutter):
         current_frame.set(None)
         traced_sizes.set(None)
         current_observer.set(None)
-        for stand_in, real in zip([*tracers, *selections], self.value_of(variable)):
+        for stand_in, real in zip([*tracers, *selections, *others], self.value_of(variable)):
+            if issubclass(type(stand_in), Buffered):
+                stand_in.original[:], real = real, stand_in.original
             settle(stand_in, real)
         self.finish.begin(self._twins, self.top)
         return self.finish.real(result)

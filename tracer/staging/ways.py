@@ -61,6 +61,8 @@ class Known(Surroundings):
                 return result
             return opaque.opaque(result_facts(call, type(result), result))
 
+        if call.effect in (Effect.DRAW, Effect.ACT):  # A compiled loop may have to trace the call again.
+            self.trace.flow.is_off = "It follows a call of Python's, in a trace for one use."
         result, copies = on_known_values(call)
         if call.effect is Effect.READ and type(result) is np.ndarray and not call.is_differentiated:
             return result if runs_once(active_frame()) else wrap(result)  # A write must reach the library's own array.

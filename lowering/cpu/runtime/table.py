@@ -68,7 +68,7 @@ class Table:
         on_stack = self.arena_bytes <= STACK_ARENA_BYTES and not self._lends_memory
         self.recycles = not on_stack or any(buffer.nbytes >= RECYCLED_BYTES for buffer in program.outputs)
         results = program.results
-        donors = {program.inputs[number]: 1 + number for number, _, _ in program.donations.values()}
+        donors = {program.inputs[number]: 1 + number for number, *_ in program.donations.values()}
         self._words[:_ENTRY_WORDS] = records.TableHead(
             inputs=self._array([self._spec(x.shape, x.dtype, donors.get(x, 0)) for x in program.inputs]),
             input_count=len(program.inputs),

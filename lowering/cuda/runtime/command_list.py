@@ -22,7 +22,7 @@ from cinn.lowering.cuda.runtime.commands import (
 )
 from cinn.lowering.cuda.runtime.device import Device
 from cinn.lowering.cuda.runtime.replay import GraphNode, Replay
-from cinn.lowering.cuda.runtime.staging import Region, Staging
+from cinn.lowering.cuda.runtime.staging import HostRegion, Staging
 from cinn.lowering.cuda.schedule.addresses import AddressTable, Place
 from cinn.lowering.cuda.schedule.nested import run_nested
 from cinn.lowering.cuda.schedule.numbers import Block
@@ -232,7 +232,9 @@ class NestedCommand:
         places = [Place(base, lead) for base, lead in enumerate([*leads, 0, 0])]
         self.add_nodes(nodes, places, frozenset(), replace(loop, length=steps))
         rows = {
-            n: Region(abs(stride) * steps, written) for n, (_, written, stride) in enumerate(loop.bindings) if stride
+            n: HostRegion(abs(stride) * steps, written)
+            for n, (_, written, stride) in enumerate(loop.bindings)
+            if stride
         }
         return Replay(self._resources.gpu, nodes, self._resources.numbers), Staging(rows), leads
 

@@ -21,7 +21,7 @@ from cinn.lowering.cuda.runtime.command_list import CommandList, Resources
 from cinn.lowering.cuda.runtime.commands import Command, KernelCommand, TransferCommand
 from cinn.lowering.cuda.runtime.device import Device, checked
 from cinn.lowering.cuda.runtime.replay import Replay
-from cinn.lowering.cuda.runtime.staging import History, Region, Staging
+from cinn.lowering.cuda.runtime.staging import History, HostRegion, Staging
 from cinn.lowering.cuda.schedule import numbers, streams
 from cinn.lowering.cuda.schedule.steps import Grid, Step
 from cinn.lowering.ir.program import LibraryCall, Program
@@ -205,8 +205,8 @@ class LoadedProgram:
             raise
 
 
-def _regions(program: Program) -> dict[int, Region]:
+def _regions(program: Program) -> dict[int, HostRegion]:
     """The inputs and outputs that could be staged, by the numbers of their bases."""
     fixed = {*program.donated, *numbers.slots(program)}
     buffers = enumerate((*program.inputs, *program.outputs))
-    return {n: Region(b.nbytes, n >= len(program.inputs)) for n, b in buffers if b not in fixed}
+    return {n: HostRegion(b.nbytes, n >= len(program.inputs)) for n, b in buffers if b not in fixed}

@@ -17,7 +17,7 @@ _REMEMBERED_CALLS = 16
 _FEW_ADDRESSES = 3  # Graphs can be kept for every mix of cycles this short.
 
 
-class Region(NamedTuple):
+class HostRegion(NamedTuple):
     """The memory at a base, which is either only read or wholly written."""
 
     nbytes: int
@@ -27,7 +27,7 @@ class Region(NamedTuple):
 class Staging:
     """A place for each region, by the number of its base, in a block of `nbytes`."""
 
-    def __init__(self, regions: Mapping[int, Region]) -> None:
+    def __init__(self, regions: Mapping[int, HostRegion]) -> None:
         self.regions, self.nbytes = regions, 0
         self._offsets: dict[int, int] = {}
         for base, region in regions.items():
@@ -52,7 +52,7 @@ class Staging:
 class History:
     """The bases of the latest calls, which tell which of the `regions` are worth staging."""
 
-    def __init__(self, regions: Mapping[int, Region]) -> None:
+    def __init__(self, regions: Mapping[int, HostRegion]) -> None:
         self._regions = regions
         self.calls: deque[Sequence[int]] = deque(maxlen=_REMEMBERED_CALLS)
 

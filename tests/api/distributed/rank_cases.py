@@ -327,7 +327,7 @@ def ranks_compare_the_values_of_symbolic_sizes():
 @case("several")
 def a_result_is_never_baked_into_a_trace():
     with pytest.raises(ConcretizationError):
-        cinn.jit(lambda x: x if dist.all_reduce(1) > 0 else -x, strict=True)(np.ones(2))
+        cinn.jit(lambda x: x if dist.all_reduce(1) > 0 else x[1:], strict=True)(np.ones(2))
     signed = cinn.jit(lambda x: x if dist.all_reduce(x[0]) > 0 else -x)
     for last in (1.0, -100.0, 2.0, -100.0):  # Only one rank's argument changes.
         mine = np.array([last if RANK == 0 else 1.0])
@@ -336,7 +336,7 @@ def a_result_is_never_baked_into_a_trace():
 
     def nosy(x):
         total = dist.all_reduce(x)
-        return total if RANK or total > 0 else x
+        return total if RANK or [False, True][int(total > 0)] else x
 
     with pytest.raises(DisagreementError, match=r"rank 0 is at .* whose value Python needs"):
         cinn.grad(nosy)(1.0)

@@ -178,7 +178,7 @@ def test_a_borrowed_array_lives_while_queued_work_reads_it_and_no_longer():
 
 
 def many(x):
-    return [x + n for n in range(16)]
+    return list(map(x.__add__, range(16)))  # A comprehension would be one loop, with one result.
 
 
 KEEPERS = {

@@ -100,7 +100,7 @@ def test_costly_work_is_not_repeated_for_each_reader(device):
 @both_targets
 def test_a_chain_of_diamonds_grows_linearly(device):
     def diamonds(x):
-        for _ in range(60):
+        for _ in [None] * 60:
             x = np.maximum(x, 1 - x) - np.abs(x - 3)
         return x
 

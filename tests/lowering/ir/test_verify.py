@@ -58,6 +58,6 @@ def test_a_damaged_program_is_refused(fault):
 
 
 def test_the_suite_verifies_each_pass(monkeypatch):
-    monkeypatch.setattr(pipeline, "donate", lambda program, graph: replace(program, instructions=()))
+    monkeypatch.setattr(pipeline, "donate", lambda program, *_: replace(program, instructions=()))
     with pytest.raises(AssertionError, match="nothing writes an output"):
         cinn.jit(centred).lower(X, target="cpu")

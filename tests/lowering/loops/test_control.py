@@ -24,7 +24,9 @@ from tests.lowering import programs
 
 def program_of(function, *args, target="cpu"):
     """The program with loops that launch kernels at every step."""
-    with mock.patch("cinn.lowering.loops.control_forms.merged_loop", return_value="the test says so"):
+    with mock.patch.multiple(
+        "cinn.lowering.loops.control_forms", merged_loop=lambda *_: "the test says so", group_size=lambda *_: 1
+    ):
         return lower(cinn.make_graph(function)(*args), find_target(target).budget)
 
 

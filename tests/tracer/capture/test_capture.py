@@ -373,14 +373,14 @@ def test_cupy_is_followed_as_numpy_is():
     assert_same(cinn.jit(program)(grid(3)), np.exp(grid(3)[1:]).sum())
 
 
-def test_a_data_dependent_branch_is_refused_and_changes_nothing():
+def test_a_loop_on_data_that_cannot_be_compiled_is_refused_and_changes_nothing():
     def solver(x):
         x += 1
         while abs(x).max() > 1:
-            x /= 2
+            x = np.append(x, x / 2)[1::3]
 
     x = grid(3)
-    with pytest.raises(ConcretizationError, match=r"`while` .* the argument `x`(.|\n)*while abs(.|\n)*while_loop"):
+    with pytest.raises(ConcretizationError, match=r"`while` cannot be compiled.* `x` holds float64(.|\n)*while abs"):
         cinn.jit(solver, strict=True)(x)
     assert_same(x, grid(3))
 

@@ -93,7 +93,7 @@ def test_a_carry_that_widens_raises_at_the_line_that_widened_it():
         (lambda: lax.scan(lambda c, x: (c, c), 0.0, length=-1), ValueError, "cannot be -1"),
         (lambda: lax.scan(lambda c, x: (c, c), 0.0, 1.0), ValueError, "no axes"),
         (lambda: lax.scan(lambda c, x: (c, 0), "text", np.ones(2)), TypeError, "not str"),
-        (lambda: lax.scan(lambda c, x: (c if x else -c, c), 0.0, np.ones(2)), ConcretizationError, "`scan`"),
+        (lambda: lax.scan(lambda c, x: (c + len([c] * int(x)), c), 0.0, np.ones(2)), ConcretizationError, "`scan`"),
         (lambda: lax.while_loop(lambda x: x > 0, lambda x: x, np.ones(2)), TypeError, r"one bool, not bool\[2\]"),
         (lambda: lax.fori_loop(0, 2.0, lambda i, x: x, 0), TypeError, "must be integers"),
         (lambda: lax.cond(np.ones(2) > 0, int, int), ValueError, "must be a scalar"),

@@ -11,7 +11,7 @@ from tests.tracer.agreement import agrees, assert_same, grid
 
 def catches_everything(x):
     try:
-        return x if x.sum() > 0 else -x
+        return x if x.sum() > 0 else x[1:]
     except Exception:
         return 0 * x
 

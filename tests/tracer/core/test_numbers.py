@@ -48,7 +48,7 @@ def test_python_sees_a_tracer_as_what_it_stands_for(function):
 
 def test_a_test_that_numpy_computes_from_numbers_guards_only_its_outcome():
     def program(x, rate, span):
-        for _ in range(int(np.ceil(span / rate))):
+        for _ in [None] * int(np.ceil(span / rate)):
             x = x * rate if np.sqrt(rate) < 1 else -x
         return x
 

@@ -35,14 +35,16 @@ def count():
 
 
 def long_loop(x):
-    for i in range(400):
+    for i in iter(range(400)):
         x[i % 3] += 1
 
 
 def many_branches(x):
+    seen = set()
     for i in range(40):
         if x[i % 3] > 0:
             x[i % 3] -= 0.25
+            seen.add(i)
 
 
 def errors_on(x):

@@ -1,0 +1,1 @@
+"""Stages the loops and branches of Python that `syntax` has rewritten."""
