@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
 import os
 import resource
@@ -15,21 +16,21 @@ import cinn
 
 
 def chain(x: Any, steps: int) -> Any:
-    for _ in range(steps):
+    for _ in itertools.repeat(None, steps):  # This is unrolled.
         x = np.sin(x) * 1.5
     return x
 
 
 def stencil(x: Any, steps: int) -> Any:
     x = x.copy()
-    for _ in range(steps):
+    for _ in itertools.repeat(None, steps):  # This is unrolled.
         x[1:-1] += 0.1 * (x[2:] - x[:-2])
     return x
 
 
 def gradient(x: Any, steps: int) -> Any:
     def normalised(x: Any) -> Any:
-        for _ in range(steps):
+        for _ in itertools.repeat(None, steps):  # This is unrolled.
             x = x / (x * x).sum()
         return x.sum()
 

@@ -189,7 +189,7 @@ The shape or the dtype of the result of a function marked † depends on the val
 | `overwrite_input=True` | The input is left as it was. |
 | Errors that depend on values, as for weights that sum to zero | They are raised when the compiled function runs. `check_bounds=False` leaves these checks out. |
 | Warnings, as for the mean of an empty slice | None is given. |
-| `vectorize`, `apply_along_axis` | The function is traced and mapped, so it cannot branch on a traced element or write to its argument. |
+| `vectorize`, `apply_along_axis` | The function is traced and mapped, so it cannot write to its argument, and its branches must compile. |
 | `poly` | It takes real roots, not complex ones or a matrix. |
 | `np.polynomial.Polynomial` and the other series | A call, `fit`, `deriv`, `integ` and `Polynomial.convert()` take traced values. Arithmetic and the other methods need known coefficients. |
 | `poly1d` of traced coefficients | It can be called, and has `deriv` and `integ`. |
