@@ -16,6 +16,7 @@ from cinn.prim.core.ir import ArrayType, Value, current_location
 from cinn.prim.symbolic.sizes import structural, traced_sizes
 from cinn.tracer import sections as sections  # It fills the table.
 from cinn.tracer.capture import guards
+from cinn.tracer.capture.logs import LogIsRead
 from cinn.tracer.capture.ownership import Role, claim
 from cinn.tracer.capture.reader import Reader
 from cinn.tracer.capture.results import Epilogue
@@ -227,9 +228,14 @@ class Attempt:
         with _holding(current_observer, handlers):
             try:
                 result = self.reader.callable(self.request.function)(*args, **kwargs)
-            except Exception:
-                if self.trace.outside.is_due:  # What the function has changed so far is real before its caller hears.
-                    self.trace.outside.handed_over(None)
+            except Exception as error:
+                trace = self.trace
+                if trace.outside.is_due:  # What the function has changed so far is real before its caller hears.
+                    trace.outside.handed_over(None)
+                elif trace.flow.may_raise and not (trace.is_strict or trace.needs_tracers or trace.script.in_stages):
+                    problem = f"Tracing raised {error!r}, after a place where the data may raise another error."
+                    if not isinstance(error, CinnError | LogIsRead | Retry):
+                        raise UnsupportedError(problem, failing_line(error)) from error
                 raise
             finally:
                 if self.trace.root.open:

@@ -72,4 +72,5 @@ class Either(Varying, Deferred, Remade):
 
 
 def _chosen(*options: tuple[bool, Any]) -> Any:
-    return next(thing for flag, thing in options if flag)
+    """No flag holds in a run that has left before the value was made, and in which nothing reads it."""
+    return next((thing for flag, thing in options if flag), None)

@@ -194,7 +194,10 @@ class Merge:
             raise Mismatch("holds containers of different types, keys or lengths")
         number, (cls, keys, count) = len(self.containers), outlines[0]
         self.containers.append(given)
+        was_forced = self._is_forced
+        self._is_forced |= cls is RunTimeSlice  # Its length has only now become a tracer, which so seems an outer one.
         items = [self._form([ABSENT if each is None else each[2][n] for each in parts]) for n in range(count)]
+        self._is_forced = was_forced
         return ContainerForm(number, cls, keys, tuple(items))
 
 
