@@ -46,6 +46,8 @@ fuzz: $(READY)
 	$(BIN)/python -m tests.fuzz cpu --count 10000 --flow
 	$(BIN)/python -m tests.fuzz cuda-sim --count 1000 --flow
 	$(BIN)/python -m tests.fuzz cpu --count 1000 --flow-derivatives
+	$(BIN)/python -m tests.fuzz cpu cuda-sim --count 400 --batch 8 --jaxpr
+	$(BIN)/python -m pytest -q -n auto tests/tracer/jaxpr/long_cases.py
 	$(BIN)/python -m tests.fuzz cpu --count 300 --nest-derivatives
 	$(BIN)/python -m tests.fuzz cuda-sim --count 50 --nest-derivatives
 

@@ -106,7 +106,7 @@ if os.environ.get("PMI_SIZE", "1") != "1":  # Under MPICH, a rank may fail even 
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
+    if name in _MODULES or name == "jax":  # `from cinn import *` must work where JAX is not installed.
         return importlib.import_module(f"cinn.{name}")
     if name in _ONLY_IN_JAX:
         raise importlib.import_module("cinn.tracer.dispatch.entries").MissingError(f"`cinn.{name}` is not supported.")

@@ -13,7 +13,8 @@ MAY_IMPORT = {"prim": {"prim"}, "tracer": {"prim", "tracer"}, "lowering": {"prim
 # The folders of each package. One imports only those before it, and the files beside them come last.
 LAYERS = {
     "prim": "base symbolic core ops transforms composites routines control distributed passes",
-    "tracer": "core transforms control dispatch numpy lax scipy nn random syntax capture flow staging distributed",
+    "tracer": "core transforms control dispatch numpy lax scipy nn random syntax capture flow staging distributed "
+    "jaxpr",
     "tracer.numpy": "basics arrays numerics",
     "lowering": "ir cache library passes fusion memory strips loops report cpu cuda",
     "lowering.cpu": "llvm math codegen schedule matmul runtime",

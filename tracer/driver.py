@@ -288,7 +288,9 @@ def _clear_errors() -> Iterator[None]:
             raise error.__cause__ from None
         if "JAX" in str(error) and f"{Tracer.__module__}.Tracer" in str(error):
             problem = "One of JAX's functions was given a value that cinn is tracing."
-            raise UnsupportedError(problem, failing_line(error), "Import it from cinn, and not from jax.") from error
+            raise UnsupportedError(
+                problem, failing_line(error), "Compile a program on JAX with cinn.jax.jit."
+            ) from error
         raise
 
 

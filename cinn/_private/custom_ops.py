@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from cinn._private.compiling import compiler, staged
+from cinn._private.compiling import staged
+from cinn._private.programs import compiler
 from cinn._private.shapes import ShapeDtypeStruct
 from cinn.lowering.library import registry
 from cinn.lowering.targets import TARGETS

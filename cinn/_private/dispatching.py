@@ -11,9 +11,10 @@ from weakref import ref
 
 import numpy as np
 
-from cinn._private.compiling import GraphCompiler, choose_target, compiler, jit_is_disabled
+from cinn._private.compiling import GraphCompiler
 from cinn._private.options import Options
 from cinn._private.plain import run_plainly, warn_of_python
+from cinn._private.programs import CacheInfo, choose_target, compiler, jit_is_disabled
 from cinn._private.retracing import RetraceWatch
 from cinn.prim.base.errors import CinnError, UnsupportedError
 from cinn.prim.base.locks import Lock
@@ -38,12 +39,6 @@ _MOST_TRACES = 64  # for one such signature
 _tracing = current_frame.get
 _FEW_BRANCHES, _MOST_BRANCHES = 16, 128  # of the traces that begin in mid-call
 _ANY_SIZES = "any sizes"  # the signature of a trace that has made sizes symbolic by itself
-
-
-class CacheInfo(NamedTuple):
-    hits: int
-    misses: int  # traces
-    kernels_compiled: int  # not counting those that were read from disk
 
 
 class _Entry(NamedTuple):
@@ -267,7 +262,7 @@ class Dispatcher:
             return Uncaptured(error, as_trouble(error))
         self._host.begin(traced)
         executable, lowered = self._host.prepare(traced, is_reused=True)
-        target = choose_target(self._options.target, traced)
+        target = choose_target(self._options.target, traced.on_device)
         retry = None if self._options.donated else functools.partial(_retry, ref(self), target)
         entry = _Entry(traced.runner(executable, executable.try_call, retry=retry), traced, lowered)
         self._misses += 1

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import pkgutil
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from cinn._private.compiling import GraphCompiler, choose_target, lower_anew
+from cinn._private.compiling import GraphCompiler
 from cinn._private.dispatching import Dispatcher
 from cinn._private.options import Options
+from cinn._private.programs import choose_target, lower_anew, pickled_by_name
 from cinn._private.shapes import eval_shape, with_arrays
 from cinn._private.stages import Lowered, LoweredStages, Statics
 from cinn.prim.base.errors import DTypeError
@@ -59,7 +59,9 @@ class Jitted(Dispatcher):
         """The program for these arguments. It needs no device, and runs nothing unless the function has call-outs."""
         steps, target = self._rehearse(args, kwargs), target or self._options.target
         parts = [
-            lower_anew(x.traced.graph, choose_target(target, x.traced), arch) for x in steps if not x.traced.is_empty
+            lower_anew(x.traced.graph, choose_target(target, x.traced.on_device), arch)
+            for x in steps
+            if not x.traced.is_empty
         ]
         if steps[0].traced.script.in_stages:
             return LoweredStages(parts, Jitted(self._function, self._options.given | {"target": target}))
@@ -74,13 +76,7 @@ class Jitted(Dispatcher):
         return self if instance is None else _Method(self, instance)
 
     def __reduce__(self) -> Any:
-        name = f"{self.__module__}:{getattr(self, '__qualname__', '')}"
-        try:
-            if pkgutil.resolve_name(name) is self:
-                return pkgutil.resolve_name, (name,)
-        except (ValueError, ImportError, AttributeError):
-            pass
-        return Jitted, (self._function, self._options.given)
+        return pickled_by_name(self) or (Jitted, (self._function, self._options.given))
 
     def __repr__(self) -> str:
         return f"<cinn.jit of {self._function!r}>"

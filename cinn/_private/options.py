@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from cinn._private.parameters import from_front, selected
 from cinn.prim.base.errors import DTypeError
 from cinn.prim.symbolic.sizes import is_usable_name
 from cinn.tracer.core.dynamic import Axes
@@ -15,30 +15,6 @@ from cinn.tracer.driver import Request
 
 _DEFAULTS: dict[str, Any] = dict.fromkeys(("static_argnums", "static_argnames", "donate_argnums", "donate_argnames"))
 _DEFAULTS |= {"target": None, "dynamic_axes": None, "check_bounds": True, "strict": False}
-
-
-def _selected(function: Callable[..., Any], numbers: Any, names: Any, what: str) -> frozenset[int | str]:
-    """The positions and names of the chosen parameters, so that they are found however they are passed."""
-    numbers = list(numbers) if isinstance(numbers, Iterable) else [] if numbers is None else [numbers]
-    names = [names] if isinstance(names, str) else list(names or ())
-    if not all(type(number) is int for number in numbers) or not all(type(name) is str for name in names):
-        raise DTypeError(f"{what}_argnums must be integers, and {what}_argnames strings.", user_location())
-    try:
-        parameters = list(inspect.signature(function).parameters.values()) if numbers or names else []
-    except (TypeError, ValueError):
-        return frozenset([*numbers, *names])
-    positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    kinds = {p.kind for p in parameters}
-    if inspect.Parameter.VAR_POSITIONAL not in kinds:
-        if wrong := [number for number in numbers if not -len(positional) <= number < len(positional)]:
-            raise ValueError(
-                f"{what}_argnums has {wrong[0]}, but the function has {len(positional)} positional parameters."
-            )
-        numbers = [number % len(positional) for number in numbers]
-    if inspect.Parameter.VAR_KEYWORD not in kinds and (unknown := set(names) - {p.name for p in parameters}):
-        raise ValueError(f"{what}_argnames has {unknown.pop()!r}, which is not a parameter of the function.")
-    pairs = [pair for pair in enumerate(positional) if pair[0] in numbers or pair[1] in names]
-    return frozenset([*numbers, *names, *(key for pair in pairs for key in pair)])
 
 
 def _dynamic_axes(function: Callable[..., Any], given: Any, static: frozenset[int | str]) -> dict[int | str, Axes]:
@@ -59,7 +35,7 @@ def _dynamic_axes(function: Callable[..., Any], given: Any, static: frozenset[in
             raise DTypeError(f"{wrong[0]!r} cannot name a dynamic size.", user_location(), advice)
         named = type(parameter) is str
         try:
-            keys = _selected(function, None if named else parameter, parameter if named else None, "dynamic")
+            keys = selected(function, None if named else parameter, parameter if named else None, "dynamic")
         except ValueError:
             raise ValueError(f"dynamic_axes has {parameter!r}, which is not a parameter of the function.") from None
         if keys & static or keys & found.keys():
@@ -68,10 +44,6 @@ def _dynamic_axes(function: Callable[..., Any], given: Any, static: frozenset[in
             )
         found |= {key: dict(axes) for key in keys}
     return found
-
-
-def _from_front(key: int | str, count: int) -> int | str:
-    return key + count if isinstance(key, int) and key < 0 else key
 
 
 class Options:
@@ -83,20 +55,20 @@ class Options:
         self.target: str | None = given["target"]
         self.check_bounds: bool = given["check_bounds"]
         self.is_strict = bool(given["strict"])
-        self._static = _selected(function, given["static_argnums"], given["static_argnames"], "static")
-        self.donated = _selected(function, given["donate_argnums"], given["donate_argnames"], "donate")
+        self._static = selected(function, given["static_argnums"], given["static_argnames"], "static")
+        self.donated = selected(function, given["donate_argnums"], given["donate_argnames"], "donate")
         self._dynamic = _dynamic_axes(function, given["dynamic_axes"], self._static)
 
     def static(self, count: int) -> set[int | str]:
         """The positions and names of the static arguments, in a call with `count` positional ones."""
-        return {_from_front(key, count) for key in self._static}
+        return {from_front(key, count) for key in self._static}
 
     def dynamic(self, count: int) -> dict[int | str, Axes]:
-        return {_from_front(key, count): axes for key, axes in self._dynamic.items()}
+        return {from_front(key, count): axes for key, axes in self._dynamic.items()}
 
     def request(self, args: tuple[Any, ...], kwargs: dict[str, Any], history: Experience | None) -> Request:
         count = len(args)
-        donated = {_from_front(key, count) for key in self.donated}
+        donated = {from_front(key, count) for key in self.donated}
         static, dynamic = self.static(count), self.dynamic(count)
         options: dict[str, Any] = {"check_bounds": self.check_bounds, "is_strict": self.is_strict}
         return Request(self._function, args, kwargs, static, donated, dynamic, history=history, **options)

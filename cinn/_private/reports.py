@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cinn._private.compiling import choose_target, lower_anew
 from cinn._private.jit import Jitted, jit
+from cinn._private.programs import choose_target, lower_anew
 from cinn.lowering.ir.program import LoopNote
 from cinn.lowering.report.as_html import as_html, overview_as_html
 from cinn.lowering.report.as_text import as_text, overview_as_text
@@ -16,6 +18,7 @@ from cinn.lowering.report.findings import Findings, InPython, Section, python_se
 from cinn.lowering.report.rows import in_step
 from cinn.lowering.report.widening import widenings
 from cinn.prim.base.errors import CinnError, DTypeError, UnsupportedError
+from cinn.prim.core.graph import Graph
 from cinn.tracer.core.frames import current_frame
 from cinn.tracer.core.locations import user_location
 from cinn.tracer.running import as_trouble, may_be_ours
@@ -84,10 +87,17 @@ def _report(kind: str, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ta
         raise DTypeError(f"`{kind}` needs a function, not {type(f).__name__}.", user_location())
     if current_frame.get() is not None:
         raise UnsupportedError(f"`{kind}` cannot be traced.", user_location(), "Call it outside the traced function.")
-    while isinstance(f, functools.partial) and isinstance(f.func, Jitted):  # A bound method is one too.
+    of_jax = getattr(sys.modules.get("cinn.jax._jit"), "JaxJitted", Jitted)  # JAX may not be loaded.
+    while isinstance(f, functools.partial) and isinstance(f.func, Jitted | of_jax):  # A bound method is one too.
         f, args, kwargs = f.func, (*f.args, *args), {**f.keywords, **kwargs}
-    jitted = f if isinstance(f, Jitted) else jit(f)
+    if isinstance(f, types.MethodType) and isinstance(f.__func__, of_jax):
+        f, args = f.__func__, (f.__self__, *args)
     name = str(getattr(f, "__qualname__", type(f).__name__)).rpartition("<locals>.")[2]
+    if isinstance(f, of_jax) and not isinstance(f, Jitted):
+        call, chosen, leaves = f.rehearse(args, kwargs, target)
+        inputs = call.inputs(leaves, chosen == "cuda") if kind == "profile" else []
+        return _of_graph(name, call.graph, chosen, call.input_names, inputs, kind == "profile")
+    jitted = f if isinstance(f, Jitted) else jit(f)
     try:
         steps = jitted._rehearse(args, kwargs)
         if kind == "profile" and steps[0].traced.script.in_stages:  # The first call of a routine is often its slowest.
@@ -128,16 +138,20 @@ def _places(steps: list[StageRun], compiled_seconds: float) -> list[InPython]:
 
 
 def _of_one(name: str, step: StageRun, target: str | None, timed: bool) -> Report:
-    traced, inputs = step.traced, step.inputs
-    lowered = lower_anew(traced.graph, choose_target(target, traced))
-    survey, token = lowered.survey(), in_step.set(not traced.graph.is_local)
+    traced = step.traced
+    report = _of_graph(
+        name, traced.graph, choose_target(target, traced.on_device), traced.input_names, step.inputs, timed
+    )
+    report.loops = [*report.loops, *(LoopNote(x.how, x.why, x.location) for x in traced.unstaged)]
+    return report
+
+
+def _of_graph(name: str, graph: Graph, target: str, names: Sequence[str], inputs: list[Any], timed: bool) -> Report:
+    lowered = lower_anew(graph, target)
+    survey, token = lowered.survey(), in_step.set(not graph.is_local)
     try:
         timing = survey.measure(inputs) if timed else None
     finally:
         in_step.reset(token)
-    names, widened = traced.input_names, widenings(lowered.graph_as_run, traced.input_names)
-    report = Report(
-        name, lowered.target_name, lowered.program, names, widened, survey, timing, timed, lowered.size_notes, inputs
-    )
-    report.loops = [*report.loops, *(LoopNote(x.how, x.why, x.location) for x in traced.unstaged)]
-    return report
+    widened = widenings(lowered.graph_as_run, names)
+    return Report(name, target, lowered.program, names, widened, survey, timing, timed, lowered.size_notes, inputs)

@@ -16,12 +16,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 HOSTS = ("cpu", "cuda-sim")
 
 
-def on_host(primitive: Primitive, accepted: Iterable[DType] = dtypes.ALL) -> None:
-    """Registers the primitive's own evaluation."""
+def on_host(primitive: Primitive, accepted: Iterable[DType] = dtypes.ALL, is_quiet: bool = True) -> None:
+    """Registers the primitive's own evaluation. If it `is_quiet`, NumPy warns of no overflow or invalid value."""
 
     @registry.register(primitive.name, HOSTS, accepted)
     def routine(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], **params: Any) -> None:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore" if is_quiet else None):
             _fill(outputs, primitive.listed(primitive.evaluate(*inputs, **params)))
 
 

@@ -86,6 +86,12 @@ def _(tangents: Sequence[Tangent], result: Value, x: Value, y: Value) -> Value:
     return sum(terms[1:], terms[0])
 
 
+def round_away(x: Value) -> Value:
+    """To the nearest integer, and from a half away from zero."""
+    whole = e.trunc(x)
+    return select(e.abs_(x - whole) >= 0.5, whole + e.copysign(1, e.stop_gradient(x)), whole)
+
+
 def signbit(x: Value) -> Value:
     return e.copysign(1, e.stop_gradient(x)) < 0
 

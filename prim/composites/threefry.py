@@ -20,8 +20,13 @@ _PARITY = 0x1BD11BDA
 
 
 def _hashed(key: Value, x: Value, y: Value) -> tuple[Value, Value]:
-    words = [layout.reshape(layout.slice_axis(key, 0, number, 1), ()) for number in (0, 1)]
-    words.append(words[0] ^ words[1] ^ _PARITY)
+    first, second = (layout.reshape(layout.slice_axis(key, 0, number, 1), ()) for number in (0, 1))
+    return threefry(first, second, x, y)
+
+
+def threefry(first: Value, second: Value, x: Value, y: Value) -> tuple[Value, Value]:
+    """The hash of the words `x` and `y` under the two words of a key."""
+    words = [first, second, first ^ second ^ _PARITY]
     x, y = x + words[0], y + words[1]
     for block in range(1, 6):
         for rotation in _ROTATIONS[(block - 1) % 2]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,25 +16,38 @@ from cinn.prim.ops.layout import all_batched
 from cinn.prim.symbolic.sizes import Dim
 
 
+def _checked(found: Any, function: Any, results: tuple[ArrayType, ...]) -> list[Any]:
+    arrays = list(map(np.asarray, found))
+    for y, type_ in zip(arrays, results, strict=True):
+        if (given := ArrayType(y.shape, y.dtype)) != type_:
+            error = ShapeError if y.shape != type_.shape else DTypeError
+            raise error(f"The callback `{function}` gave {given}, where {type_} was promised.")
+    return arrays
+
+
 class Callback(Primitive):
-    """Calls `function` with a NumPy copy of each input. Under `vmap` it is called once for each lane."""
+    """Calls `function` with a NumPy copy of each input. Under `vmap` it is called once for each lane.
+
+    With `results`, it gives a list of arrays of those types.
+    """
 
     name = "callback"
     multiple = True
 
-    def infer(self, *inputs: ArrayType, function: Callable[..., Any]) -> list[ArrayType]:
-        return []
+    def infer(self, *inputs: ArrayType, function: Any, results: tuple[ArrayType, ...] = ()) -> list[ArrayType]:
+        return list(results)
 
-    def evaluate(self, *arrays: Any, function: Callable[..., Any]) -> list[Any]:
-        if not looking_ahead.get():
-            function(*(np.array(array)[()] for array in arrays))
-        return []
+    def evaluate(self, *arrays: Any, function: Any, results: tuple[ArrayType, ...] = ()) -> list[Any]:
+        if looking_ahead.get() and not results:
+            return []
+        found = function(*(np.array(array)[()] for array in arrays))
+        return _checked(found, function, results) if results else []
 
     def has_effects(self, params: dict[str, Any]) -> bool:
         return True
 
-    def batch(self, size: Dim, batched: Flags, *inputs: Value, function: Callable[..., Any]) -> list[Value]:
-        return one_by_one(size, batched, inputs, partial(self.bind, function=function))
+    def batch(self, size: Dim, batched: Flags, *inputs: Value, **params: Any) -> list[Value]:
+        return one_by_one(size, batched, inputs, partial(self.bind, **params))
 
 
 class PureCallback(Primitive):
@@ -49,12 +61,7 @@ class PureCallback(Primitive):
         return list(results)
 
     def evaluate(self, *arrays: Any, function: Any, results: tuple[ArrayType, ...], vmap_method: str) -> list[Any]:
-        found = list(map(np.asarray, function(*(np.array(array)[()] for array in arrays))))
-        for y, type_ in zip(found, results, strict=True):
-            if (given := ArrayType(y.shape, y.dtype)) != type_:
-                error = ShapeError if y.shape != type_.shape else DTypeError
-                raise error(f"The callback `{function}` gave {given}, where {type_} was promised.")
-        return found
+        return _checked(function(*(np.array(array)[()] for array in arrays)), function, results)
 
     def tangent(self, *arguments: Any, **params: Any) -> Any:
         advice = "Give the function that calls it a `custom_jvp` or a `custom_vjp`."

@@ -23,6 +23,7 @@ FAMILIES = {
     "callouts": (callouts.generate, callouts.check_callouts, "with effects, branches and lengths from the data"),
     "flow": (flow.generate, flow.check_flow, "with Python's own loops, branches and aliases, against the interpreter"),
     "flow-derivatives": (flow.generate_smooth, flow.check_flow_derivatives, "their gradients, against differences"),
+    "jaxpr": (lambda rng: generate(rng, True), checks.check_imported, "with derivatives, under cinn.jax.jit"),
     "nests": (nests.generate, nests.check_nests, "nests of loops and branches, against Python's serial order"),
     "nest-derivatives": (nests.generate_smooth, nests.check_nest_derivatives, "their derivatives, also under vmap"),
 }

@@ -106,18 +106,34 @@ def check_derivatives(programs, targets):
     """Compares values and first and second derivatives with JAX, which runs the same text with its own functions."""
     import jax
 
-    names = {"np": JaxNumPy(), "lax": jax.lax, "vmap": jax.vmap, "written": lambda x, key, y: x.at[key].set(y)}
     arguments = [program.arguments() for program in programs]
-
-    def together(functions):
-        return lambda arguments: [function(given) for function, given in zip(functions, arguments)]
-
-    theirs = together([derivatives(jax, jax.numpy, program.function(**names), program) for program in programs])
-    expected = jax.jit(theirs, compiler_options=PLAIN_XLA)(arguments)
+    expected = jax.jit(_on_jax(programs), compiler_options=PLAIN_XLA)(arguments)
     for target in targets:
-        ours = together([derivatives(cinn, np, for_cinn(program), program) for program in programs])
+        ours = _together([derivatives(cinn, np, for_cinn(program), program) for program in programs])
         for found, wanted in zip(cinn.jit(ours, target=target)(arguments), expected):
             assert_close(found, jax.tree.leaves(wanted), f"on {target}")
+
+
+def check_imported(programs, targets):
+    """The same programs on JAX's functions, under `cinn.jax.jit` and under `jax.jit`."""
+    import jax
+
+    arguments, theirs = [program.arguments() for program in programs], _on_jax(programs)
+    expected = jax.jit(theirs, compiler_options=PLAIN_XLA)(arguments)
+    for target in targets:
+        for found, wanted in zip(cinn.jax.jit(theirs, target=target)(arguments), expected):
+            assert_close(jax.device_get(jax.tree.leaves(found)), jax.tree.leaves(wanted), f"on {target}")
+
+
+def _together(functions):
+    return lambda arguments: [function(given) for function, given in zip(functions, arguments)]
+
+
+def _on_jax(programs):
+    import jax
+
+    names = {"np": JaxNumPy(), "lax": jax.lax, "vmap": jax.vmap, "written": lambda x, key, y: x.at[key].set(y)}
+    return _together([derivatives(jax, jax.numpy, program.function(**names), program) for program in programs])
 
 
 class JaxNumPy:

@@ -220,3 +220,12 @@ def test_a_bug_in_a_second_derivative_is_found(monkeypatch):
 @pytest.mark.parametrize("smooth", [False, True])
 def test_a_program_depends_on_its_seed_alone(smooth):
     assert repr(generate(random.Random(7), smooth)) == repr(generate(random.Random(7), smooth))
+
+
+def test_programs_on_jax_agree_with_jax_through_the_importer():
+    checks.check_imported([generate(random.Random(n), True) for n in range(8)], ["cpu"])
+
+
+@pytest.mark.parametrize("number", [1099, 2329, 3390, 7601])
+def test_programs_that_leave_a_loop_with_a_list_or_fail_in_two_ways(number):
+    flow.check_flow([flow.generate(random.Random(number))], ["cpu"])

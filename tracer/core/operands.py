@@ -62,7 +62,7 @@ def plain_array(x: Any) -> Any:
         return np.asarray(x)
     if isinstance(x, getattr(sys.modules.get("jax.core"), "Tracer", ())):
         problem = "A value that JAX is tracing has met one of cinn's functions or traced values."
-        raise UnsupportedError(problem, user_location(), "Take every transform from cinn, or every one from JAX.")
+        raise UnsupportedError(problem, user_location(), "Use JAX's functions, and cinn.jax.jit.")
     torch = sys.modules.get("torch")
     if torch and isinstance(x, torch.Tensor) and x.is_neg():  # DLPack would lose the sign.
         problem = "This tensor keeps its sign apart from its memory, so its values cannot be read in place."

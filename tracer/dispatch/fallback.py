@@ -49,7 +49,7 @@ _OTHER_WAYS = {
     "numba": "The `py_func` of a Numba function is traced like any other function.",
     "pandas": "`.to_numpy()` gives an array to compute with.",
     "xarray": "`.values` gives an array to compute with.",
-    "jax": "cinn.numpy, cinn.nn and cinn.lax have JAX's functions.",
+    "jax": "Compile a program on JAX with cinn.jax.jit, and take its derivatives with JAX's own transforms.",
 }
 
 

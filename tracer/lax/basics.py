@@ -13,7 +13,7 @@ from typing import Any
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.base.errors import DTypeError, ShapeError
-from cinn.prim.composites import arithmetic, gamma, neural, normal
+from cinn.prim.composites import arithmetic, bitwise, gamma, neural, normal
 from cinn.prim.composites.arithmetic import widen
 from cinn.prim.composites.bessel import bessel_i
 from cinn.prim.core.ir import Value
@@ -27,7 +27,7 @@ from cinn.prim.routines.special import special
 from cinn.tracer.core import pytrees
 from cinn.tracer.core.axes import as_axes, as_axis, as_integer, as_shape
 from cinn.tracer.core.operands import as_value, wrap
-from cinn.tracer.core.promotion import Operand, as_dtype, convert, inexact, promote
+from cinn.tracer.core.promotion import Operand, convert, inexact, promote
 from cinn.tracer.dispatch.entries import TABLE, Raw, function
 from cinn.tracer.dispatch.subscripts import basic_get
 from cinn.tracer.numpy.basics import elementwise, reductions, shapes
@@ -114,10 +114,8 @@ class RoundingMethod(enum.IntEnum):
 
 @function("lax.round")
 def round_(x: Value, rounding_method: int = RoundingMethod.AWAY_FROM_ZERO) -> Value:
-    if RoundingMethod(rounding_method) == RoundingMethod.TO_NEAREST_EVEN:
-        return e.rint(x)
-    whole = e.trunc(x)
-    return select(e.abs_(x - whole) >= 0.5, whole + e.copysign(1, e.stop_gradient(x)), whole)
+    is_even = RoundingMethod(rounding_method) == RoundingMethod.TO_NEAREST_EVEN
+    return e.rint(x) if is_even else arithmetic.round_away(x)
 
 
 @function("lax.clamp")
@@ -133,21 +131,16 @@ def complex_(x: Operand, y: Operand) -> Value:
     return e.complex_(*promote(x, y))
 
 
-def _as_bits(x: Value, kind: str) -> Value:
-    if x.dtype not in dtypes.INTEGER:
-        raise DTypeError(f"This operation on bits needs integers, not {x.dtype}.")
-    return cast(x, as_dtype(f"{kind}{x.dtype.itemsize}"))
+@function("lax.shift_right_logical")
+def shift_right_logical(x: Operand, y: Operand) -> Value:
+    x, y = promote(x, y)
+    return bitwise.shift_right(x, y, keeps_sign=False)
 
 
-def _shift_right(name: str, kind: str) -> None:
-    @function(f"lax.shift_right_{name}")
-    def shift(x: Operand, y: Operand) -> Value:
-        x, y = promote(x, y)
-        return cast(_as_bits(x, kind) >> _as_bits(y, kind), x.dtype)
-
-
-_shift_right("logical", "u")
-_shift_right("arithmetic", "i")
+@function("lax.shift_right_arithmetic")
+def shift_right_arithmetic(x: Operand, y: Operand) -> Value:
+    x, y = promote(x, y)
+    return bitwise.shift_right(x, y, keeps_sign=True)
 
 
 @function("lax.population_count")
@@ -157,10 +150,7 @@ def population_count(x: Value) -> Value:
 
 @function("lax.clz")
 def clz(x: Value) -> Value:
-    smeared = _as_bits(x, "u")
-    for power in range(x.dtype.itemsize.bit_length() + 2):
-        smeared = smeared | smeared >> (1 << power)
-    return cast(e.popcount(~smeared), x.dtype)
+    return bitwise.leading_zeros(x)
 
 
 @function("lax.convert_element_type")
@@ -171,15 +161,7 @@ def convert_element_type(operand: Value, new_dtype: DType) -> Value:
 @function("lax.bitcast_convert_type")
 def bitcast_convert_type(operand: Value, new_dtype: DType) -> Value:
     """Between sizes, the narrower type has a last axis that holds the parts, least significant first."""
-    old, new = operand.dtype.itemsize, new_dtype.itemsize
-    words, unsigned = e.bitcast(operand, as_dtype(f"u{old}")), as_dtype(f"u{new}")
-    if old > new:
-        words = layout.reshape(words, (*words.shape, 1)) >> cast(iota((old // new,)) * (8 * new), words.dtype)
-    elif old < new:
-        if operand.shape[-1:] != (new // old,):
-            raise ShapeError(f"To become {new_dtype}, {operand.type} needs a last axis of size {new // old}.")
-        words = reductions.reduction("or", cast(words, unsigned) << cast(iota((new // old,)) * (8 * old), unsigned), -1)
-    return e.bitcast(cast(words, unsigned), new_dtype)
+    return bitwise.reinterpret(operand, new_dtype)
 
 
 @function("lax.select")

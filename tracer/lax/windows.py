@@ -14,13 +14,13 @@ from cinn.prim.control.bodies import closed
 from cinn.prim.core.ir import ArrayType, Shape, Value
 from cinn.prim.ops import elementwise as e
 from cinn.prim.ops import layout
-from cinn.prim.ops.constants import full, iota
-from cinn.prim.ops.elementwise import cast, ne, select
+from cinn.prim.ops.constants import iota
+from cinn.prim.ops.elementwise import cast
 from cinn.prim.ops.layout import Axes
-from cinn.prim.ops.reductions import kept_axes, reduce
-from cinn.prim.routines.convolution import convolve, padded_image, spaced, window_count
-from cinn.prim.routines.cumulative import flipped
-from cinn.prim.transforms.batching import batch
+from cinn.prim.ops.reductions import reduce
+from cinn.prim.routines.cumulative import Combine, flipped
+from cinn.prim.routines.general_convolution import general_convolution
+from cinn.prim.routines.sliding import Sliding, first_maximum, first_minimum, on_elements, reduce_axes, reduce_windows
 from cinn.tracer.core.axes import as_axes, as_integer, as_shape
 from cinn.tracer.core.following import followed
 from cinn.tracer.core.operands import as_value, wrap
@@ -28,7 +28,6 @@ from cinn.tracer.core.promotion import result_type
 from cinn.tracer.dispatch.entries import Function, Raw, function
 
 Edges = list[tuple[int, int]]
-_MOST_TERMS = 8  # A longer window is made by doubling.
 
 
 class ConvDimensionNumbers(NamedTuple):
@@ -95,31 +94,14 @@ def conv_general_dilated(
     """Correlates the images `lhs` with the weights `rhs`. By default the layouts are NCHW and OIHW."""
     specs = conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
     dtype, rank = preferred_element_type or result_type(lhs, rhs), lhs.ndim - 2
-    x = layout.transpose(cast(lhs, dtype), (specs.lhs_spec[0], *specs.lhs_spec[2:], specs.lhs_spec[1]))
-    w = layout.transpose(cast(rhs, dtype), (*specs.rhs_spec[2:], specs.rhs_spec[1], specs.rhs_spec[0]))
-    (images, *space, channels), (*window, inputs, outputs) = x.shape, w.shape
     counts = _per_axis((feature_group_count, batch_group_count), 2, "The counts of groups")
-    groups = max(counts)
-    if min(counts) > 1 or channels != inputs * counts[0] or outputs % groups or images % counts[1] or 0 in window:
-        raise ShapeError(
-            f"Cannot convolve {lhs.type} with {rhs.type} in {counts[0]} groups of channels and {counts[1]} of images."
-        )
-    if counts[1] > 1:
-        x = layout.move_axis(layout.reshape(x, (groups, images // groups, *space, channels)), 0, -2)
-    else:
-        x = layout.reshape(x, (images, *space, groups, inputs))
-    w = layout.move_axis(layout.reshape(w, (*window, inputs, groups, outputs // groups)), -2, 0)
     strides, steps = _per_axis(window_strides, rank, "The strides"), _per_axis(lhs_dilation, rank, "`lhs_dilation`")
     dilations = _per_axis(rhs_dilation, rank, "`rhs_dilation`")
     if isinstance(padding, str) and max(steps, default=1) > 1:
         raise ShapeError("With `lhs_dilation` the padding must be given as pairs.", advice="Or use conv_transpose.")
-    planar = specs.lhs_spec[1] != lhs.ndim - 1
-    x = padded_image(x, _edges(padding, tuple(space), tuple(window), strides, dilations), steps, planar)
-    y = convolve(x, w, strides, dilations, planar)
-    order = (specs.out_spec[0], *specs.out_spec[2:], specs.out_spec[1])
-    return layout.transpose(
-        layout.reshape(y, (*y.shape[:-2], outputs)), [order.index(axis) for axis in range(lhs.ndim)]
-    )
+    space, window = (tuple(x.shape[axis] for axis in spec[2:]) for x, spec in zip((lhs, rhs), specs))
+    sliding = Sliding(window, strides, _edges(padding, space, window, strides, dilations), steps, dilations)
+    return general_convolution(cast(lhs, dtype), cast(rhs, dtype), specs, sliding, *counts)
 
 
 @function("lax.conv")
@@ -176,25 +158,17 @@ def conv_transpose(
     )
 
 
-def _first_maximum(a: Value, b: Value) -> Value:
-    """Of equal elements the first takes the whole derivative, as in JAX's pooling."""
-    return select((a >= b) | ne(a, a), a, b)
+_KNOWN: dict[str, Callable[[Value, Value], Value]] = {"add": e.add, "mul": e.mul, "multiply": e.mul}
+_KNOWN |= {"max": first_maximum, "maximum": first_maximum, "min": first_minimum, "minimum": first_minimum}
+_REDUCTIONS = {first_maximum: "maximum", first_minimum: "minimum", e.add: "add", e.mul: "mul"}
 
 
-def _first_minimum(a: Value, b: Value) -> Value:
-    return select((a <= b) | ne(a, a), a, b)
-
-
-_KNOWN = {"max": _first_maximum, "maximum": _first_maximum, "min": _first_minimum, "minimum": _first_minimum}
-_KNOWN |= {"add": e.add, "mul": e.mul, "multiply": e.mul}  # type: ignore[dict-item]
-
-
-def _combiner(computation: Any, x: Value) -> tuple[Callable[[Value, Value], Value], DType]:
-    """The function on Values, and the dtype that it works in."""
+def _combiner(computation: Any, x: Value) -> tuple[Combine, DType, str | None]:
+    """The function on Values, the dtype that it works in, and its name if `reduce` has it."""
     call = followed(computation)
     known = _KNOWN.get(call.__name__) if isinstance(call, Function) else None
     if known and x.dtype in dtypes.REAL:
-        return known, dtypes.widened(x.dtype)
+        return lambda a, b: [known(a[0], b[0])], dtypes.widened(x.dtype), _REDUCTIONS[known]
 
     def on_scalars(a: Value, b: Value) -> list[Value]:
         result = as_value(call(wrap(a), wrap(b)))
@@ -202,29 +176,7 @@ def _combiner(computation: Any, x: Value) -> tuple[Callable[[Value, Value], Valu
             raise DTypeError(f"The function given to a reduction of {x.type} must give {a.type}, not {result.type}.")
         return [result]
 
-    graph, captured = closed(on_scalars, [ArrayType((), x.dtype)] * 2)
-
-    def combine(a: Value, b: Value) -> Value:
-        (flat,) = batch(graph, a.size, [*(layout.reshape(v, (a.size,)) for v in (a, b)), *captured])
-        return layout.reshape(layout.broadcast_to(flat, (a.size,)), a.shape)
-
-    return combine, x.dtype
-
-
-def _along(
-    combine: Callable[[Value, Value], Value], x: Value, axis: int, window: int, stride: int, dilation: int
-) -> Value:
-    count = window_count(x.shape[axis], window, stride, dilation)
-    if window <= _MOST_TERMS:
-        return functools.reduce(
-            combine, (layout.slice_axis(x, axis, k * dilation, count, stride) for k in range(window))
-        )
-    # Half as many steps over neighbouring pairs cover the window, apart from an odd last element.
-    thinning = math.gcd(stride, 2 * dilation)
-    pairs = _along(combine, x, axis, 2, thinning, dilation)
-    result = _along(combine, pairs, axis, window // 2, stride // thinning, 2 * dilation // thinning)
-    result = layout.slice_axis(result, axis, 0, count)
-    return combine(result, layout.slice_axis(x, axis, (window - 1) * dilation, count, stride)) if window % 2 else result
+    return on_elements(*closed(on_scalars, [ArrayType((), x.dtype)] * 2)), x.dtype, None
 
 
 @function("lax.reduce_window")
@@ -243,14 +195,9 @@ def reduce_window(
     names = "The window", "The strides", "`base_dilation`", "`window_dilation`"
     given = window_dimensions, window_strides, base_dilation, window_dilation
     window, strides, steps, dilations = (_per_axis(numbers, x.ndim, name) for numbers, name in zip(given, names))
-    combine, dtype = _combiner(computation, x)
-    y = spaced(cast(x, dtype), _edges(padding, x.shape, window, strides, dilations), steps, cast(start, dtype))
-    shape = tuple(map(window_count, y.shape, window, strides, dilations))
-    if 0 in shape:
-        return full(shape, 0, x.dtype)
-    for axis in reversed(range(x.ndim)):
-        y = _along(combine, y, axis, window[axis], strides[axis], dilations[axis])
-    return cast(combine(y, layout.broadcast_to(cast(start, dtype), shape)), x.dtype)
+    combine, dtype, _ = _combiner(computation, x)
+    sliding = Sliding(window, strides, _edges(padding, x.shape, window, strides, dilations), steps, dilations)
+    return cast(reduce_windows(combine, [cast(x, dtype)], [cast(start, dtype)], sliding)[0], x.dtype)
 
 
 def _with_identity(operand: Any, init_value: Any, name: str) -> tuple[Value, Value]:
@@ -267,16 +214,11 @@ def _with_identity(operand: Any, init_value: Any, name: str) -> tuple[Value, Val
 def _reduce(operands: Raw, init_values: Raw, computation: Raw, dimensions: Any) -> Value:
     """Combines over `dimensions` with the associative `computation`, starting from `init_values`."""
     x, start = _with_identity(operands, init_values, "reduce")
-    axes, (combine, dtype) = as_axes(dimensions, x.ndim), _combiner(computation, x)
-    shape = tuple(x.shape[axis] for axis in kept_axes(x.ndim, axes))
-    y, start = cast(x, dtype), layout.broadcast_to(cast(start, dtype), shape)
-    if 0 in x.shape:
-        return cast(start, x.dtype)
-    if op := {_first_maximum: "maximum", _first_minimum: "minimum", e.add: "add", e.mul: "mul"}.get(combine):
-        y = reduce(op, y, axes)
-    for axis in () if op else sorted(axes, reverse=True):
-        y = _along(combine, y, axis, x.shape[axis], x.shape[axis], 1)
-    return cast(combine(layout.reshape(y, shape), start), x.dtype)
+    axes, (combine, dtype, op) = as_axes(dimensions, x.ndim), _combiner(computation, x)
+    y = cast(x, dtype)
+    if op and 0 not in x.shape:
+        y, axes = reduce(op, y, axes), ()
+    return cast(reduce_axes(combine, [y], [cast(start, dtype)], axes)[0], x.dtype)
 
 
 @function("lax.conv_general_dilated_patches")

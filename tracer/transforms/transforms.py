@@ -62,8 +62,10 @@ class Differentiated:
         self.traced: Traced = trace_function(call, self.tree, parameters, kind, True, False, ((others, kwargs), mapped))
         self.result_tree = self.traced.tree.child(0)
         self.count = self.result_tree.num_leaves
-        if not all(map(is_data, self.traced.leaves[: self.count])):
-            raise DTypeError(f"The function given to `{kind}` must return arrays.")
+        for leaf in (x for x in self.traced.leaves[: self.count] if not is_data(x)):
+            is_jaxs = leaf.__class__.__module__.startswith("jax")
+            advice = "For a program on JAX, use JAX's own transforms inside cinn.jax.jit." if is_jaxs else None
+            raise DTypeError(f"The function given to `{kind}` must return arrays.", advice=advice)
         self.primals: list[Value] = [parameter.equals for parameter in parameters]  # type: ignore[misc]
         graph = self.traced.graph
         # Without this, repeats in an inner derivative would multiply with each order.

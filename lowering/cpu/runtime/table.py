@@ -24,6 +24,7 @@ from cinn.prim.ops.checks import Complaint
 
 STACK_ARENA_BYTES = 16 << 10
 RECYCLED_BYTES = 16 << 10  # Below this, NumPy's own allocator is quicker than switching to ours.
+_MANY_RESULTS = 8  # For so many, our allocator saves more than it costs to install.
 GIL_COST = 50_000  # cycles; taking the GIL back from a busy thread costs far more than a shorter program
 _UNHEEDING_COST = 10_000_000  # cycles for which a loop may ignore Ctrl-C
 _GUESSED_STEPS = 1000  # of a loop that may end at any step
@@ -66,7 +67,8 @@ class Table:
         scratch_bytes = aligned(self._scratch_bytes)
         self.arena_bytes = aligned(workspace_bytes) + self.threads * scratch_bytes
         on_stack = self.arena_bytes <= STACK_ARENA_BYTES and not self._lends_memory
-        self.recycles = not on_stack or any(buffer.nbytes >= RECYCLED_BYTES for buffer in program.outputs)
+        is_large = len(program.outputs) >= _MANY_RESULTS or any(x.nbytes >= RECYCLED_BYTES for x in program.outputs)
+        self.recycles = not on_stack or is_large
         results = program.results
         donors = {program.inputs[number]: 1 + number for number, *_ in program.donations.values()}
         self._words[:_ENTRY_WORDS] = records.TableHead(

@@ -1,0 +1,1 @@
+"""Turns the jaxprs that JAX traces into graphs."""
