@@ -8,18 +8,20 @@ from functools import reduce
 from typing import TYPE_CHECKING
 
 from cinn.lowering.cpu.codegen.arithmetic import memory_type
+from cinn.lowering.cpu.codegen.skipping import Sides
 from cinn.lowering.cpu.llvm.emit import LlvmFunction, Reg, mangled, split_type, vector
 from cinn.lowering.cpu.llvm.host import HOST
 from cinn.lowering.ir.kernel import Kernel
 from cinn.lowering.ir.nodes import Accumulate, Load, Param, Scatter, Store, walk
 from cinn.prim.base.dtypes import DType, bool_
 from cinn.prim.symbolic.algebra import Expr, Index, Symbol, stride, symbols
-from cinn.prim.symbolic.sizes import is_symbolic
+from cinn.prim.symbolic.sizes import is_symbolic, typical
 
 if TYPE_CHECKING:
     from cinn.lowering.cpu.codegen.frame import LoopContext
 
 LOOKAHEAD = 2048  # Bytes by which prefetches run ahead; the processor's own stop at the end of each page.
+_SHORTEST_STREAM = 512  # elements of a row that does not fill whole cache lines
 MAX_INTERLEAVING = 4  # The widest stride at which picking from whole vectors always beats one access per lane.
 _MAX_RECORD = 16  # The widest at which it does when most of the elements in between are wanted too.
 
@@ -33,6 +35,7 @@ class Patterns:
     """Which plain loads of a kernel differ only by a constant, and so can share their memory accesses."""
 
     def __init__(self, kernel: Kernel) -> None:
+        self.sides = Sides(kernel)
         self.offsets: dict[tuple[Param, Index], set[int]] = defaultdict(set)
         for scalar in kernel.scalars:
             if isinstance(scalar, Load) and not scalar.mask and not scalar.operands:
@@ -106,12 +109,28 @@ def _opaque(f: LlvmFunction, mask: Reg) -> Reg:
     return f.convert("bitcast", word if bits == "i64" else f.convert("trunc", word, bits), mask.type)
 
 
+def _leading_lanes(mask: Reg) -> int:
+    """The count that `first_lanes` has made this mask from, or 0."""
+    count = mask.name.count("true")
+    return count if count and mask == first_lanes(count, split_type(mask.type)[1]) else 0
+
+
+def _picking(raw: Reg, lanes: range) -> str:
+    return f"shufflevector {raw}, {raw.type} poison, <{len(lanes)} x i32> <{', '.join(f'i32 {n}' for n in lanes)}>"
+
+
 def _write(f: LlvmFunction, dtype: DType, address: Reg, raw: Reg, mask: Reg | None) -> None:
     may_truncate = dtype.itemsize < 8 and memory_type(dtype).startswith("i") and "avx512f" in HOST.features
     if mask and may_truncate and address.type == "ptr" and split_type(mask.type)[1] > 1:
         mask = _opaque(f, mask)
     if address.type == "ptr" and not mask:
         f.do(f"store {raw}, {address}, align {dtype.itemsize}")
+    elif address.type == "ptr" and mask and HOST.vector_bytes < 64 and (count := _leading_lanes(mask)):
+        done = 0  # Before AVX-512, a masked store can cost as much as forty plain ones.
+        for size in (1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1):
+            piece = f.let(f"<{size} x {memory_type(dtype)}>", _picking(raw, range(done, done + size)))
+            f.do(f"store {piece}, {f.address(memory_type(dtype), address, done)}, align {dtype.itemsize}")
+            done += size
     else:
         name, address, mask = _masked(f, "store", raw.type, dtype, address, mask)
         f.call("void", name, raw, address, mask)
@@ -256,6 +275,9 @@ def streams(store: Store) -> bool:
     """Whether a store should bypass the cache, which saves reading each line before it is written."""
     if not (HOST.is_x86 and store.param.bulky and type(store) is Store):
         return False
+    row = min((typical(x.extent) for x in symbols(store.index) if stride(store.index, x) == 1), default=0)
+    if 0 < row < _SHORTEST_STREAM and row * store.param.dtype.itemsize % 64:
+        return False  # A line that both kinds of store write to goes to memory in pieces.
     # A gather instruction among such stores ran about ten times slower than among plain ones.
     return not any(isinstance(scalar, Load) and scalar.operands for scalar in walk([store.value]))
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from cinn.lowering.cpu.codegen import accesses
+from cinn.lowering.cpu.codegen import accesses, arithmetic
 from cinn.lowering.cpu.codegen.arithmetic import memory_type
 from cinn.lowering.cpu.codegen.frame import LoopContext, State
 from cinn.lowering.cpu.codegen.sweep import Scratch, lanes_for, needs_whole_vectors, streamed_loads, sweep, work
@@ -187,6 +187,16 @@ class _Columns:
         each = zip(reductions, _shares(reductions, left), _shares(reductions, right))
         return [x for reduction, a, b in each for x in frame.combine(reduction.combiner, a, b)]
 
+    def _updated(self, frame: LoopContext, state: State, values: State) -> State:
+        """A search for the best element passes over the vectors that are worse in every lane, as most are."""
+        f, reductions = frame.f, self.stage.reductions
+        if len(reductions) != 1 or len(state) != 2 or self.lanes == 1:
+            return self._combined(frame, state, values)
+        pair, dtype = [state[0], values[0]], reductions[0].operands[0].dtype
+        pair = pair if reductions[0].combiner.name == "argminimum" else pair[::-1]
+        are_worse = f.convert("bitcast", arithmetic.apply(f, "lt", pair, [dtype] * 2, dtypes.bool_), f"i{self.lanes}")
+        return f.when(f.compare("icmp ne", are_worse, -1), lambda: self._combined(frame, state, values), state)
+
     def _point(self, frame: LoopContext, state: State) -> State:
         f = frame.f
         for load, distance, level in self.prefetches:
@@ -195,7 +205,7 @@ class _Columns:
         for scalar, place in self.saved.items():
             accesses.write(f, scalar.dtype, place(frame), frame.wide(scalar))
         accesses.stores(frame, self.stage.stores)
-        combined = self._combined(frame, state, values)
+        combined = self._updated(frame, state, values)
         return [f.select(frame.active, new, old) for new, old in zip(combined, state)] if frame.active else combined
 
 

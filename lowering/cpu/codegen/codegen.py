@@ -35,6 +35,7 @@ BUDGET = Budget(
     max_params=48,
     max_scalars=512,
     short_loop=7,
+    streamed_bytes=(24 if HOST.cpu.startswith("znver") else 4) << 20,  # AMD's last cache is as fast as it is large.
     loop_units=min(32 * _CORES, 256),
     vector_bytes=lambda: HOST.vector_bytes,
 )

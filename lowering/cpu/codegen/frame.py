@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from functools import reduce
+from typing import Any
 
 from cinn.lowering.cpu.codegen import accesses, arithmetic
+from cinn.lowering.cpu.codegen.skipping import Side, Sides
 from cinn.lowering.cpu.llvm.emit import LlvmFunction, Reg, i64, split_type, vector
 from cinn.lowering.ir.nodes import (
     Apply,
@@ -119,7 +121,11 @@ class LoopContext:
                 self.value(scalar)
 
     def value(self, root: Scalar) -> Reg:
-        for scalar in walk([root], _Either(self, self.kept), opaque=Reduction):
+        sides = self.patterns.sides
+        known = _Unless(self, sides, sides.around(root)) if sides.costly else _Either(self, self.kept)
+        for scalar in walk([root], known, opaque=Reduction):
+            if scalar in self:  # A skipping `select` before it has computed it.
+                continue
             if isinstance(scalar, Reduction):
                 self.results[scalar] = self._serial(scalar)
             else:
@@ -137,7 +143,7 @@ class LoopContext:
 
     def _compute(self, scalar: Scalar) -> Reg:
         if isinstance(scalar, Apply):
-            return self._apply(scalar, [self._known(operand) for operand in scalar.operands])
+            return self._apply(scalar, [self._operand(scalar, number) for number in range(len(scalar.operands))])
         if isinstance(scalar, Const):
             return arithmetic.constant(scalar.value, 1)
         if isinstance(scalar, Load):
@@ -151,6 +157,23 @@ class LoopContext:
             return self.index(scalar.index)
         found, wanted = self.indices(scalar.index), vector("i64", self.lanes)
         return found if found.type == wanted else self.f.convert("sext", found, wanted)
+
+    def _operand(self, user: Apply, number: int) -> Reg:
+        """A costly side of a `select` is computed only if some lane takes it."""
+        f, sides, operand = self.f, self.patterns.sides, user.operands[number]
+        if (user, number) not in sides.costly or operand in _Either(self, self.kept):
+            return self._known(operand)
+        for shared in list(walk([operand], _Either(self, self.kept), opaque=Reduction)):
+            if (user, number) not in sides.around(shared) and set(sides.around(shared)) <= set(sides.around(user)):
+                self.value(shared)
+        taken = self._known(user.operands[0])
+        if (count := split_type(taken.type)[1]) > 1:
+            is_taken = f.compare("icmp ne", f.convert("bitcast", taken, f"i{count}"), 0 if number == 1 else -1)
+        else:
+            is_taken = taken if number == 1 else f.binary("xor", taken, 1)
+        lanes = self.lanes if self.varies(operand.depends) else 1
+        nothing = arithmetic.constant(operand.dtype.type(0), lanes)
+        return f.when(is_taken, lambda: [f.splat(self.inside({}).value(operand), lanes)], [nothing])[0]
 
     def _apply(self, scalar: Apply, operands: Sequence[Reg]) -> Reg:
         lanes = max(split_type(operand.type)[1] for operand in operands)
@@ -216,6 +239,17 @@ class _Either:
 
     def __contains__(self, scalar: object) -> bool:
         return scalar in self.kept or scalar in self.frame
+
+
+class _Unless(_Either):
+    """It also has what is needed only on other sides than those that have been `taken`."""
+
+    def __init__(self, frame: LoopContext, sides: Sides, taken: Sequence[Side]) -> None:
+        super().__init__(frame, frame.kept)
+        self.sides, self.taken = sides, set(taken)
+
+    def __contains__(self, scalar: Any) -> bool:
+        return super().__contains__(scalar) or not self.taken.issuperset(self.sides.around(scalar))
 
 
 def _is_power_of_two(divisor: int) -> bool:

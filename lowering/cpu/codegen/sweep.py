@@ -18,12 +18,18 @@ from cinn.prim.symbolic.algebra import Symbol, stride
 from cinn.prim.symbolic.sizes import is_symbolic
 
 Body = Callable[[LoopContext, State], State]
+_TRANSCENDENTAL = 20  # the least cost of such a function
+_MOST_DOUBLED = 64  # scalars, beyond which the registers run out
 
 
 def lanes_for(kernel: Kernel, extent: int) -> int:
-    """A register's worth of the narrowest type that the kernel computes in, but no more than `extent` needs."""
+    """A register or two of the narrowest type that the kernel computes in, but no more than `extent` needs."""
     sizes = [x.dtype.itemsize for x in kernel.scalars if isinstance(x, Apply | Load) and x.dtype != dtypes.bool_]
     most = HOST.vector_bytes // max(min(sizes, default=4), 4)
+    is_long = any(isinstance(x, Apply) and operation_cost(x.op) >= _TRANSCENDENTAL for x in kernel.scalars)
+    is_chained = is_long or any(len(x.operands) == 1 for stage in kernel.stages for x in stage.reductions)
+    if is_chained and HOST.vector_bytes == 32 and len(kernel.scalars) <= _MOST_DOUBLED:
+        most *= 2  # Math routines and reductions are long chains, and two side by side hide each other's waits.
     return most if is_symbolic(extent) else min(most, 1 << (extent - 1).bit_length())
 
 
