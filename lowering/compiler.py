@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,12 +15,14 @@ from cinn.lowering.ir.kernel import Kernel
 from cinn.lowering.ir.program import Instruction, Program
 from cinn.lowering.ir.target import Executable
 from cinn.lowering.ir.traffic import bytes_moved
+from cinn.lowering.layouts import InAnyLayout, large_inputs
 from cinn.lowering.memory.donation import with_donations
 from cinn.lowering.pieces import PiecewiseExecutable, pieces_of
 from cinn.lowering.pipeline import lower
 from cinn.lowering.report.rows import Survey
 from cinn.lowering.sized import SizedExecutable, Template, make_template
 from cinn.lowering.targets import Target, find_target
+from cinn.prim.base.garbage import collector_paused
 from cinn.prim.base.locks import Lock
 from cinn.prim.control.growing import has_capacities
 from cinn.prim.core.graph import Graph
@@ -32,18 +32,6 @@ from cinn.prim.transforms.specialise import specialise
 RECENT_PROGRAMS = 256
 RECENT_BYTES = 256 << 20  # of their constants
 _Key = tuple[str, str, str | None]
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes many objects that stay, and Python's searches for garbage among them grow faster than it does."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class LoweredGraph:
@@ -63,12 +51,12 @@ class LoweredGraph:
     @cached_property
     def template(self) -> Template | None:
         sizes = self._graph.sizes
-        with _collector_paused():
+        with collector_paused():
             return make_template(self._graph, sizes.values, self._target) if sizes else None
 
     @cached_property
     def program(self) -> Program:
-        with _collector_paused():
+        with collector_paused():
             if self.template and self._graph.sizes:
                 return self.template.instance(self._graph.sizes.values, self._target)
             return lower(self._graph, self._target.budget)
@@ -129,18 +117,26 @@ class LoweredGraph:
     def compile(self) -> Executable:
         edits = source_override.fingerprint()
         if edits not in self._compiled:
-            executable, target = self._executable(), self._target
-            if has_capacities(self._graph):
-                executable = GrowingExecutable(self._graph, executable, lambda x: LoweredGraph(x, target)._executable())
+            executable, target = self._for_c_order(), self._target
+            if large_inputs(self._graph):
+                executable = InAnyLayout(
+                    self._graph, executable, target.budget.on_gpu, lambda x: LoweredGraph(x, target)._for_c_order()
+                )
             self._compiled.setdefault(edits, executable)
         return self._compiled[edits]
+
+    def _for_c_order(self) -> Any:
+        executable, target = self._executable(), self._target
+        if has_capacities(self._graph):
+            return GrowingExecutable(self._graph, executable, lambda x: LoweredGraph(x, target)._executable())
+        return executable
 
     def _executable(self) -> Any:
         if self._pieces:
             return PiecewiseExecutable(self._graph, self._pieces, lambda x: LoweredGraph(x, self._target).compile())
         if self.template:
-            return SizedExecutable(self._graph, self._target, self.template, _collector_paused)
-        with _collector_paused():
+            return SizedExecutable(self._graph, self._target, self.template, collector_paused)
+        with collector_paused():
             return with_donations(self._target.compile(self.program), self.program)
 
 

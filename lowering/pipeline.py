@@ -18,11 +18,14 @@ from cinn.lowering.loops.control import lower_nested
 from cinn.lowering.loops.control_forms import fit_control
 from cinn.lowering.loops.repeating import as_repeats
 from cinn.lowering.memory.donation import donate
+from cinn.lowering.outlining import inlined, outlined
 from cinn.lowering.passes.chains import with_aliases
 from cinn.lowering.passes.checks import gather_checks, with_plain_checks
 from cinn.lowering.passes.complex_pairs import as_pairs, with_types_of
 from cinn.lowering.passes.dry_runs import with_dry_runs
+from cinn.lowering.passes.early_gathers import with_early_gathers
 from cinn.lowering.passes.half_products import widen_products
+from cinn.lowering.passes.partial_sorts import with_partial_sorts
 from cinn.lowering.passes.routine_forms import fit_routines
 from cinn.lowering.passes.routine_loops import with_routine_loops
 from cinn.lowering.passes.stores import plan_stores
@@ -40,10 +43,11 @@ def lower(graph: Graph, budget: Budget) -> Program:
 
 def lower_for_any_sizes(traced: Graph, budget: Budget) -> Program:
     """The passes that also work on symbolic sizes."""
-    graph = simplify(decompose(traced))
+    graph = simplify(decompose(outlined(traced, partial(lower_for_any_sizes, budget=budget))))
     if has_control(graph):
         graph = simplify(with_dry_runs(prune(graph)))
         graph = with_rows(graph, graph.rows) if has_capacities(graph) else graph
+    graph = with_early_gathers(with_partial_sorts(graph, budget.on_gpu))
     graph = with_routine_loops(graph, budget.on_gpu)
     if budget.on_gpu:  # Its forms have small routines of their own.
         graph = with_routine_loops(fit_routines(graph), True)
@@ -52,7 +56,7 @@ def lower_for_any_sizes(traced: Graph, budget: Budget) -> Program:
     real = with_aliases(as_repeats(gather_checks(real), budget), bool(real.writes), 0 if real.writes else None)
     real, pinned, backed_up = plan_stores(real)
 
-    program = _observed(lower_nested(real, pinned, partial(_fused, budget), reasons))
+    program = _observed(inlined(lower_nested(real, pinned, partial(_fused, budget), reasons)))
     program = _observed(with_types_of(graph, program))
     program = _observed(donate(program, traced, backed_up))
     return program if budget.on_gpu else _observed(widen_products(program))

@@ -17,6 +17,7 @@ from cinn._private.plain import run_plainly, warn_of_python
 from cinn._private.programs import CacheInfo, choose_target, compiler, jit_is_disabled
 from cinn._private.retracing import RetraceWatch
 from cinn.prim.base.errors import CinnError, UnsupportedError
+from cinn.prim.base.garbage import collector_paused
 from cinn.prim.base.locks import Lock
 from cinn.tracer.capture.strategy import Retry, Strategy
 from cinn.tracer.core.dynamic import Axes
@@ -110,7 +111,8 @@ class Dispatcher:
                 return self._plain(*args, **kwargs)
             with self._lock:  # Threads that need the same trace wait for one of them to make it.
                 if all(entry.run in tried for entry in self._candidates(signature)):
-                    made = self._compile(signature, args, kwargs)
+                    with collector_paused():
+                        made = self._compile(signature, args, kwargs)
                     break
         if isinstance(made, Uncaptured):
             return self._run_plainly(args, kwargs, made)

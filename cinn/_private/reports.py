@@ -12,6 +12,7 @@ from typing import Any
 from cinn._private.jit import Jitted, jit
 from cinn._private.programs import choose_target, lower_anew
 from cinn.lowering.ir.program import LoopNote
+from cinn.lowering.layouts import large_inputs, layouts_of, reading_in_place, stretches
 from cinn.lowering.report.as_html import as_html, overview_as_html
 from cinn.lowering.report.as_text import as_text, overview_as_text
 from cinn.lowering.report.findings import Findings, InPython, Section, python_section
@@ -147,6 +148,8 @@ def _of_one(name: str, step: StageRun, target: str | None, timed: bool) -> Repor
 
 
 def _of_graph(name: str, graph: Graph, target: str, names: Sequence[str], inputs: list[Any], timed: bool) -> Report:
+    if layouts := layouts_of(graph, large_inputs(graph), inputs, target != "cpu"):
+        graph, inputs = reading_in_place(graph, layouts), stretches(layouts, inputs)
     lowered = lower_anew(graph, target)
     survey, token = lowered.survey(), in_step.set(not graph.is_local)
     try:

@@ -55,7 +55,7 @@ def as_result(array: Any, aval: Any, placement: Placement) -> Any:
         return as_jax_sees(array, aval)
     if key_shape(aval) is not None:
         return as_jax_sees(as_result(array, jax.core.ShapedArray(*type_of(aval)), placement), aval)
-    sharding = jax.sharding.SingleDeviceSharding(placement.device)
+    sharding = jax.sharding.make_single_device_sharding(placement.device)
     source = np.asarray(array) if isinstance(array, np.ndarray | np.generic) else jax.dlpack.from_dlpack(array)
     return put(aval, sharding, [source], [placement.device], placement.is_committed, enable_x64=True)
 

@@ -68,7 +68,7 @@ class JaxCall:
         is_plain = not (on_gpu or placement.on_gpu)
         are_plain = [is_plain and not key_shape(aval) and aval.dtype != jax.dtypes.float0 for aval in computed]
         donors, unflatten = list(self.graph.aliases.values()), self._tree.unflatten
-        sharding, devices = jax.sharding.SingleDeviceSharding(placement.device), [placement.device]
+        sharding, devices = jax.sharding.make_single_device_sharding(placement.device), [placement.device]
         is_committed, asarray, ndarray = placement.is_committed, np.asarray, np.ndarray
 
         def run(leaves: list[Any]) -> Any:

@@ -25,6 +25,7 @@ from cinn._private.programs import (
 from cinn.jax._arrays import Placement, placement_of
 from cinn.jax._calls import JaxCall
 from cinn.prim.base.errors import DTypeError
+from cinn.prim.base.garbage import collector_paused
 from cinn.tracer.core.locations import user_location
 
 _MOST_KINDS = 2048  # of calls that one function keeps compiled, as in JAX
@@ -84,10 +85,12 @@ class JaxJitted:
     def _first_call(self, key: Any, leaves: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if jit_is_disabled() or any(isinstance(x, jax.core.Tracer) for x in leaves):
             return self._function(*args, **kwargs)
-        call = JaxCall(self._traceable.trace(*args, **kwargs), key[0])
+        traced = self._traceable.trace(*args, **kwargs)
         self._misses += 1
-        lowered = compiler().lower_weakly(call.graph, choose_target(self._target, call.placement.on_gpu))
-        executable = lowered.compile()
+        with collector_paused():
+            call = JaxCall(traced, key[0])
+            lowered = compiler().lower_weakly(call.graph, choose_target(self._target, call.placement.on_gpu))
+            executable = lowered.compile()
         self._kernels += newly_compiled(executable)
         run = call.runner(executable, lowered.target_name)
         if len(self._runs) >= _MOST_KINDS:

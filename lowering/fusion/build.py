@@ -44,7 +44,7 @@ Binding: TypeAlias = tuple[int, ...]
 # Asks for the scalars that it needs by yielding, so that a long chain needs no deep stack.
 Recipe: TypeAlias = Generator[tuple[Use, Binding], Scalar, Scalar]
 
-_BULKY_READ, _BULKY_WRITE = 2 << 20, 4 << 20
+_BULKY_READ = 2 << 20
 _VERBS = {"add": "sum", "mul": "prod", "maximum": "max", "minimum": "min", "argmaximum": "argmax"}
 _VERBS |= {"argminimum": "argmin", "and": "all", "or": "any"}
 
@@ -58,6 +58,7 @@ class _KernelWriter:
     def __init__(self, nest: Nest, plan: Plan, variables: Mapping[Literal, tuple[Buffer, int]]) -> None:
         self.nest, self.loops, self.buffers, self.variables = nest, plan.loops, plan.buffers, variables
         self.layout = arrange(nest, plan.loops, plan.buffers, plan.budget)
+        self._streamed_bytes = plan.budget.streamed_bytes
         self._points = typical(points(self.loops.order(nest.whole)))
         self.b = Builder()
         self.params: dict[tuple[Buffer, bool], Param] = {}
@@ -127,7 +128,7 @@ class _KernelWriter:
         if dtype in dtypes.COMPLEX:
             raise UnsupportedError("Complex numbers cannot be compiled.")
         if written:
-            bulky = buffer.nbytes >= _BULKY_WRITE and buffer.role == "output"
+            bulky = buffer.nbytes >= self._streamed_bytes and buffer.role == "output"
         else:  # A small kernel would fetch what lies beyond the part that it reads.
             bulky = buffer.nbytes >= _BULKY_READ and self._points > SMALL
         param = self.params.setdefault((buffer, written), Param(len(self.params), dtype, written, bulky))

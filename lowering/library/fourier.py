@@ -12,7 +12,7 @@ from cinn.prim.base import dtypes
 from cinn.prim.ops.layout import Axes
 from cinn.prim.routines.fourier import FOURIER
 
-_POINTS_PER_THREAD = 1 << 16
+_POINTS_PER_THREAD = 1 << 18  # With fewer, waking the library's threads costs more than they save.
 
 
 @registry.register(FOURIER.name, HOSTS, dtypes.INEXACT - dtypes.HALF)

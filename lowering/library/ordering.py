@@ -2,15 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from cinn.lowering.library.routines import on_gpu, on_host
-from cinn.prim.routines.ordering import ARGSORT, SORT, SORTABLE, TOP_K, descending_order
+from cinn.lowering.library import registry
+from cinn.lowering.library.routines import HOSTS, on_gpu, on_host
+from cinn.prim.core.ir import ArrayType, Primitive
+from cinn.prim.routines.ordering import ARGSORT, PARTITION, SORT, SORTABLE, TOP_K, descending_order, partition_in_place
 
-for _primitive in (SORT, ARGSORT, TOP_K):
+for _primitive in (SORT, ARGSORT, TOP_K, PARTITION):
     on_host(_primitive, SORTABLE)
+
+
+class Ranks(Primitive):
+    """As `sort`, but only the elements at the `places` of each row are given. Those outside a `mask` count as NaN."""
+
+    name = "ranks"
+
+    def infer(self, x: ArrayType, places: ArrayType, *mask: ArrayType) -> ArrayType:
+        return x
+
+
+RANKS = Ranks()
+
+
+@registry.register(RANKS.name, HOSTS, SORTABLE)
+def _ranks(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    (x, places, *mask), (result,) = inputs, outputs
+    wanted, part = np.unique(places.clip(0, x.shape[-1] - 1)), result
+    if mask:
+        chosen = np.flatnonzero(mask[0])
+        result[..., wanted], part = np.nan, result[..., : len(chosen)]
+        x, wanted = x.take(chosen), wanted[wanted < len(chosen)]
+    part[...] = x
+    partition_in_place(part, wanted.tolist())
 
 
 def _with_one_nan(cupy: Any, x: Any) -> Any:

@@ -77,7 +77,7 @@ def _generated(node: Node, inputs: list[Value], on_gpu: bool) -> list[Value] | N
     is_few = typical(x.size) * length <= _MOST_COMPARISONS[on_gpu] and length <= _LONGEST_RANKED
     is_short = primitive is TOP_K and not is_symbolic(params["k"]) and params["k"] <= _MOST_INSERTED
     if is_short and not on_gpu and length > max(_ALWAYS_RANKED, 4 * params["k"]):
-        return _each(partial(_greatest, k=params["k"]), [_key(x)], 1)
+        return _each(partial(_greatest, k=params["k"]), [sort_key(x)], 1)
     if not is_few and length > _ALWAYS_RANKED:
         return None
     return [_ranked(inputs, primitive is SORT, params.get("k"))]
@@ -117,7 +117,7 @@ def _cumulative(x: Value, op: str, axis: int, on_gpu: bool) -> list[Value] | Non
     return [reshape(_each(along, [reshape(x, (*x.shape[: axis + 1], inner))], 2)[0], x.shape)]
 
 
-def _key(x: Value) -> Value:
+def sort_key(x: Value) -> Value:
     """Integers in the order in which NumPy sorts: both zeros are equal, and every NaN is greater than the rest."""
     if x.dtype not in dtypes.FLOAT:
         return e.cast(x, dtypes.uint8) if x.dtype == dtypes.bool_ else x
@@ -131,7 +131,7 @@ def _ranked(keys: Sequence[Value], gives_values: bool, k: int | None) -> Value:
     x = keys[0]
     shape, rows = (*x.shape, x.shape[-1]), range(x.ndim - 1)
     is_before = iota(shape, x.ndim) < iota(shape, x.ndim - 1)
-    for key in map(_key, reversed(keys)):
+    for key in map(sort_key, reversed(keys)):
         own, other = (broadcast(key, shape, (*rows, axis)) for axis in (x.ndim - 1, x.ndim))
         is_before = (other < own if k is None else own < other) | (e.eq(own, other) & is_before)
     counter = dtypes.int64 if x.dtype.itemsize == 8 else dtypes.int32

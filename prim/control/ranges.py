@@ -14,7 +14,7 @@ from cinn.prim.ops.indexing import GATHER
 from cinn.prim.ops.layout import BROADCAST, RESHAPE, SLICE, TRANSPOSE
 from cinn.prim.ops.literals import CONSTANT, FULL, IOTA
 from cinn.prim.ops.reductions import ARG_REDUCE
-from cinn.prim.routines.ordering import ARGSORT, TOP_K
+from cinn.prim.routines.ordering import ARGSORT, PARTITION, TOP_K
 from cinn.prim.symbolic import intervals
 from cinn.prim.symbolic.facts import MOST_STEPS
 from cinn.prim.symbolic.intervals import EVERYTHING, Interval
@@ -67,7 +67,7 @@ def _from_node(node: Node, depth: int) -> Interval:
         return int(params["value"].array.min()), int(params["value"].array.max())
     if primitive is IOTA:
         return 0, params["shape"][params["axis"]] - 1
-    if primitive in (ARG_REDUCE, ARGSORT, TOP_K):
+    if primitive in (ARG_REDUCE, ARGSORT, TOP_K) or (primitive is PARTITION and params["positions"]):
         return 0, inputs[0].shape[params.get("axis", -1)] - 1
     if any(x.dtype not in dtypes.BITS for x in inputs):
         return EVERYTHING

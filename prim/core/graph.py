@@ -9,6 +9,8 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, TypeVar
 
+import numpy as np
+
 from cinn.prim.base import limits
 from cinn.prim.core.ir import ArrayType, Keyed, Node, Value, current_effects, current_location, next_serial
 from cinn.prim.symbolic.sizes import Sizes, by_formula, sizes_in, structural
@@ -61,7 +63,12 @@ class Graph(Keyed):
     def key(self) -> str:
         """A digest of the structure: graphs with one key compute the same results. Locations are left out."""
         numbers = {value: number for number, value in enumerate(self.inputs)}
-        parts: list[Any] = [self.input_types, sorted(self.aliases.items()), sorted(self.writes), *self.rows.items()]
+        parts: list[Any] = [
+            _identity(tuple(self.input_types)),
+            sorted(self.aliases.items()),
+            sorted(self.writes),
+            *self.rows.items(),
+        ]
         for node in self.nodes:
             params = [(name, _identity(param)) for name, param in sorted(node.params.items())]
             parts.append((node.primitive.name, [numbers[value] for value in node.inputs], params))
@@ -81,10 +88,14 @@ class Graph(Keyed):
 
 
 def _identity(param: Any) -> Any:
+    if type(param) is int:
+        return param
     if isinstance(param, tuple):
         return [_identity(item) for item in param]
     if isinstance(param, Keyed):
-        return param.key
+        return _identity(param.key)
+    if isinstance(param, np.dtype):  # Its `repr` is slow.
+        return param.kind + str(param.itemsize)
     return id(param) if callable(param) else param
 
 
@@ -116,6 +127,8 @@ def _graphs(param: Any) -> list[Graph]:
 
 
 def subgraphs(node: Node) -> list[Graph]:
+    if not node.primitive.multiple:  # Only those hold graphs.
+        return []
     return [graph for param in node.params.values() for graph in _graphs(param)]
 
 

@@ -142,6 +142,11 @@ def _forward(x: Value, w: Value, geometry: ConvolutionShape) -> Value:
         factors = (reshape(slice_axis(columns, 1, number, 1), (groups,)) for number in range(depth))
         total = functools.reduce(add, (tap * broadcast(f, tap.shape, [axis]) for tap, f in zip(taps, factors)))
         return cast(_channels_last(total) if geometry.planar else total, x.dtype)
+    if outputs == 1:  # A product would store the patches, only to read each once.
+        patches = _patches(widen(x), geometry)
+        weights = broadcast(reshape(widen(w), w.shape[:-1]), patches.shape, range(len(places) + 1, patches.ndim))
+        total = reduce("add", patches * weights, range(len(places) + 2, patches.ndim))
+        return cast(reshape(total, geometry.result.shape), x.dtype)
     patches = _as_matrices(x, geometry)
     if geometry.planar:
         rows = reshape(transpose(w, (0, w.ndim - 1, w.ndim - 2, *range(1, w.ndim - 2))), (groups, outputs, depth))
@@ -157,6 +162,10 @@ def _to_weights(x: Value, y: Value, geometry: ConvolutionShape) -> Value:
         y, axis = (_channels_first(y), 1) if geometry.planar else (y, y.ndim - 2)
         sums = [reduce("add", tap * widen(y), set(range(y.ndim)) - {axis}) for tap in _taps(x, geometry)]
         return cast(reshape(layout.concatenate([reshape(total, (groups, 1)) for total in sums], 1), shape), x.dtype)
+    if outputs == 1:
+        patches = _patches(widen(x), geometry)
+        terms = patches * broadcast(reshape(widen(y), y.shape[:-1]), patches.shape, range(y.ndim - 1))
+        return cast(reshape(reduce("add", terms, range(y.ndim - 2)), shape), x.dtype)
     patches = matrix_transpose(_as_matrices(x, geometry))
     if geometry.planar:
         rows = reshape(_channels_first(y), (batch, groups, outputs, prod(places)))

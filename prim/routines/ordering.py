@@ -16,6 +16,8 @@ from cinn.prim.ops.layout import all_batched
 from cinn.prim.symbolic.sizes import Dim
 
 SORTABLE = dtypes.ALL - dtypes.HALF
+LEAST_PARTITIONED = 257  # A shorter row is sorted sooner.
+_MOST_PLACES = 16
 
 
 def _check(primitive: Primitive, *keys: ArrayType) -> None:
@@ -107,12 +109,52 @@ class TopK(Primitive):
         return top_k(x, k)
 
 
+class Partition(Primitive):
+    """`x` with its sorted elements at each of the int64 `places` of a row, and the others on their own sides of those.
+
+    With `positions` it gives where they came from. Equal elements may come in any order.
+    """
+
+    name = "partition"
+
+    def infer(self, x: ArrayType, places: ArrayType, positions: bool) -> ArrayType:
+        _check(self, x)
+        return ArrayType(x.shape, dtypes.int64) if positions else x
+
+    def evaluate(self, x: Any, places: Any, positions: bool) -> Any:
+        wanted = np.unique(places.clip(0, x.shape[-1] - 1))
+        if positions:
+            return np.argpartition(x, wanted)
+        result = x.copy()
+        partition_in_place(result, wanted.tolist())
+        return result
+
+    def jvp(self, tangents: Sequence[Any], inputs: Sequence[Value], params: dict[str, Any]) -> tuple[Value, Any]:
+        order = self.bind(*inputs, positions=True)
+        return (order, None) if params["positions"] else (along_last(inputs[0], order), along_last(tangents[0], order))
+
+    def batch(self, size: Dim, batched: Sequence[bool], x: Value, places: Value, positions: bool) -> Value:
+        return self.bind(x, places, positions=positions)
+
+
+def partition_in_place(x: Any, places: list[int]) -> None:
+    """For increasing places. NumPy has vector code for one place alone, so this splits the rows at each in turn."""
+    if len(places) > _MOST_PLACES:
+        x.sort()
+    elif places:
+        middle = len(places) // 2
+        place = places[middle]
+        x.partition(place)
+        partition_in_place(x[..., :place], places[:middle])
+        partition_in_place(x[..., place + 1 :], [later - place - 1 for later in places[middle + 1 :]])
+
+
 def descending_order(x: Any, xp: Any = np) -> Any:
     """As a stable argsort of a real array, but from the greatest down."""
     return x.shape[-1] - 1 - xp.argsort(x[..., ::-1], kind="stable")[..., ::-1]
 
 
-SORT, ARGSORT, TOP_K = Sort(), Argsort(), TopK()
+SORT, ARGSORT, TOP_K, PARTITION = Sort(), Argsort(), TopK(), Partition()
 
 
 def sort(x: Value) -> Value:

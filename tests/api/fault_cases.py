@@ -116,7 +116,7 @@ def failed_allocation():
     resource.setrlimit(resource.RLIMIT_AS, (2**36, resource.getrlimit(resource.RLIMIT_AS)[1]))
     x = np.ones(2**18)
     raises(MemoryError, cinn.jit(lambda x: x[:, None] * x), x)
-    raises(MemoryError, cinn.jit(lambda x: np.sort(x[:, None] * x)[0, 0]), x)
+    raises(MemoryError, cinn.jit(lambda x: np.sort(x[:, None] * x).sum()), x)
     beyond_addresses = cinn.jit(lambda x: x[:, None, None, None] * x[:, None, None] * x[:, None] * x)
     raises((MemoryError, ValueError, cinn.errors.UnsupportedError), beyond_addresses, x)
     still_works()

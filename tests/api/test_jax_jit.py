@@ -69,7 +69,7 @@ def test_a_donated_array_is_deleted_and_updated_in_place():
     update = cinn.jax.jit(lambda cache, n: cache.at[n].set(n), donate_argnums=0)
     first = jnp.zeros(100_000)
     second = update(first, 1)
-    address = second.unsafe_buffer_pointer()
+    address = second._npy_value.ctypes.data
     third = update(second, 2)
     assert first.is_deleted() and second.is_deleted() and third.unsafe_buffer_pointer() == address
     assert third[:4].tolist() == [0, 1, 2, 0]

@@ -15,6 +15,8 @@ import numpy as np
 
 from cinn.prim.base.errors import UnsupportedError
 from cinn.prim.core.ir import Value
+from cinn.prim.ops import layout
+from cinn.prim.passes.orders import order_of
 from cinn.prim.symbolic.sizes import Size
 from cinn.tracer.capture import objects
 from cinn.tracer.capture.arrays import ArrayRead
@@ -213,6 +215,10 @@ class Maker:
             return f"{self.pin(kind)}({self._expression(thing.__func__)}, {self._expression(thing.__self__)})"
         if kind is types.BuiltinMethodType and isinstance(thing.__self__, list | dict | set | collections.deque):
             return objects.attribute_of(self._expression(thing.__self__), thing.__name__)
+        if kind is Tracer and (order := self._order_of(thing)):
+            self.reader.trace.layout_matters = True
+            back = tuple(map(order.index, range(thing.ndim)))
+            return f"{self.new_output(layout.transpose(thing.read(), order))}.transpose({back})"
         if kind in (Tracer, Column) or (kind is np.ndarray and thing.dtype.kind in "biufc"):
             output = self._output(as_value(thing))
             if kind is Tracer and thing.scalar:
@@ -259,6 +265,12 @@ class Maker:
         if isinstance(thing, np.ndarray) and not self.reader.is_from_outside(thing):
             return f"{self.pin(thing.copy())}.copy()"
         return self.pin(thing)
+
+    def _order_of(self, x: Tracer) -> tuple[int, ...] | None:
+        is_free = x.permuted and self._is_returning and not (self._every_result or self.reader.script.in_stages)
+        if not is_free or x.storage.links:
+            return None
+        return order_of(x.read(), {read.value: read.tracer.storage.strides for read in self.reader.arrays})
 
     def _or_alias(self, x: Tracer, own: str) -> str:
         """For an array that in some runs is another one that Python has, or a view of that."""

@@ -16,19 +16,29 @@ import numpy as np
 
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import LinAlgError, ShapeError
+from cinn.prim.core.ir import Value
+from cinn.prim.ops import elementwise as e
 from cinn.prim.ops.checks import require
+from cinn.prim.ops.constants import full
+from cinn.prim.ops.layout import move_axis
+from cinn.prim.routines.convolution import windows
+from cinn.prim.routines.sliding import Sliding, reduce_windows
+from cinn.prim.symbolic.sizes import is_symbolic, typical
 from cinn.tracer.core.axes import as_axis
-from cinn.tracer.core.frames import current_frame
+from cinn.tracer.core.frames import active_frame, current_frame
 from cinn.tracer.core.interfaces import is_opaque
 from cinn.tracer.core.locations import located
-from cinn.tracer.core.operands import has_tracer, static
+from cinn.tracer.core.operands import has_tracer, static, wrap
 from cinn.tracer.dispatch.entries import TABLE
 from cinn.tracer.dispatch.fallback import untraceable
 from cinn.tracer.dispatch.mixing import must_be_traced
+from cinn.tracer.scipy.banded import eliminated
 
 _ROUTINES: dict[str, Callable[..., Any]] = {}
 _PADDING = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap", "constant": "constant"}
-_MOST_TAPS = 1024
+_MOST_TAPS = 1024  # of a median
+_MOST_UNROLLED = 16  # weights
+_TERMS_PER_BUTTERFLY = 10  # of a direct sum, in the time that three Fourier transforms take for each n log n
 _MOST_DENSE = 512
 
 
@@ -86,24 +96,43 @@ def _filter(name: str, integers: bool = False) -> Callable[[Callable[..., Any]],
     return register
 
 
-def _neighbours(x: Any, edge: dict[str, Any], shape: Sequence[int], flipped: bool = False) -> list[Any]:
-    """`x`, shifted by each place in a window of this shape."""
+def _padded(x: Any, edge: dict[str, Any], shape: Sequence[int], flipped: bool = False) -> Any:
     if len(shape) != x.ndim or 0 in shape:
         raise ShapeError(f"A filter of shape {tuple(shape)} does not fit {x!r}.")
-    padded = TABLE["pad"](x, [((n - flipped) // 2, (n - 1 + flipped) // 2) for n in shape], **edge)
+    return TABLE["pad"](x, [((n - flipped) // 2, (n - 1 + flipped) // 2) for n in shape], **edge)
+
+
+def _neighbours(x: Any, edge: dict[str, Any], shape: Sequence[int], flipped: bool = False) -> list[Any]:
+    """`x`, shifted by each place in a window of this shape."""
+    padded = _padded(x, edge, shape, flipped)
     return [padded[tuple(slice(n, n + size) for n, size in zip(place, x.shape))] for place in np.ndindex(*shape)]
 
 
 def _weighted(x: Any, edge: dict[str, Any], weights: Any, flipped: bool = False, sparse: bool = False) -> Any:
     """With `sparse`, a weight near zero hides even a NaN."""
-    if not _is_real(weights) or (weights := _doubles(weights)).size > _MOST_TAPS:
+    if not _is_real(weights):
         return NotImplemented
-    terms = []
-    for shifted, weight in zip(
-        _neighbours(_doubles(x), edge, weights.shape, flipped), weights.ravel()[:: 1 - 2 * flipped]
-    ):
-        terms.append(weight * (TABLE["where"](abs(weight) > np.finfo(float).eps, shifted, 0) if sparse else shifted))
-    return functools.reduce(operator.add, terms).astype(x.dtype)
+
+    def term(weight: Any, shifted: Any) -> Any:
+        return weight * (TABLE["where"](abs(weight) > np.finfo(float).eps, shifted, 0) if sparse else shifted)
+
+    weights = TABLE["flip"](_doubles(weights)) if flipped else _doubles(weights)
+    if weights.size <= _MOST_UNROLLED:
+        terms = map(term, weights.ravel(), _neighbours(_doubles(x), edge, weights.shape, flipped))
+        return functools.reduce(operator.add, terms).astype(x.dtype)
+    shifted = _padded(_doubles(x), edge, weights.shape, flipped).read()
+    for axis, size in enumerate(weights.shape):
+        shifted = move_axis(windows(shifted, 2 * axis, size, 1, 1), 2 * axis, axis)
+    total = term(weights.reshape(*weights.shape, *[1] * x.ndim), wrap(shifted)).sum(tuple(range(x.ndim)))
+    return total.astype(x.dtype)
+
+
+def _sliding(combine: Callable[[Value, Value], Value], start: Any, x: Any, edge: dict[str, Any], size: Any) -> Any:
+    """Combines each window, axis by axis, in a few steps however wide it is."""
+    shape, ones = tuple(_each_axis(size, x)), (1,) * x.ndim
+    sliding = Sliding(shape, ones, [(0, 0)] * x.ndim, ones, ones)
+    padded, starts = _padded(x, edge, shape).read(), [full((), start, x.dtype)]
+    return wrap(reduce_windows(lambda a, b: [combine(a[0], b[0])], [padded], starts, sliding)[0])
 
 
 def _along(x: Any, edge: dict[str, Any], weights: Any, axis: Any = -1, flipped: bool = False) -> Any:
@@ -144,11 +173,8 @@ def _blurred(x: Any, edge: dict[str, Any], sigma: Any, *, truncate: Any = 4.0) -
 
 @_filter("uniform_filter")
 def _averaged(x: Any, edge: dict[str, Any], size: Any = 3) -> Any:
-    result = x.copy()
-    for axis, width in enumerate(_each_axis(size, x)):
-        if width > 1 and result is not NotImplemented:
-            result = _along(result, edge, np.full(width, 1 / width), axis)
-    return result
+    widths = [max(width, 1) for width in _each_axis(size, x)]
+    return (_sliding(e.add, -0.0, _doubles(x), edge, widths) / math.prod(widths)).astype(x.dtype)
 
 
 def _edges(smoothing: list[float], x: Any, edge: dict[str, Any], axis: Any = -1) -> Any:
@@ -158,21 +184,22 @@ def _edges(smoothing: list[float], x: Any, edge: dict[str, Any], axis: Any = -1)
     return result
 
 
-def _ranked(pick: Callable[[list[Any]], Any], x: Any, edge: dict[str, Any], size: Any) -> Any:
-    shape = _each_axis(size, x)
-    return pick(_neighbours(x, edge, shape)).copy() if math.prod(shape) <= _MOST_TAPS else NotImplemented
+def _extreme(is_greatest: bool, x: Any, edge: dict[str, Any], size: Any) -> Any:
+    return _sliding(e.maximum if is_greatest else e.minimum, dtypes.limits(x.dtype)[not is_greatest], x, edge, size)
 
 
-def _median(items: list[Any]) -> Any:
-    return TABLE["sort"](TABLE["stack"](items, -1))[..., len(items) // 2]
+def _median(x: Any, edge: dict[str, Any], size: Any) -> Any:
+    if (count := math.prod(shape := _each_axis(size, x))) > _MOST_TAPS:
+        return NotImplemented
+    return TABLE["sort"](TABLE["stack"](_neighbours(x, edge, shape), -1))[..., count // 2].copy()
 
 
 _filter("sobel")(functools.partial(_edges, [1.0, 2.0, 1.0]))
 _filter("prewitt")(functools.partial(_edges, [1.0, 1.0, 1.0]))
 _filter("laplace")(lambda x, edge: sum(_along(x, edge, [1.0, -2.0, 1.0], axis) for axis in range(x.ndim)))
-_filter("maximum_filter", True)(functools.partial(_ranked, lambda items: functools.reduce(TABLE["maximum"], items)))
-_filter("minimum_filter", True)(functools.partial(_ranked, lambda items: functools.reduce(TABLE["minimum"], items)))
-_filter("median_filter", True)(functools.partial(_ranked, _median))
+_filter("maximum_filter", True)(functools.partial(_extreme, True))
+_filter("minimum_filter", True)(functools.partial(_extreme, False))
+_filter("median_filter", True)(_median)
 
 
 def _are_floats(*arrays: Any) -> bool:
@@ -180,7 +207,38 @@ def _are_floats(*arrays: Any) -> bool:
 
 
 def _convolution(name: str, in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Any:
-    return TABLE[f"cinn.scipy.signal.{name}"](in1, in2, mode) if _are_floats(in1, in2) else NotImplemented
+    if not _are_floats(in1, in2):
+        return NotImplemented
+    a, b = TABLE["asarray"](in1), TABLE["asarray"](in2)
+    if _can_transform(a, b, mode) and (method == "fft" or (method == "auto" and _is_transform_sooner(a, b, mode))):
+        return _by_transform(a, TABLE["flip"](b).conj() if name == "correlate" else b, mode)
+    return TABLE[f"cinn.scipy.signal.{name}"](a, b, mode)
+
+
+def _can_transform(a: Any, b: Any, mode: str) -> bool:
+    fits = all(map(operator.ge, a.shape, b.shape)) or all(map(operator.le, a.shape, b.shape))
+    return bool(a.ndim == b.ndim > 0 and a.size and b.size) and (mode in ("full", "same") or (mode == "valid" and fits))
+
+
+def _is_transform_sooner(a: Any, b: Any, mode: str) -> bool:
+    pairs = [(typical(m), typical(n)) for m, n in zip(a.shape, b.shape)]
+    whole = math.prod(m + n - 1 for m, n in pairs)
+    results = {"full": whole, "same": typical(a.size), "valid": math.prod(abs(m - n) + 1 for m, n in pairs)}[mode]
+    terms = results * (min(typical(a.size), typical(b.size)) if mode == "valid" else typical(b.size))
+    return terms > 10**6 + _TERMS_PER_BUTTERFLY * whole * math.log2(whole)
+
+
+def _by_transform(a: Any, b: Any, mode: str) -> Any:
+    from scipy.fft import next_fast_len
+
+    is_real, axes, sizes = _is_real(a, b), range(a.ndim), [m + n - 1 for m, n in zip(a.shape, b.shape)]
+    shape = [size if is_symbolic(size) else next_fast_len(size, is_real) for size in sizes]
+    forth, back = (TABLE[f"fft.{way}{'r' * is_real}fftn"] for way in ("", "i"))
+    whole = back(forth(a, shape, axes) * forth(b, shape, axes), shape, axes)
+    kept = (
+        sizes if mode == "full" else a.shape if mode == "same" else [abs(m - n) + 1 for m, n in zip(a.shape, b.shape)]
+    )
+    return whole[tuple(slice((size - n) // 2, (size - n) // 2 + n) for size, n in zip(sizes, kept))].copy()
 
 
 def _planar(name: str, in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0) -> Any:
@@ -202,14 +260,7 @@ _ROUTINES |= {f"signal.{name}": functools.partial(_planar, name) for name in ("c
 
 @_routine("signal.fftconvolve")
 def _fftconvolve(in1: Any, in2: Any, mode: str = "full") -> Any:
-    a, b = TABLE["asarray"](in1), TABLE["asarray"](in2)
-    if mode not in ("full", "same") or a.ndim != b.ndim or not (a.ndim and a.size and b.size and _are_floats(a, b)):
-        return _convolution("convolve", a, b, mode)
-    shape, axes = [m + n - 1 for m, n in zip(a.shape, b.shape)], range(a.ndim)
-    forth, back = (TABLE[f"fft.{way}{'r' * _is_real(a, b)}fftn"] for way in ("", "i"))
-    full = back(forth(a, shape, axes) * forth(b, shape, axes), shape, axes)
-    middle = tuple(slice((n - 1) // 2, (n - 1) // 2 + m) for m, n in zip(a.shape, b.shape))
-    return full if mode == "full" else full[middle].copy()
+    return _convolution("convolve", in1, in2, mode, "fft")
 
 
 _METRICS: dict[str, Callable[[Any], Any]] = {
@@ -255,12 +306,21 @@ def _squareform(X: Any) -> Any:
 
 @_routine("linalg.solve_banded")
 def _solve_banded(l_and_u: Any, ab: Any, b: Any, *, check_finite: bool = True) -> Any:
-    """As a dense system, which is affordable only when it is small."""
+    """Three bands are eliminated in a kernel. More go to SciPy, or where they cannot, make a small dense system."""
     (lower, upper), bands, b = static(l_and_u), TABLE["asarray"](ab), TABLE["asarray"](b)
-    if bands.ndim != 2 or b.ndim > 2 or bands.shape[0] != lower + upper + 1 or bands.shape[1] > _MOST_DENSE:
+    if bands.ndim != 2 or b.ndim not in (1, 2) or bands.shape != (lower + upper + 1, b.shape[0]) or not b.size:
+        return NotImplemented
+    is_tridiagonal = (lower, upper) == (1, 1) and b.shape[0] > 1 and bands.dtype == b.dtype == dtypes.float64
+    is_needed = must_be_traced([bands, b]) or active_frame().trace.is_strict
+    if not is_tridiagonal and not (is_needed and b.shape[0] <= _MOST_DENSE):
         return NotImplemented
     if check_finite:
         require((TABLE["isfinite"](bands).all() & TABLE["isfinite"](b).all()).read(), "The arrays must be finite.")
+    if is_tridiagonal:
+        columns = (TABLE["roll"](bands[2], 1), bands[1], TABLE["roll"](bands[0], -1), b.reshape(len(b), -1))
+        x, is_singular = eliminated(*(part.read() for part in columns))
+        require(~is_singular, "The matrix is singular.", LinAlgError)
+        return wrap(x).reshape(b.shape)
     rows, columns = TABLE["indices"]((bands.shape[1],) * 2)
     band = upper + rows - columns
     matrix = TABLE["where"]((band >= 0) & (band <= lower + upper), bands[band.clip(0, lower + upper), columns], 0)

@@ -269,7 +269,8 @@ class Function:
         if out is not None:
             return store_result(self.name, out, as_value(result), "unsafe" if "dtype" in converters else "same_kind")
         permuted = self.name.startswith(_IN_ANY_ORDER) or (self.name not in _IN_C_ORDER and _any_permuted(args))
-        return wrap(result, not self.new, permuted)
+        is_asked_for_c = any(type(x) is str and x == "C" for x in (*args[1:], kwargs.get("order")))
+        return wrap(result, not self.new, permuted and not is_asked_for_c)
 
 
 # At rank 0 NumPy gives a scalar, and not a view: the first set always, and the second if its argument is one.
@@ -394,7 +395,7 @@ class Ufunc(Function):
             raise DTypeError(f"`where` must be boolean, not {mask.dtype}.")
         operands = map(as_operand, args[:count])
         result = self.on_values(*operands, dtype=None if dtype is None else as_dtype(dtype), casting=casting)
-        permuted = _any_permuted(args) or kwargs.get("order") == "F"
+        permuted = (_any_permuted(args) and kwargs.get("order") != "C") or kwargs.get("order") == "F"
         stored = [
             wrap(value if mask is None else select(mask, value, 0), True, permuted)
             if out is None

@@ -197,6 +197,8 @@ class Selection(Deferred, Interceptor):
     @located
     def _picked(self, indices: list[Value]) -> Tracer:
         full = self.full
+        if (counter := full.made_by(IOTA)) and self.mask.shape == full.shape:
+            return Tracer(indices[counter.params["axis"]], frame=self.frame)
         if not self.mask.ndim:  # It selects from a new axis of length 1.
             full = layout.reshape(full, (*full.shape[: self.axis], 1, *full.shape[self.axis :]))
         picked = gather(full, indices, range(self.axis, self.axis + len(indices)))

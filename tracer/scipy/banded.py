@@ -8,13 +8,14 @@ from cinn.prim.control.loop import scan
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full, full_like, iota
-from cinn.prim.ops.elementwise import select
+from cinn.prim.ops.elementwise import eq, select
 from cinn.prim.ops.indexing import gather
 from cinn.prim.routines.cumulative import flipped
 from cinn.prim.routines.fourier import conjugate
 from cinn.tracer.core.promotion import inexact, promote
 from cinn.tracer.dispatch.entries import function
 from cinn.tracer.numpy.basics.elementwise import absolute
+from cinn.tracer.numpy.basics.reductions import any_
 
 
 @function("cinn.scipy.linalg.toeplitz", "scipy.linalg.toeplitz", new=True)
@@ -38,9 +39,13 @@ def tridiagonal_solve(dl: Value, d: Value, du: Value, b: Value) -> Value:
     if not d.ndim or not dl.shape == d.shape == du.shape == b.shape[:-1]:
         raise ShapeError(f"The diagonals {dl.type}, {d.type} and {du.type} do not fit the columns {b.type}.")
     *diagonals, b = map(inexact, promote(dl, d, du, b))
-    if not (size := d.shape[-1]):
-        return b
-    columns = [layout.move_axis(x, -2, 0) for x in (*(layout.reshape(x, (*x.shape, 1)) for x in diagonals), b)]
+    return eliminated(diagonals[0], diagonals[1], diagonals[2], b)[0] if d.shape[-1] else b
+
+
+def eliminated(dl: Value, d: Value, du: Value, b: Value) -> tuple[Value, Value]:
+    """The solution, and whether any pivot was zero."""
+    size = d.shape[-1]
+    columns = [layout.move_axis(x, -2, 0) for x in (*(layout.reshape(x, (*x.shape, 1)) for x in (dl, d, du)), b)]
     columns[2] = select(iota(columns[2].shape, 0) < size - 1, columns[2], 0)
 
     def eliminate(state: list[Value], below: list[Value]) -> list[Value]:
@@ -52,11 +57,12 @@ def tridiagonal_solve(dl: Value, d: Value, du: Value, b: Value) -> Value:
         return [*(x - other[0] / pivot[0] * y for x, y in zip(other[1:], pivot[1:])), *pivot]
 
     def substitute(later: list[Value], row: list[Value]) -> list[Value]:
-        x = (row[3] - row[1] * later[0] - row[2] * later[1]) / row[0]
+        x = (row[3] - row[2] * later[1] - row[1] * later[0]) * (1 / row[0])  # Only the last product waits for a step.
         return [x, later[0], x]
 
     first = [layout.reshape(layout.slice_axis(x, 0, 0, 1), x.shape[1:]) for x in columns[1:]]
     corner, _, right, *rows = scan(eliminate, first, [layout.slice_axis(x, 0, 1, size - 1) for x in columns], size - 1)
     last = right / corner
     rest = scan(substitute, [last, full_like(last, 0)], rows, size - 1, reverse=True)[2]
-    return layout.move_axis(layout.concatenate([rest, layout.reshape(last, (1, *last.shape))], 0), 0, -2)
+    x = layout.move_axis(layout.concatenate([rest, layout.reshape(last, (1, *last.shape))], 0), 0, -2)
+    return x, any_(eq(corner, 0)) | any_(eq(rows[0], 0))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cinn
-from cinn.lowering.passes import routine_forms, routine_loops
+from cinn.lowering.passes import routine_loops
 from tests.lowering.cuda.harness import normal
 
 
@@ -33,7 +33,7 @@ def test_a_running_maximum_reads_its_input_about_twice():
 
 @pytest.mark.parametrize("k", [1, 3, 15])
 def test_top_k_of_long_rows_keeps_ties_and_nans_in_order(cuda_target, monkeypatch, k):
-    monkeypatch.setattr(routine_forms, "FEWEST_FILTERED", 0)
+    monkeypatch.setattr("cinn.lowering.passes.partial_sorts.FEWEST_FILTERED", (0, 0))
     x = normal(5, 1001).round()
     x[1, [3, 700]], x[2], x[3, -1], x[4, :-1] = np.nan, -np.inf, 9, -np.inf
     whole = np.where(x > 0, 0, -128).astype(np.int8)

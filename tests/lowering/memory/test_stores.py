@@ -186,6 +186,6 @@ def test_explain_counts_each_kind_of_copy():
         "Copies" in repr(cinn.explain(needs_both, square))
         and cinn.explain(needs_both, square).copies[0].nbytes == 32768
     )
-    assert "not contiguous" in cinn.explain(lambda u: u + 1, square.T).copies[0].sentence
+    assert "not contiguous" in cinn.explain(lambda u: u + 1, matrix(16).T).copies[0].sentence
     assert any("in each step of a loop" in copy.sentence for copy in cinn.explain(in_a_loop, square).copies)
-    assert not cinn.explain(lambda u: u + 1, square).copies
+    assert not any(cinn.explain(lambda u: u + 1, large).copies for large in (square, square.T))

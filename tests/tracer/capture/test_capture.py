@@ -352,7 +352,7 @@ def test_a_strict_refusal_names_its_cause_and_line(function, argument, cause):
 def test_a_function_of_jax_says_that_it_cannot_take_a_tracer():
     import jax.numpy as jnp
 
-    with pytest.raises(UnsupportedError, match=r"sin`(.|\n)*cinn.numpy"):
+    with pytest.raises(UnsupportedError, match=r"sin`(.|\n)*cinn.jax.jit"):
         cinn.jit(lambda x: jnp.sin(x), strict=True)(grid(3))
 
 

@@ -15,6 +15,7 @@ from cinn.prim.ops import layout
 from cinn.prim.ops.constants import constant, full, iota
 from cinn.prim.ops.elementwise import cast, eq, ne, select
 from cinn.prim.ops.indexing import scatter
+from cinn.prim.symbolic.sizes import typical
 from cinn.tracer.core.axes import as_shape
 from cinn.tracer.core.frames import can_look_at, is_known
 from cinn.tracer.core.operands import as_value
@@ -32,6 +33,7 @@ from cinn.tracer.numpy.basics.shapes import at_least, flip, ravel
 
 # Comparing with every element of a table this short is cheaper than the gathers of a binary search.
 _LONGEST_SCANNED = 12
+_SHORTEST_BUCKETED = 32
 _GIVE_A_SIZE = "Keep the full shape and use a mask with np.where, or give the function in cinn.numpy a `size`."
 
 
@@ -82,7 +84,29 @@ def _insertion_points(a: Value, v: Value, *, side: str) -> Value:
         step = (left + 1) // 2
         entry = element(a, step - 1) if left == a.size else picked(a, found + (step - 1), 0)
         found, left = select(passes(entry), found + step, found), left // 2
-    return found
+    buckets = min(8 * a.size, typical(v.size) // 8)
+    if a.dtype not in dtypes.REAL or a.size < _SHORTEST_BUCKETED or buckets < 2 * a.size:
+        return found
+    first = _first_in_bucket(a, v, buckets)
+    return select(first >= 0, e.minimum(first + cast(passes(picked(a, first, 0)), first.dtype), a.size), found)
+
+
+def _first_in_bucket(a: Value, v: Value, count: int) -> Value:
+    """The range of the table is cut evenly. Gives where each value's bucket begins, or -1 if that has several entries.
+
+    A kernel searches only for the vectors that have such a value.
+    """
+    a, v = cast(a, dtypes.float64), cast(v, dtypes.float64)
+    low, scale = element(a, 0), count / (element(a, -1) - element(a, 0))
+
+    def bucket(x: Value) -> Value:
+        """It never decreases as `x` grows, however it rounds. NaN is in the last."""
+        place = (x - low) * scale
+        return cast(cast(select(place < count, select(place > 0, place, 0), count), dtypes.int32), dtypes.int64)
+
+    sizes = scatter(full((count + 1,), 0, dtypes.int64), full(a.shape, 1, dtypes.int64), [bucket(a)], [0], "add")
+    is_simple = (sizes <= 1) & (scale > 0) & (scale < np.inf)
+    return picked(select(is_simple, cumsum(sizes) - sizes, -1), bucket(v), 0)
 
 
 @function("digitize")

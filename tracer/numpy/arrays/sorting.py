@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ from cinn.prim.base.errors import DTypeError, ShapeError
 from cinn.prim.composites.arithmetic import widen
 from cinn.prim.core.ir import Value
 from cinn.prim.ops import layout
-from cinn.prim.ops.elementwise import cast
+from cinn.prim.ops.constants import constant
+from cinn.prim.ops.elementwise import cast, select
 from cinn.prim.ops.reductions import arg_reduce
 from cinn.prim.routines import ordering
 from cinn.prim.routines.cumulative import flipped
+from cinn.prim.symbolic.sizes import typical
 from cinn.tracer.core.axes import as_axis, as_integer
 from cinn.tracer.core.operands import as_value, as_values
 from cinn.tracer.dispatch.entries import Raw, function, writable
@@ -91,15 +94,22 @@ def _check_kth(a: Value, kth: Any, axis: int | None) -> None:
 
 @function("partition", new=True)
 def partition(a: Value, kth: Any, axis: int | None = -1, kind: str = "introselect") -> Value:
-    """NumPy leaves the order within the parts open; here they are sorted."""
+    """As in NumPy, the order within the parts is left open."""
     _check_kth(a, kth, axis)
-    return sort(a, axis)
+    return cast(_along(a, axis, functools.partial(_partitioned, kth, False)), a.dtype)
 
 
 @function("argpartition", new=True)
 def argpartition(a: Value, kth: Any, axis: int | None = -1, kind: str = "introselect") -> Value:
     _check_kth(a, kth, axis)
-    return argsort(a, axis)
+    return _along(a, axis, functools.partial(_partitioned, kth, True))
+
+
+def _partitioned(kth: Any, positions: bool, x: Value) -> Value:
+    if typical(x.shape[-1]) < ordering.LEAST_PARTITIONED or 0 in x.shape or not np.size(kth):
+        return ordering.argsort(x) if positions else ordering.sort(x)
+    places = constant(np.ravel(kth), dtypes.int64)
+    return ordering.PARTITION.bind(x, select(places < 0, places + x.shape[-1], places), positions=positions)
 
 
 @function("ndarray.partition")

@@ -108,9 +108,14 @@ def spacing(x: Value) -> Value:
 @composite
 def _euclid(a: Value, b: Value) -> Value:
     """Of unsigned numbers. Taking the nearer remainder shrinks them by 1 + √2 a step, so the steps can be counted."""
-    for _ in range(math.ceil(8 * a.dtype.itemsize / math.log2(1 + math.sqrt(2))) + 2):
+    steps = math.ceil(8 * a.dtype.itemsize / math.log2(1 + math.sqrt(2))) + 2
+    earlier = []
+    for number in range(steps):
+        earlier += [(a, b)] * (number in (8, 14, 24))
         rest = e.rem(a, b)
         a, b = select(eq(b, 0), a, b), e.minimum(rest, b - rest)
+    for found, rest in reversed(earlier):  # A kernel skips the later steps if they change nothing.
+        a = select(eq(rest, 0), found, a)
     return a
 
 

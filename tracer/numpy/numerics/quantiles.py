@@ -91,8 +91,8 @@ def _register_median(name: str, skip_nan: bool) -> None:
         a: Value, axis: Any = None, out: None = None, overwrite_input: bool = False, keepdims: bool = False
     ) -> Value:
         axes = reduced_axes(a, axis)
-        rows = inexact(sort(_as_rows(a, axes), 1))
-        count = _count(rows, skip_nan)
+        unsorted = inexact(_as_rows(a, axes))
+        rows, count = sort(unsorted, 1), _count(unsorted, skip_nan)
         if not rows.shape[1]:
             return _shaped(full(rows.shape[:1], math.nan, rows.dtype), rows, count, a, axes, keepdims)
         low, high = (widen(_from_rows(rows, place, count)) for place in ((count - 1) >> 1, count >> 1))
@@ -149,8 +149,7 @@ def _register_quantile(name: str, scale: int, skip_nan: bool) -> None:
         if skip_nan and not a.size:  # NumPy leaves out the axes of `q` here.
             return mean(a, axis, keepdims=keepdims)
         column, unsorted = layout.reshape(fractions, (fractions.size, 1)), _as_rows(a, axes)
-        rows = sort(unsorted, 1)
-        count = _count(rows, skip_nan)
+        rows, count = sort(unsorted, 1), _count(unsorted, skip_nan)
         if weights is None:
             result = _interpolated(rows, count, column, method, not isinstance(q, Value))
         elif method != "inverted_cdf":
