@@ -45,7 +45,7 @@ def assert_agree(got: Any, want: Any, what: str) -> None:
         assert ours.dtype == theirs.dtype, f"{what}: {ours.dtype}, and not {theirs.dtype}"
         if ours.size > 2**24:  # At a GPU's scale, comparing all would take longer than the whole race.
             ours, theirs = (x.reshape(-1)[::17] for x in (ours, theirs))
-        rtol = {"bfloat16": 3e-2, "float32": 1e-3}.get(ours.dtype.name, 1e-6 if ours.dtype.kind == "f" else 0)
+        rtol = {"bfloat16": 3e-2, "float32": 1e-3}.get(ours.dtype.name, 1e-6 if ours.dtype.kind in "fc" else 0)
         if ours.dtype.name == "bfloat16":
             ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
         np.testing.assert_allclose(ours, theirs, rtol, 0.1 * rtol * float(np.abs(theirs).max(initial=0)), err_msg=what)
