@@ -20,6 +20,7 @@ import numpy as np
 import cinn
 from bench.machine import Machine
 from bench.report import Report
+from bench.timing import PAUSE
 
 _SIZES = (2**11, 2**14, 2**17, 2**20)  # elements of a row's largest argument
 _LONG_ENOUGH = 1e-3  # seconds in NumPy, at which a row grows no further
@@ -77,6 +78,7 @@ def rows(words: Sequence[str] = ()) -> Iterator[Row]:
                 if case := _at_a_realistic_size(op, op.numpy or functools.partial(op.call, np)):
                     compiled = cinn.jit(functools.partial(op.call, cinn.numpy))
                     compiled(*case[0])
+                    time.sleep(PAUSE)
                     ours = _best(functools.partial(compiled, *case[0]))
                     yield Row(f"{section}: {op.name}", max(map(np.size, case[0])), case[1], ours)
 

@@ -12,7 +12,7 @@ import optree
 
 Call = Callable[[], Any]
 
-_PAUSE = 0.15  # Seconds for the last contender's threads to stop spinning.
+PAUSE = 0.15  # Seconds for the last contender's threads to stop spinning.
 
 
 def seconds(call: Call, repeats: int = 1) -> float:
@@ -27,7 +27,7 @@ def race(calls: Mapping[str, Call], rounds: int = 3, samples: int = 9, repeats: 
     best = dict.fromkeys(calls, float("inf"))
     for _ in range(rounds):
         for name, call in calls.items():
-            time.sleep(_PAUSE)
+            time.sleep(PAUSE)
             first = seconds(call, repeats)
             more = [seconds(call, repeats) for _ in range(samples - 1 if first < 0.1 else 0)]
             best[name] = min(best[name], statistics.median([first, *more]))

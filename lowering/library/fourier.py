@@ -5,20 +5,29 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from cinn.lowering.library import registry
 from cinn.lowering.library.routines import HOSTS, on_gpu
-from cinn.lowering.library.threads import thread_count
+from cinn.lowering.library.threads import by_rows, thread_count
 from cinn.prim.base import dtypes
 from cinn.prim.ops.layout import Axes
 from cinn.prim.routines.fourier import FOURIER
 
-_POINTS_PER_THREAD = 1 << 18  # With fewer, waking the library's threads costs more than they save.
+_POINTS_PER_THREAD = 1 << 16  # With fewer, waking the library's threads costs more than they save.
 
 
 @registry.register(FOURIER.name, HOSTS, dtypes.INEXACT - dtypes.HALF)
-def _on_host(inputs: Sequence[Any], outputs: Sequence[Any], **params: Any) -> None:
-    workers = inputs[0].size // _POINTS_PER_THREAD
-    outputs[0][...] = FOURIER.evaluate(inputs[0], **params, workers=min(workers, thread_count()) if workers > 1 else 1)
+def _on_host(inputs: Sequence[Any], outputs: Sequence[Any], kind: str, axes: Axes, length: int) -> None:
+    (x,), (result,) = inputs, outputs
+    if len(axes) == 1 and x.dtype.char in "dD":  # NumPy needs no copy of the result, but is slow in single precision.
+        routine, norm = getattr(np.fft, kind[:-1]), "forward" if kind.startswith("i") else "backward"
+        rows = [array.swapaxes(axes[0], -1) for array in (x, result)]
+        with np.errstate(all="ignore"):
+            by_rows(lambda x, out: routine(x, length, -1, norm, out), rows, _POINTS_PER_THREAD)
+        return
+    workers = x.size // _POINTS_PER_THREAD
+    result[...] = FOURIER.evaluate(x, kind, axes, length, min(workers, thread_count()) if workers > 1 else 1)
 
 
 @on_gpu(FOURIER, dtypes.INEXACT - dtypes.HALF)

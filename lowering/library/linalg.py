@@ -9,7 +9,7 @@ import numpy as np
 
 from cinn.lowering.library.routines import on_gpu, on_host
 from cinn.prim.core.ir import Primitive
-from cinn.prim.routines.factorizations import CHOLESKY, EIG, EIGH, LU, QR, SVD
+from cinn.prim.routines.factorizations import CHOLESKY, EIG, EIGH, LU, QR, SVD, UPPER_FACTOR
 from cinn.prim.routines.linalg import COFACTORS, DET, LAPACK, SLOGDET, SOLVE, SOLVE_TRIANGULAR
 
 
@@ -21,11 +21,11 @@ def _by_cupy(primitive: Primitive, cupy: Any, *arrays: Any, **params: Any) -> An
 
 
 _primitive: Primitive
-for _primitive in (SLOGDET, DET, COFACTORS, CHOLESKY, QR, SVD):
-    on_host(_primitive, LAPACK)
+for _primitive in (SLOGDET, DET, COFACTORS, CHOLESKY, QR, UPPER_FACTOR, SVD):
+    on_host(_primitive, LAPACK, takes_out=_primitive is CHOLESKY)
     on_gpu(_primitive, LAPACK)(functools.partial(_by_cupy, _primitive))
 for _primitive in (SOLVE, EIGH, EIG, SOLVE_TRIANGULAR, LU):
-    on_host(_primitive, LAPACK)
+    on_host(_primitive, LAPACK, takes_out=_primitive is SOLVE_TRIANGULAR)
 
 
 @on_gpu(EIGH, LAPACK)

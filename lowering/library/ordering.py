@@ -2,18 +2,41 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cinn.lowering.library import registry
-from cinn.lowering.library.routines import HOSTS, on_gpu, on_host
+from cinn.lowering.library.routines import HOSTS, on_gpu
+from cinn.lowering.library.threads import by_rows
 from cinn.prim.core.ir import ArrayType, Primitive
 from cinn.prim.routines.ordering import ARGSORT, PARTITION, SORT, SORTABLE, TOP_K, descending_order, partition_in_place
 
-for _primitive in (SORT, ARGSORT, TOP_K, PARTITION):
-    on_host(_primitive, SORTABLE)
+_PER_THREAD = 1 << 16  # elements, which take several times as long to sort as a thread takes to start
+
+
+@registry.register(SORT.name, HOSTS, SORTABLE)
+def _sort(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def work(x: Any, result: Any) -> None:
+        result[...] = x
+        result.sort(kind="stable" if x.itemsize <= 2 else None)  # That is by radix, and many times faster.
+
+    by_rows(work, [*inputs, *outputs], _PER_THREAD)
+
+
+def _on_rows(primitive: Primitive, inputs: Sequence[Any], outputs: Sequence[Any], **params: Any) -> None:
+    keys, places = (inputs[:1], inputs[1:]) if primitive is PARTITION else (inputs, ())
+
+    def work(*arrays: Any) -> None:
+        arrays[-1][...] = primitive.evaluate(*arrays[:-1], *places, **params)
+
+    by_rows(work, [*keys, *outputs], _PER_THREAD)
+
+
+for _primitive in (ARGSORT, TOP_K, PARTITION):
+    registry.register(_primitive.name, HOSTS, SORTABLE)(functools.partial(_on_rows, _primitive))
 
 
 class Ranks(Primitive):
@@ -36,8 +59,12 @@ def _ranks(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         chosen = np.flatnonzero(mask[0])
         result[..., wanted], part = np.nan, result[..., : len(chosen)]
         x, wanted = x.take(chosen), wanted[wanted < len(chosen)]
-    part[...] = x
-    partition_in_place(part, wanted.tolist())
+
+    def work(rows: Any, ranked: Any) -> None:
+        ranked[...] = rows
+        partition_in_place(ranked, wanted.tolist())
+
+    by_rows(work, [x, part], 2 * _PER_THREAD)
 
 
 def _with_one_nan(cupy: Any, x: Any) -> Any:

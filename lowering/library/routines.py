@@ -16,11 +16,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 HOSTS = ("cpu", "cuda-sim")
 
 
-def on_host(primitive: Primitive, accepted: Iterable[DType] = dtypes.ALL, is_quiet: bool = True) -> None:
+def on_host(
+    primitive: Primitive, accepted: Iterable[DType] = dtypes.ALL, is_quiet: bool = True, takes_out: bool = False
+) -> None:
     """Registers the primitive's own evaluation. If it `is_quiet`, NumPy warns of no overflow or invalid value."""
 
     @registry.register(primitive.name, HOSTS, accepted)
     def routine(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], **params: Any) -> None:
+        params |= {"out": outputs[0]} if takes_out else {}
         with np.errstate(all="ignore" if is_quiet else None):
             _fill(outputs, primitive.listed(primitive.evaluate(*inputs, **params)))
 

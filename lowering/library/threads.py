@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import math
 import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from cinn.prim.base.errors import TargetError
 from cinn.prim.distributed import launcher
@@ -24,6 +28,21 @@ def thread_count() -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 10 and 1 <= int(text) <= MAX_THREADS):
         raise TargetError(f"CINN_NUM_THREADS is {text!r}.", advice=f"Set it to an integer from 1 to {MAX_THREADS}.")
     return int(text)
+
+
+def by_rows(work: Callable[..., None], arrays: Sequence[Any], grain: int) -> None:
+    """Calls `work` on the same rows of each array, in a thread for every `grain` elements. It should free the GIL."""
+    rows, wanted = arrays[0].shape[:-1], arrays[0].size // grain
+    parts = min(wanted, max(rows), thread_count()) if rows and wanted > 1 else 1
+    if parts == 1:
+        return work(*arrays)
+    axis = rows.index(length := max(rows))
+    cuts = [(*[slice(None)] * axis, slice(n * length // parts, (n + 1) * length // parts)) for n in range(parts)]
+    with ThreadPoolExecutor(parts - 1) as pool:  # Threads that were kept would be missing after a fork.
+        others = [pool.submit(contextvars.copy_context().run, work, *(x[cut] for x in arrays)) for cut in cuts[1:]]
+        work(*(x[cuts[0]] for x in arrays))
+        for other in others:
+            other.result()
 
 
 def _cores(process: int) -> int:

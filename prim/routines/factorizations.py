@@ -24,6 +24,7 @@ from cinn.prim.routines.linalg import (
     adjoint,
     as_column,
     as_row,
+    copied,
     diagonal,
     divide_on_right,
     each_matrix,
@@ -63,14 +64,14 @@ class Cholesky(OnMatrices):
         self.check(a)
         return a
 
-    def evaluate(self, a: Any, xp: Any = np) -> Any:
+    def evaluate(self, a: Any, xp: Any = np, out: Any = None) -> Any:
         if xp is not np or a.shape[-1] <= SMALL:
             return each_matrix(lambda a: [xp.linalg.cholesky(a)], self.types_of(a), a, xp=xp)[0]
         from scipy.linalg.lapack import get_lapack_funcs
 
-        factors, potrf = np.empty(a.shape, a.dtype), get_lapack_funcs("potrf", dtype=a.dtype)
+        factors, potrf = copied(a, out), get_lapack_funcs("potrf", dtype=a.dtype)
         for index in np.ndindex(a.shape[:-2]):
-            upper, failed = potrf(a[index].T)
+            upper, failed = potrf(factors[index].T, overwrite_a=True)
             factors[index] = np.nan if failed else upper.T
         return factors
 
@@ -170,6 +171,23 @@ class Qr(OnMatrices):
         if rows < columns:
             return [matmul(q, rotation), matmul(adjoint(q), da) - matmul(rotation, r)]
         return [matmul(q, rotation - inner) + over_r, matmul(inner - rotation, r)]
+
+
+class UpperFactor(OnMatrices):
+    """The second of the reduced QR factors, in half the time that both take."""
+
+    name = "qr_upper"
+    square = False
+
+    def infer(self, a: ArrayType) -> ArrayType:
+        return QR.infer(a, complete=False)[1]
+
+    def evaluate(self, a: Any, xp: Any = np) -> Any:
+        return xp.linalg.qr(a, "r")
+
+    def jvp(self, tangents: Sequence[Any], inputs: Sequence[Value], params: dict[str, Any]) -> tuple[Any, Any]:
+        (_, r), (_, dr) = QR.jvp(tangents, inputs, {"complete": False})
+        return r, dr
 
 
 class Svd(OnMatrices):
@@ -286,6 +304,7 @@ class RowOrder(Primitive):
         return self.bind(pivots, rows=rows)
 
 
+UPPER_FACTOR = UpperFactor()
 CHOLESKY, EIGH, EIG, QR, SVD, LU, ROW_ORDER = Cholesky(), Eigh(), Eig(), Qr(), Svd(), Lu(), RowOrder()
 
 

@@ -57,6 +57,13 @@ def as_column(v: Value) -> Value:
     return reshape(v, (*v.shape, 1))
 
 
+def copied(x: Any, out: Any) -> Any:
+    """A copy for a routine to overwrite, which is made in `out` if there is one."""
+    out = np.empty(x.shape, x.dtype) if out is None else out
+    out[...] = x
+    return out
+
+
 def each_matrix(routine: Callable[..., Sequence[Any]], types: Sequence[ArrayType], *stacks: Any, xp: Any) -> list[Any]:
     """Runs a routine on whole stacks, or if it raises, on one matrix after another, to find those that fail."""
     try:
@@ -156,11 +163,11 @@ class SolveTriangular(OnMatrices):
         self.check(a, b)
         return b
 
-    def evaluate(self, a: Any, b: Any, lower: bool, unit: bool) -> Any:
+    def evaluate(self, a: Any, b: Any, lower: bool, unit: bool, out: Any = None) -> Any:
         from scipy.linalg.blas import get_blas_funcs
 
         size = a.shape[-1]
-        x = np.array(b)
+        x = copied(b, out)
         if a.size > size**3 and size <= SMALL:  # Many small matrices: one step for each row, and not for each matrix.
             for row in range(size) if lower else reversed(range(size)):
                 done = slice(row) if lower else slice(row + 1, size)

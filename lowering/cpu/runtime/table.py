@@ -245,14 +245,14 @@ class _Callback:
     def __init__(self, call: LibraryCall, place: Callable[[Pointer], SlotOffset]) -> None:
         self.routine = registry.find(call.op, "cpu", (call.inputs or call.outputs)[0].dtype)
         self.params = call.params
-        self.inputs = [(view, place(Pointer(view.start.buffer))) for view in call.inputs]
-        self.outputs = [(view, place(Pointer(view.start.buffer))) for view in call.outputs]
+        self.inputs = [_viewer(view, place(Pointer(view.start.buffer))) for view in call.inputs]
+        self.outputs = [_viewer(view, place(Pointer(view.start.buffer))) for view in call.outputs]
 
     def __call__(self, slots: int, owners: object) -> None:
-        inputs = [_array(*operand, slots, owners) for operand in self.inputs]
+        inputs = [array(slots, owners) for array in self.inputs]
         for array in inputs:
-            array.flags.writeable = False
-        self.routine(inputs, [_array(*operand, slots, owners) for operand in self.outputs], **self.params)
+            array.setflags(write=False)
+        self.routine(inputs, [array(slots, owners) for array in self.outputs], **self.params)
 
 
 def _raise_fault(complaints: Sequence[Complaint], fault: SlotOffset, site: SlotOffset, slots: int, _: object) -> None:
@@ -264,10 +264,13 @@ def _resolved(place: SlotOffset, slots: int) -> int:
     return ctypes.c_int64.from_address(slots + 8 * place.slot).value + place.offset
 
 
-def _array(view: View, place: SlotOffset, slots: int, owners: object) -> np.ndarray:
-    if not prod(view.shape):
-        return np.empty(view.shape, view.dtype)
-    memory: Any = (ctypes.c_char * view.start.buffer.nbytes).from_address(_resolved(place, slots))
-    memory.owners = owners, view
-    strides = [stride * view.dtype.itemsize for stride in view.strides]
-    return np.ndarray(view.shape, view.dtype, memory, view.start.offset, strides)
+def _viewer(view: View, place: SlotOffset) -> Callable[[int, object], np.ndarray]:
+    shape, dtype, offset, block = view.shape, view.dtype, view.start.offset, ctypes.c_char * view.start.buffer.nbytes
+    strides = tuple(stride * dtype.itemsize for stride in view.strides)
+
+    def array(slots: int, owners: object) -> np.ndarray:
+        memory: Any = block.from_address(_resolved(place, slots))
+        memory.owners = owners, view
+        return np.ndarray(shape, dtype, memory, offset, strides)
+
+    return array if prod(shape) else lambda slots, owners: np.empty(shape, dtype)

@@ -122,3 +122,34 @@ def test_two_products_with_one_large_matrix_read_it_once():
     compiled = cinn.jit(lambda a, x: (a @ x, x @ a), target="cpu")
     np.testing.assert_allclose(compiled(a, x), (a @ x, x @ a), atol=1e-11)
     assert compiled.lower(a, x).bytes_moved < 1.2 * a.nbytes
+
+
+@pytest.mark.parametrize(("dtype", "other"), [("i8", "i8"), ("u8", "u8"), ("i1", "i4"), ("u4", "i2")])
+def test_integers_are_found_among_candidates_that_lie_close_or_far(dtype, other, target):
+    rng, compiled = np.random.default_rng(0), cinn.jit(np.isin, target=target)
+    least, most = np.iinfo(other).min, np.iinfo(other).max
+    for starts in ([0], [least], [most - 99], [least, most - 99], [0, 990]):
+        candidates = np.array([starts[n % len(starts)] + int(rng.integers(100)) for n in range(40)], other)
+        near = rng.choice(candidates, 3000) + rng.integers(0, 3, 3000).astype(other) - np.array(1, other)
+        x = np.concatenate([near.astype(dtype), rng.integers(0, 2**64, 1000, "u8").astype(dtype)])
+        known = set(candidates.tolist())
+        assert compiled(x, candidates).tolist() == [each in known for each in x.tolist()]
+
+
+@pytest.mark.parametrize("threads", ["1", "3"])
+def test_rows_that_threads_share_are_sorted_and_transformed_as_in_numpy(threads, monkeypatch):
+    def function(x):
+        ordered = np.sort(x, 1), np.argsort(x, kind="stable"), np.median(x, -1), np.sort(x.astype("i1"))
+        return *ordered, np.sort(np.partition(x, 99)[..., :100]), np.fft.irfft(np.fft.rfft(x, axis=1), axis=1)
+
+    monkeypatch.setenv("CINN_NUM_THREADS", threads)
+    x = np.random.default_rng(0).normal(size=(2, 500, 400)).round(2)
+    for got, want in zip(cinn.jit(function, target="cpu")(x), function(x), strict=True):
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-14)
+
+
+@pytest.mark.parametrize("count", [0, 3, 900])
+def test_the_first_few_true_positions_of_a_long_mask(count, target):
+    mask = np.random.default_rng(0).permutation(1000) < count
+    found = cinn.jit(lambda mask: cinn.numpy.flatnonzero(mask, size=5, fill_value=-1), target=target)(mask)
+    assert found.tolist() == [*np.flatnonzero(mask), *[-1] * 5][:5]

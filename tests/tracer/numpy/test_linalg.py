@@ -89,3 +89,18 @@ def test_einsum_gives_a_view_where_it_sums_nothing():
     got, want = np.arange(9.0).reshape(3, 3), np.arange(9.0).reshape(3, 3)
     np.testing.assert_array_equal(cinn.jit(f)(got), f(want))
     np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("kind", ["general", "exact", "deficient", "complex"])
+def test_a_tall_fit_and_its_gradient_are_those_of_the_pseudo_inverse(kind):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(40, 4)), rng.normal(size=(40, 2))
+    a = {"deficient": a[:, [0, 1, 2, 2]], "complex": a + 1j * a[::-1]}.get(kind, a)
+    b = a @ b[:4] if kind == "exact" else b
+    got = cinn.jit(lambda a, b: np.linalg.lstsq(a, b)[::3], strict=True)(a, b)
+    for ours, theirs in zip(got, np.linalg.lstsq(a, b)[::3], strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-12)
+    ours = cinn.grad(lambda a, b: (abs(np.linalg.lstsq(a, b)[0]) ** 2).sum(), (0, 1))(a, b)
+    theirs = cinn.grad(lambda a, b: (abs(np.linalg.pinv(a, 1e-12) @ b) ** 2).sum(), (0, 1))(a, b)
+    for one, other in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-12)

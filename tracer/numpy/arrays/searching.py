@@ -15,7 +15,7 @@ from cinn.prim.ops import layout
 from cinn.prim.ops.constants import constant, full, iota
 from cinn.prim.ops.elementwise import cast, eq, ne, select
 from cinn.prim.ops.indexing import scatter
-from cinn.prim.symbolic.sizes import typical
+from cinn.prim.symbolic.sizes import is_symbolic, typical
 from cinn.tracer.core.axes import as_shape
 from cinn.tracer.core.frames import can_look_at, is_known
 from cinn.tracer.core.operands import as_value
@@ -34,6 +34,7 @@ from cinn.tracer.numpy.basics.shapes import at_least, flip, ravel
 # Comparing with every element of a table this short is cheaper than the gathers of a binary search.
 _LONGEST_SCANNED = 12
 _SHORTEST_BUCKETED = 32
+_FEW_SEARCHED = 64  # Searching for one position takes as long as placing this many.
 _GIVE_A_SIZE = "Keep the full shape and use a mask with np.where, or give the function in cinn.numpy a `size`."
 
 
@@ -132,8 +133,10 @@ def true_places(mask: Value, size: int | None, name: str) -> tuple[Value, Value 
             return true_positions(ravel(mask), f"`{name}`")[0], None
         return constant(np.flatnonzero(deciding_shape(mask, name, _GIVE_A_SIZE)), dtypes.int64), None
     shape, flat = as_shape(size), ravel(mask)
-    ranks = select(flat, cumsum(cast(flat, dtypes.int64)) - 1, -1)
-    return scatter(full(shape, 0, dtypes.int64), iota(flat.shape), [ranks], [0]), iota(shape) < sum_(flat)
+    counts, real = cumsum(cast(flat, dtypes.int64)), iota(shape) < sum_(flat)
+    if not is_symbolic(flat.size, *shape) and 0 < _FEW_SEARCHED * shape[0] <= flat.size:
+        return select(real, searchsorted(counts, iota(shape), "right"), 0), real
+    return scatter(full(shape, 0, dtypes.int64), iota(flat.shape), [select(flat, counts - 1, -1)], [0]), real
 
 
 def filled(x: Value, real: Value | None, fill: Any, axis: int = 0) -> Value:

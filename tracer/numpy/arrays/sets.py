@@ -15,6 +15,7 @@ from cinn.prim.ops import layout
 from cinn.prim.ops.constants import full, iota
 from cinn.prim.ops.elementwise import cast, eq, ne
 from cinn.prim.ops.indexing import scatter
+from cinn.prim.symbolic.sizes import typical
 from cinn.tracer.core.promotion import promote
 from cinn.tracer.dispatch.entries import Raw, function
 from cinn.tracer.numpy.arrays.searching import element, filled, searchsorted, true_places
@@ -28,6 +29,7 @@ from cinn.tracer.numpy.basics.shapes import ravel
 
 # With more candidates than this, sorting them and searching is faster than comparing with each.
 _MOST_COMPARED = 32
+_WIDEST_MARKED = 2**20
 
 
 @function("isin", new=True)
@@ -50,7 +52,18 @@ def _among(x: Value, candidates: Value) -> Value:
         matches = (equal(x, element(candidates, n)) for n in range(candidates.size))
         return functools.reduce(e.or_, matches, full(x.shape, False, dtypes.bool_))
     table = sort(e.stop_gradient(candidates))
-    return equal(x, picked(table, searchsorted(table, x), 0))
+    found, span = equal(x, picked(table, searchsorted(table, x), 0)), min(typical(x.size) // 4, _WIDEST_MARKED)
+    if span < table.size or np.result_type(x.dtype, table.dtype).kind not in "iu":
+        return found
+
+    def offset(y: Value) -> Value:
+        """How far above the least candidate, or `span` for all that is further or below."""
+        distance = cast(cast(y, dtypes.int64) - cast(element(table, 0), dtypes.int64), dtypes.uint64)
+        return cast(e.minimum(distance, span), dtypes.int64)
+
+    # Integers that lie close together are looked up, and then the kernel skips the search.
+    marks = scatter(full((span + 1,), False, dtypes.bool_), full(table.shape, True, dtypes.bool_), [offset(table)], [0])
+    return e.select(element(marks, span), found, picked(marks, offset(x), 0))
 
 
 def _first_of_each(rows: Value, equal_nan: bool) -> Value:
@@ -84,7 +97,10 @@ def _unique(name: str, a: Value, axis: int | None, equal_nan: bool, size: int | 
     front, count = layout.move_axis(e.stop_gradient(x), n, 0), x.shape[n]
     rows = layout.reshape(front, (count, int(np.prod(front.shape[1:]))))
     order = lexsort(unstack(rows, axis=1)[::-1]) if rows.shape[1] else iota((count,))
-    first = _first_of_each(picked(rows, order, 0), equal_nan and x.ndim == 1)
+    # A sort is several times faster than finding its order, which the values and the counts do not need.
+    ordered = sort(x) if x.ndim == 1 else picked(x, order, n)
+    rows = layout.reshape(layout.move_axis(e.stop_gradient(ordered), n, 0), rows.shape)
+    first = _first_of_each(rows, equal_nan and x.ndim == 1)
     starts, real = true_places(first, size, name)
     groups = cumsum(cast(first, dtypes.int64)) - 1
     inverse = scatter(full((count,), 0, dtypes.int64), groups, [order], [0])
@@ -92,9 +108,9 @@ def _unique(name: str, a: Value, axis: int | None, equal_nan: bool, size: int | 
     if size and not count:  # There is no element for the padding to repeat.
         if fill is None:
             raise ShapeError(f"`{name}` of an empty array needs a `fill_value` to reach its `size`.")
-        x, order = full(layout.with_size(x.shape, n, 1), 0, x.dtype), iota((1,))
+        ordered, order = full(layout.with_size(x.shape, n, 1), 0, x.dtype), iota((1,))
     indices = picked(order, starts, 0)
-    values = filled(picked(x, indices, n), real, fill, n)
+    values = filled(picked(ordered, starts, n), real, fill, n)
     return UniqueAllResult(values, indices, layout.reshape(inverse, a.shape) if axis is None else inverse, counts)
 
 
@@ -131,8 +147,7 @@ _register_unique("unique_values", None)
 
 def _distinct(x: Value) -> tuple[Value, Value, Value]:
     """The elements in order, where they came from, and whether each is the first of its value."""
-    order = argsort(e.stop_gradient(ravel(x)))
-    values = picked(ravel(x), order, 0)
+    values, order = sort(ravel(x)), argsort(e.stop_gradient(ravel(x)))
     return values, order, _first_of_each(layout.reshape(values, (x.size, 1)), True)
 
 

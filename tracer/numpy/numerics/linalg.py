@@ -12,7 +12,7 @@ import numpy as np
 from cinn.prim.base import dtypes
 from cinn.prim.base.errors import DTypeError, LinAlgError, ShapeError, UnsupportedError
 from cinn.prim.composites.arithmetic import widen
-from cinn.prim.composites.composite import composite
+from cinn.prim.composites.composite import composite, unlocated
 from cinn.prim.composites.lengths import length
 from cinn.prim.composites.statistics import squared_modulus
 from cinn.prim.core.ir import Value
@@ -22,9 +22,11 @@ from cinn.prim.ops.constants import full
 from cinn.prim.ops.elementwise import cast, eq, ne, select
 from cinn.prim.ops.reductions import kept_axes, reduce
 from cinn.prim.routines import linalg
-from cinn.prim.routines.factorizations import CHOLESKY, EIG, EIGH, LU, QR, SVD, solve_by_lu
+from cinn.prim.routines.factorizations import CHOLESKY, EIG, EIGH, LU, QR, SVD, UPPER_FACTOR, solve_by_lu
 from cinn.prim.routines.fourier import scaled
 from cinn.prim.routines.linalg import adjoint, as_column, as_row, hermitian_part, identity_like, offsets
+from cinn.prim.symbolic.sizes import is_symbolic
+from cinn.prim.transforms import autodiff
 from cinn.tracer.core.axes import as_axes, as_integer
 from cinn.tracer.core.promotion import Operand, convert, inexact, promote
 from cinn.tracer.dispatch.entries import function
@@ -207,7 +209,7 @@ def qr(a: Value, mode: str = "reduced") -> Any:
             f"The mode {mode!r} of `qr` is not supported.", advice="Use 'reduced', 'complete' or 'r'."
         )
     a = matrices(a, square=False)
-    q, r = QR.bind(a, complete=mode == "complete")
+    q, r = (None, UPPER_FACTOR.bind(a)) if mode == "r" else QR.bind(a, complete=mode == "complete")
     r = r if a.size else full(r.shape, 0, r.dtype)
     return r if mode == "r" else QRResult(q, r)
 
@@ -274,6 +276,25 @@ def _(tangents: Any, p: Value, a: Value, ratio: Value) -> Value | None:
     return left - matmul(matmul(left, a), p) + right - matmul(p, matmul(a, right)) - matmul(matmul(p, da), p)
 
 
+def _fit(a: Value, b: Value, ratio: Value) -> list[Value]:
+    """The solution of least squares, and the singular values."""
+    return [matmul(pseudo_inverse(a, ratio), b), SVD.bind(a, vectors=False, complete=False)[0]]
+
+
+@composite
+def _tall_fit(a: Value, b: Value, ratio: Value, *, part: int) -> Value:
+    """A part of `_fit`. Turning both sides until the matrix is a triangle changes neither, and leaves few rows."""
+    size = a.shape[1]
+    turned = layout.slice_axis(UPPER_FACTOR.bind(layout.concatenate([a, b], 1)), 0, 0, size)
+    return _fit(layout.slice_axis(turned, 1, 0, size), layout.slice_axis(turned, 1, size, b.shape[1]), ratio)[part]
+
+
+@_tall_fit.tangent
+def _(tangents: Any, result: Value, *inputs: Value, part: int) -> Value | None:
+    """The triangle has no derivative where the fit is exact or the rank is not full."""
+    return autodiff.jvp(unlocated(_fit, [x.type for x in inputs]), inputs, tangents)[1][part]
+
+
 @in_both_styles("linalg.lstsq")
 def lstsq(strict: bool, a: Value, b: Value, rcond: Operand | None = None, *, numpy_resid: bool = False) -> Any:
     if a.ndim != 2 or b.ndim not in (1, 2) or a.shape[0] != b.shape[0]:
@@ -285,7 +306,10 @@ def lstsq(strict: bool, a: Value, b: Value, rcond: Operand | None = None, *, num
     dtype, a, b = a.dtype, _as_precise_as_numpy(strict, a), _as_precise_as_numpy(strict, b)
     ratio = convert(max(rows, columns) * _epsilon(a) if rcond is None else rcond, dtypes.real_part(a.dtype))
     ratio = e.stop_gradient(select(ratio < 0, _epsilon(a), ratio))
-    s, x = svdvals(strict, a), matmul(pseudo_inverse(a, ratio), b)
+    if strict:
+        checks.require(eq(a, a), "SVD did not converge", LinAlgError)
+    is_tall = not is_symbolic(*a.shape, *b.shape) and rows >= 4 * (columns + b.shape[1]) and columns >= b.shape[1] > 0
+    x, s = [_tall_fit(a, b, ratio, part=part) for part in (0, 1)] if is_tall else _fit(a, b, ratio)
     rank = reduce("add", cast(_above(s, ratio), dtypes.int32 if strict else dtypes.int64), [0])
     residuals = reduce("add", squared_modulus(b - matmul(a, x)), [0])
     if (strict or numpy_resid) and rows <= columns:
