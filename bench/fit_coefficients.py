@@ -103,6 +103,7 @@ def exponential(bits: int) -> Iterator[tuple[str, Any]]:
         xs = nodes(-reach, reach, 240)
         yield name, remez(xs, [mp.expm1(x) / x for x in xs], [abs(x) for x in xs], terms)
     yield "SINH", fit_odd(mp.sinh, 1, bits)
+    yield "COTH", fit_odd(lambda x: x * x / mp.tanh(x), 0.175, bits)
 
 
 def logarithm(bits: int) -> Iterator[tuple[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ from cinn.lowering.fusion.costs import operation_cost
 from cinn.lowering.fusion.nests import Nest
 from cinn.lowering.fusion.plan import Plan
 from cinn.lowering.fusion.terms import Chosen, Computed, Gathered, Loaded, Looped, Same, Sink, Unrolled, Use
+from cinn.lowering.ir.choices import without_settled_choices
 from cinn.lowering.ir.kernel import Kernel
 from cinn.lowering.ir.nodes import (
     Accumulate,
@@ -44,7 +46,7 @@ Binding: TypeAlias = tuple[int, ...]
 # Asks for the scalars that it needs by yielding, so that a long chain needs no deep stack.
 Recipe: TypeAlias = Generator[tuple[Use, Binding], Scalar, Scalar]
 
-_BULKY_READ = 2 << 20
+_BULKY_READ, _BULKY_RESULT = 2 << 20, 4 << 20
 _VERBS = {"add": "sum", "mul": "prod", "maximum": "max", "minimum": "min", "argmaximum": "argmax"}
 _VERBS |= {"argminimum": "argmin", "and": "all", "or": "any"}
 
@@ -58,7 +60,8 @@ class _KernelWriter:
     def __init__(self, nest: Nest, plan: Plan, variables: Mapping[Literal, tuple[Buffer, int]]) -> None:
         self.nest, self.loops, self.buffers, self.variables = nest, plan.loops, plan.buffers, variables
         self.layout = arrange(nest, plan.loops, plan.buffers, plan.budget)
-        self._streamed_bytes = plan.budget.streamed_bytes
+        touched = {buffer for buffer, _, _ in self.layout.accesses}
+        self._streams = sum(typical(buffer.nbytes) for buffer in touched) > plan.budget.cached_bytes
         self._points = typical(points(self.loops.order(nest.whole)))
         self.b = Builder()
         self.params: dict[tuple[Buffer, bool], Param] = {}
@@ -79,11 +82,23 @@ class _KernelWriter:
             around = frozenset(self.loops.order(sink.use.space))
             space = self._space(around - layout.planned_rows)
             stores += [(space, self._store(sink, at)) for at in self._bindings(around, (0,) * len(layout.unrolled))]
-        stages = self._stages(stores)
+        stages = self._stages(self._simplified(stores))
         kernel = Kernel(tuple(self.params.values()), tuple(layout.rows), stages, layout.along_rows, layout.parts)
         kernel.label, kernel.locations = _label(kernel), self.locations
         pointers = tuple(Pointer(key[0], self.origins[key] * key[0].dtype.itemsize) for key in self.params)
         return Launch(kernel, pointers, tuple(sorted(set(self.locations.values()))), self.nest.overwrites)
+
+    def _simplified(self, stores: list[tuple[Space | None, Store]]) -> list[tuple[Space | None, Store]]:
+        changed = without_settled_choices(self.b, [x for _, store in stores for x in store.operands])
+        for old, new in changed.items():
+            if old in self.locations:
+                self.locations.setdefault(new, self.locations[old])
+
+        def renewed(store: Store) -> Store:
+            fields = {name: changed[x] for name, x in vars(store).items() if isinstance(x, Scalar) and x in changed}
+            return dataclasses.replace(store, **fields)  # type: ignore[arg-type]
+
+        return [(space, renewed(store)) for space, store in stores] if changed else stores
 
     def _stages(self, stores: Sequence[tuple[Space | None, Store]]) -> tuple[Stage, ...]:
         """Puts each reduction and store in the first stage that has all that it needs."""
@@ -128,7 +143,7 @@ class _KernelWriter:
         if dtype in dtypes.COMPLEX:
             raise UnsupportedError("Complex numbers cannot be compiled.")
         if written:
-            bulky = buffer.nbytes >= self._streamed_bytes and buffer.role == "output"
+            bulky = self._streams and buffer.nbytes >= _BULKY_RESULT and buffer.role == "output"
         else:  # A small kernel would fetch what lies beyond the part that it reads.
             bulky = buffer.nbytes >= _BULKY_READ and self._points > SMALL
         param = self.params.setdefault((buffer, written), Param(len(self.params), dtype, written, bulky))

@@ -22,7 +22,7 @@ class Budget:
     cached_row_points: int = 0  # the longest row that may stay in a cache between stages, if that is longer
     short_loop: int = 4  # the longest loop of an elementwise kernel that may be unrolled
     alignment: int = 1  # the bytes that a kernel's pointers are a multiple of, beyond their dtype's needs
-    streamed_bytes: int = 4 << 20  # The least result that is better stored past the cache.
+    cached_bytes: int = 0  # A kernel whose arrays are larger than this stores large results past the cache.
     on_gpu: bool = False
     # A loop is one kernel unless its steps have more work than these, which is then shared out step by step.
     step_points: int = 256  # of an operation on arrays

@@ -127,7 +127,7 @@ class ByColumns:
         alike = {n: stage.roots for n, stage in enumerate(kernel.stages) if stage.columns == columns}
         loads = streamed_loads([root for roots in alike.values() for root in roots], columns[-1])
         row_bytes = points(columns) * sum(load.dtype.itemsize for load in loads)
-        if len(alike) == 1 or not kernel.rows or 4 * row_bytes > HOST.l2_bytes:
+        if len(alike) == 1 or not kernel.rows or row_bytes > max(HOST.l2_bytes // 4, HOST.fast_cache_bytes // 32):
             earlier = set(walk(root for n, roots in alike.items() if n < number for root in roots))
             new = set(walk(alike[number], earlier))
             return [(load, accesses.LOOKAHEAD // load.dtype.itemsize, 1) for load in loads if load in new]

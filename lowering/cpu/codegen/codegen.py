@@ -35,7 +35,7 @@ BUDGET = Budget(
     max_params=48,
     max_scalars=512,
     short_loop=7,
-    streamed_bytes=(24 if HOST.cpu.startswith("znver") else 4) << 20,  # AMD's last cache is as fast as it is large.
+    cached_bytes=HOST.fast_cache_bytes * 5 // 4,
     loop_units=min(32 * _CORES, 256),
     vector_bytes=lambda: HOST.vector_bytes,
 )

@@ -15,21 +15,23 @@ from cinn.lowering.ir.nodes import Apply, Load, Reduction, Scalar, Stage, walk
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.symbolic.algebra import Symbol, stride
-from cinn.prim.symbolic.sizes import is_symbolic
+from cinn.prim.symbolic.sizes import always_divides, is_symbolic
 
 Body = Callable[[LoopContext, State], State]
 _TRANSCENDENTAL = 20  # the least cost of such a function
-_MOST_DOUBLED = 64  # scalars, beyond which the registers run out
+_MOST_DOUBLED, _MOST_QUADRUPLED = 320, 48  # scalars, beyond which spills cost more than the waits
 
 
 def lanes_for(kernel: Kernel, extent: int) -> int:
-    """A register or two of the narrowest type that the kernel computes in, but no more than `extent` needs."""
+    """Up to four registers of the narrowest type that the kernel computes in, but no more than `extent` needs."""
     sizes = [x.dtype.itemsize for x in kernel.scalars if isinstance(x, Apply | Load) and x.dtype != dtypes.bool_]
     most = HOST.vector_bytes // max(min(sizes, default=4), 4)
     is_long = any(isinstance(x, Apply) and operation_cost(x.op) >= _TRANSCENDENTAL for x in kernel.scalars)
     is_chained = is_long or any(len(x.operands) == 1 for stage in kernel.stages for x in stage.reductions)
     if is_chained and HOST.vector_bytes == 32 and len(kernel.scalars) <= _MOST_DOUBLED:
-        most *= 2  # Math routines and reductions are long chains, and two side by side hide each other's waits.
+        # Math routines and reductions are long chains, and several side by side hide each other's waits.
+        is_wide = is_long and len(kernel.scalars) <= _MOST_QUADRUPLED and always_divides(4 * most, extent)
+        most *= 4 if is_wide else 2
     return most if is_symbolic(extent) else min(most, 1 << (extent - 1).bit_length())
 
 
@@ -102,15 +104,15 @@ def sweep(
 
 
 def streamed_loads(roots: Iterable[Scalar], along: Symbol) -> list[Load]:
-    """One of each run of neighbouring loads that walk a large array along `along`."""
+    """The loads that walk a large array along `along`, but not those that closely follow another, as in a stencil."""
     found: list[Load] = []
+    reach = HOST.l2_bytes // 64
     for scalar in walk(roots, opaque=Reduction):
         if isinstance(scalar, Load) and scalar.param.bulky and not scalar.operands:
-            gaps = (scalar.index - other.index for other in found if other.param == scalar.param)
-            if 0 < (stride(scalar.index, along) or 0) <= 1 and not any(
-                isinstance(g, int) and abs(g) < 64 for g in gaps
-            ):
-                found.append(scalar)
+            gaps = {other: scalar.index - other.index for other in found if other.param == scalar.param}
+            near = {other: gap for other, gap in gaps.items() if isinstance(gap, int) and abs(gap) < reach}
+            if stride(scalar.index, along) == 1 and all(gap > 0 for gap in near.values()):
+                found = [*(other for other in found if other not in near), scalar]
     return found
 
 

@@ -45,6 +45,11 @@ class Host:
         return "fma" in self.features or not self.is_x86
 
     @property
+    def fast_cache_bytes(self) -> int:
+        """How much the last cache holds, if reading it is not much slower than reading the one before, as on AMD's."""
+        return 32 << 20 if self.cpu.startswith("znver") else 0
+
+    @property
     def key(self) -> tuple[str, str, frozenset[str]]:
         """Everything that object code depends on, for the keys of caches."""
         return self.triple, self.cpu, self.features

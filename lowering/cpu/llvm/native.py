@@ -28,6 +28,7 @@ _OPTIONS = (2, "pic", "small")
 OPTIMISED = ".steps"  # The end of the name of a function that goes through LLVM's IR passes.
 
 LOCK = threading.RLock()
+_keeps_order = False
 _library_numbers = itertools.count()
 _idle_machines: dict[object, list[tuple[Any, str]]] = {}
 
@@ -65,7 +66,7 @@ def build(source: str, names: Iterable[str]) -> Library:
 
 def object_code(source: str) -> bytes:
     """Compiles a module for `HOST`."""
-    with LOCK:
+    with _compiling():
         return _translate(source, as_object=True)
 
 
@@ -77,7 +78,7 @@ def object_codes(sources: Sequence[str]) -> list[bytes]:
         with suppress(CompileError):  # It is raised when the caller tries that module again.
             binaries[number] = _translate(sources[number], as_object=True)
 
-    with LOCK, ExitStack() as running:
+    with _compiling(), ExitStack() as running:
         for number in range(1, len(sources)):
             _start(partial(translate, number), running)
         translate(0)
@@ -99,7 +100,7 @@ def caching_meanwhile(source: str) -> Iterator[dict[str, bytes]]:
             found[source] = _translate(source, as_object=True)
             disk_cache.store(key, found[source])
 
-    with LOCK, ExitStack() as running:
+    with _compiling(), ExitStack() as running:
         if binary := disk_cache.load(key):
             found[source] = binary
         else:
@@ -127,12 +128,32 @@ def cached_object_codes(sources: Sequence[str]) -> list[bytes]:
 
 def assembly(source: str) -> str:
     """What `object_code` makes, as text."""
-    with LOCK:
+    with _compiling():
         return _translate(source, as_object=False).decode()
 
 
 def module_text(preamble: Mapping[str, str], definitions: Iterable[str]) -> str:
     return "\n\n".join(part for part in ("\n".join(preamble.values()), *definitions) if part) + "\n"
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """Holds the lock. With AVX2, it also turns off LLVM's scheduler, for which there is only a global option.
+
+    To spare registers, that would put one after another the chains that a kernel has laid side by side.
+    """
+    global _keeps_order
+    with LOCK:
+        if _keeps_order or HOST.vector_bytes != 32:
+            yield
+            return
+        try:
+            _keeps_order = True
+            llvm.set_option("cinn", "-enable-misched=false")
+            yield
+        finally:
+            llvm.set_option("cinn", "-enable-misched=true")
+            _keeps_order = False
 
 
 @contextmanager

@@ -119,10 +119,14 @@ def tanh(x: Lanes) -> Lanes:
         index = mad(a, stretch, 17 / 16).bits() >> 20
         coefficients = [x86.lookup(column, index) for column in c.TANH_PIECES["float"]]
         return polynomial(a - x86.lookup(c.TANH_ORIGINS["float"], index), coefficients).with_sign_of(x)
-    a = abs(x).at_most(20)
-    power, rest = split_exp(a + a)
-    less_one = mad(power, rest, power - 1)
-    return (less_one / (less_one + 2)).with_sign_of(x)
+    # With `a = n * ln 2 / 2 + r` and `q = r / tanh(r)`, `e**(2 * a)` is `2**n * (q + r) / (q - r)`. The series of `q`
+    # is short, and one division serves both. The tangent flattens faster than the error of `r` grows.
+    a, magic = abs(x).at_most(20), x.format.magic + x.format.bias - 1
+    rounded = mad(a, 2 / _LN2, magic)
+    r = mad(rounded - magic, -_LN2 / 2, a)
+    q, half = polynomial(r * r, [1, *c.COTH[x.element]]), (rounded.bits() << x.format.fraction).as_float() - 0.5
+    total = q + r
+    return (mad(half, total, r) / mad(half, total, q)).with_sign_of(x)
 
 
 @outlined

@@ -153,3 +153,17 @@ def test_the_first_few_true_positions_of_a_long_mask(count, target):
     mask = np.random.default_rng(0).permutation(1000) < count
     found = cinn.jit(lambda mask: cinn.numpy.flatnonzero(mask, size=5, fill_value=-1), target=target)(mask)
     assert found.tolist() == [*np.flatnonzero(mask), *[-1] * 5][:5]
+
+
+def test_a_kernel_masks_a_product_once_however_often_its_factors_are_masked(target):
+    def function(x, y):
+        both, first = (x > 0) & (y > 0), x > 0
+        shared = np.where(first, x, 7.0)  # One reader needs it where the condition fails.
+        masked = np.where(both, np.where(first, y, np.nan) * np.where(y > 0, shared, 5.0), 0.0)
+        return masked, np.where(~first, np.where(first, 9.0, y) - shared, 1.0)
+
+    x, y = np.random.default_rng(0).normal(size=(2, 100))
+    compiled = cinn.jit(function, target=target)
+    np.testing.assert_equal(compiled(x, y), function(x, y))
+    (kernel,) = compiled.lower(x, y).kernels
+    assert sum(getattr(scalar, "op", "") == "select" for scalar in kernel.scalars) == 3
