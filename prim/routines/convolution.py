@@ -27,7 +27,7 @@ from cinn.prim.ops.elementwise import add, cast
 from cinn.prim.ops.layout import Axes, all_batched, broadcast, move_axis, reshape, slice_axis, transpose
 from cinn.prim.ops.reductions import matmul, matrix_transpose, reduce
 from cinn.prim.routines.cumulative import flipped
-from cinn.prim.symbolic.sizes import Dim, by_formula
+from cinn.prim.symbolic.sizes import Dim, by_formula, is_symbolic
 
 _MOST_UNROLLED = 49  # Terms of a sum that is cheaper written out than as a matrix product.
 
@@ -184,13 +184,41 @@ def _to_image(y: Value, w: Value, geometry: ConvolutionShape) -> Value:
     for axis in range(1, w.ndim - 2):
         w = flipped(w, axis)
     ones = (1,) * len(edges)
-    return convolve(
-        padded_image(y, edges, geometry.strides, geometry.planar),
-        matrix_transpose(w),
-        ones,
-        geometry.dilations,
-        geometry.planar,
+    return spaced_convolution(
+        y, matrix_transpose(w), ones, edges, geometry.strides, geometry.dilations, geometry.planar
     )
+
+
+def spaced_convolution(
+    x: Value, w: Value, strides: Axes, edges: Sequence[tuple[Dim, Dim]], steps: Axes, dilations: Axes, planar: bool
+) -> Value:
+    """`convolve` of a `padded_image`, without the products with the zeros between its elements.
+
+    Every `step`th place of a result meets the same weights, so each phase is a few channels of a plain convolution.
+    """
+    is_depthwise = w.shape[0] != 1 and w.shape[-1] == 1
+    axes = [n for n, step in enumerate(steps) if step > 1 and strides[n] == dilations[n] == 1]
+    if not axes or is_depthwise or is_symbolic(*x.shape[1:], *w.shape) or 0 in (*x.shape[1:], *w.shape):
+        return convolve(padded_image(x, edges, steps, planar), w, strides, dilations, planar)
+    n, outputs = axes[0], w.shape[-1]
+    step, (low, high), size, window = steps[n], edges[n], x.shape[n + 1], w.shape[n + 1]
+    length, skipped = low + (size - 1) * step + high + 2 - window, step - 1 - low % step
+    if length <= 0:
+        return convolve(padded_image(x, edges, steps, planar), w, strides, dilations, planar)
+    count, (taps, longer), phases = -(-(length + skipped) // step), divmod(window, step), list[Value]()
+    whole = layout.pad(w, [(0, step - longer if axis == n + 1 else 0) for axis in range(w.ndim)])
+    whole = move_axis(reshape(whole, (*w.shape[: n + 1], taps + 1, step, *w.shape[n + 2 :])), n + 2, -2)
+    for first, number, used in ((0, longer, taps + 1), (longer, step - longer, taps)):
+        if number and used:
+            own = flipped(slice_axis(slice_axis(whole, n + 1, 0, used), w.ndim - 1, first, number), w.ndim - 1)
+            own = reshape(own, (*own.shape[:-2], number * outputs))
+            around = [*edges[:n], (low // step, count + used - 1 - size - low // step), *edges[n + 1 :]]
+            y = spaced_convolution(x, own, strides, around, (*steps[:n], 1, *steps[n + 1 :]), dilations, planar)
+            phases.insert(0, reshape(y, (*y.shape[:-1], number, outputs)))
+        elif number:
+            phases.insert(0, full(layout.with_size(phases[0].shape, x.ndim - 1, number), 0, x.dtype))
+    y = move_axis(layout.concatenate(phases, x.ndim - 1), x.ndim - 1, n + 2)
+    return slice_axis(reshape(y, (*y.shape[: n + 1], count * step, *y.shape[n + 3 :])), n + 1, skipped, length)
 
 
 def padded_image(x: Value, edges: Sequence[tuple[Dim, Dim]], steps: Axes, planar: bool) -> Value:
