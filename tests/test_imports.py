@@ -17,7 +17,7 @@ LAYERS = {
     "jaxpr",
     "tracer.numpy": "basics arrays numerics",
     "lowering": "ir cache library passes fusion memory strips loops report cpu cuda",
-    "lowering.cpu": "llvm math codegen schedule matmul runtime",
+    "lowering.cpu": "llvm math codegen schedule matmul fourier runtime",
     "lowering.cuda": "codegen schedule simulator compile runtime",
 }
 MODULES = {

@@ -13,6 +13,7 @@ import numpy as np
 from cinn.lowering.cpu.codegen import kernel_cache
 from cinn.lowering.cpu.codegen.codegen import KernelCode
 from cinn.lowering.cpu.codegen.kernel_cache import CompiledKernel
+from cinn.lowering.cpu.fourier import plan as fourier
 from cinn.lowering.cpu.llvm import native
 from cinn.lowering.cpu.matmul import plan as matmul
 from cinn.lowering.cpu.runtime.runtime import loading_meanwhile, runtime
@@ -104,6 +105,8 @@ def _steps(program: Program, compiled: Mapping[Kernel, CompiledKernel], threads:
             yield Placed(instruction, partial(_work, compiled, threads))
         elif instruction.op == "matmul" and instruction.outputs[0].dtype in (dtypes.float32, dtypes.float64):
             yield from matmul.steps(instruction, threads)
+        elif instruction.op == "fft" and (passes := fourier.steps(instruction)):
+            yield from passes
         else:
             yield instruction
 

@@ -23,7 +23,7 @@
 declare i64 @llvm.smin.i64(i64, i64)
 
 ; The arguments are the plan, a, b and c.
-define void @matmul(ptr %arguments, i64 %first, i64 %last, ptr %scratch) nounwind {
+define void @routine(ptr %arguments, i64 %first, i64 %last, ptr %scratch) nounwind {
 entry:
   %plan.at = load ptr, ptr %arguments
   %operands.at = getelementptr ptr, ptr %arguments, i64 1

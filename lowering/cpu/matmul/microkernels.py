@@ -23,10 +23,6 @@ _MULTIPLY = (_A, _B, _C, _ROWS, _COLUMNS, _DEPTH, _ADD, _STRIDES)
 _PACK = (_B, _C, _COLUMNS, _DEPTH, _PANEL_COLUMNS, _PANEL_BYTES, _DEPTH_STRIDE, _COLUMN_STRIDE)
 
 
-Routine = tuple[Callable[..., str], tuple[int, ...]]  # one of the generators below, and its arguments
-_libraries: dict[object, dict[Routine, native.Library]] = {}
-
-
 class Strides(NamedTuple):
     a_row: Reg
     a_depth: Reg
@@ -40,7 +36,7 @@ class _Writer(LlvmFunction):
     """A function on vectors of floats of `item` bytes."""
 
     def __init__(self, arguments: Sequence[Reg], item: int) -> None:
-        super().__init__(f"void @matmul({', '.join(map(str, arguments))}) nounwind")
+        super().__init__(f"void @routine({', '.join(map(str, arguments))}) nounwind")
         self.item, self.lanes = item, HOST.vector_bytes // item
         self.element = "float" if item == 4 else "double"
         self.vector = vector(self.element, self.lanes)
@@ -223,13 +219,3 @@ def _next_vector(f: _Writer, panel: Reg, column: Reg) -> list[Reg]:
     following = f.binary("add", column, f.lanes)
     wraps = f.compare("icmp eq", following, _PANEL_COLUMNS)
     return [f.select(wraps, f.at(panel, _PANEL_BYTES), panel), f.select(wraps, i64(0), following)]
-
-
-def addresses(*routines: Routine | None) -> list[int]:
-    """Where the routines are loaded, with 0 for None. There are only so many, so each stays for good."""
-    with native.LOCK:
-        loaded = _libraries.setdefault(HOST.key, {})
-        if missing := [routine for routine in dict.fromkeys(routines) if routine and routine not in loaded]:
-            binaries = native.cached_object_codes([generate(*options) for generate, options in missing])
-            loaded.update((routine, native.Library(binary, ["matmul"])) for routine, binary in zip(missing, binaries))
-        return [loaded[routine]["matmul"] if routine else 0 for routine in routines]

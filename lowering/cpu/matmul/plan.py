@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cinn.lowering.cpu.llvm.host import HOST
-from cinn.lowering.cpu.matmul.microkernels import Routine, addresses, driver, inner, outer, pack, pack_transposed
+from cinn.lowering.cpu.llvm.routines import Routine, addresses
+from cinn.lowering.cpu.matmul.microkernels import driver, inner, outer, pack, pack_transposed
 from cinn.lowering.cpu.schedule.work import NativeStep
 from cinn.lowering.ir.program import Buffer, LibraryCall, Pointer
 from cinn.lowering.strips.footprint import Footprint

@@ -1,0 +1,1 @@
+"""Fourier transforms of many short lines, in native code."""
