@@ -69,7 +69,7 @@ def _step(x: View, y: View, axis: int, length: int, is_inverse: bool) -> NativeS
         table = (slots, turns.conj()) if is_inverse else (np.arange(length + 1) * SLOT_BYTES, turns / 2)
         mirror = (operations.mirror, (item, is_inverse)), (length, *table)
         stages = [mirror, *stages] if is_inverse else [*stages, mirror]
-    listed = [
+    listed: list[Operation] = [
         ((operations.load, (item, load)), (*reading, slots)),
         *stages,
         ((operations.store, (item, store)), writing),
