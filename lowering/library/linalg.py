@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from cinn.lowering.library.routines import on_gpu, on_host
+from cinn.lowering.library import registry
+from cinn.lowering.library.routines import HOSTS, fill, on_gpu
+from cinn.lowering.library.threads import by_rows
 from cinn.prim.core.ir import Primitive
 from cinn.prim.routines.factorizations import CHOLESKY, EIG, EIGH, LU, QR, SVD, UPPER_FACTOR
-from cinn.prim.routines.linalg import COFACTORS, DET, LAPACK, SLOGDET, SOLVE, SOLVE_TRIANGULAR
+from cinn.prim.routines.linalg import COFACTORS, DET, LAPACK, SLOGDET, SMALL, SOLVE, SOLVE_TRIANGULAR
+
+_PER_THREAD = 1 << 14  # elements
+_MOST_THREADS = 8  # OpenBLAS has room for only so many callers at once.
 
 
 def _by_cupy(primitive: Primitive, cupy: Any, *arrays: Any, **params: Any) -> Any:
@@ -20,12 +26,25 @@ def _by_cupy(primitive: Primitive, cupy: Any, *arrays: Any, **params: Any) -> An
         return primitive.evaluate(*arrays, **params, xp=cupy)
 
 
+def _on_host(primitive: Primitive, inputs: Sequence[Any], outputs: Sequence[Any], **params: Any) -> None:
+    """LAPACK has threads of its own for a large matrix, and ours share a stack of small ones."""
+
+    def work(*arrays: Any) -> None:
+        given, results = arrays[: len(inputs)], arrays[len(inputs) :]
+        in_place = {"out": results[0]} if primitive in (CHOLESKY, SOLVE_TRIANGULAR) else {}
+        fill(results, primitive.listed(primitive.evaluate(*given, **params, **in_place)))
+
+    size = inputs[0].size
+    grain = max(_PER_THREAD, size // _MOST_THREADS) if max(inputs[0].shape[-2:]) <= SMALL else size
+    with np.errstate(all="ignore"):
+        by_rows(work, [*inputs, *outputs], grain, rank=2)
+
+
 _primitive: Primitive
 for _primitive in (SLOGDET, DET, COFACTORS, CHOLESKY, QR, UPPER_FACTOR, SVD):
-    on_host(_primitive, LAPACK, takes_out=_primitive is CHOLESKY)
     on_gpu(_primitive, LAPACK)(functools.partial(_by_cupy, _primitive))
-for _primitive in (SOLVE, EIGH, EIG, SOLVE_TRIANGULAR, LU):
-    on_host(_primitive, LAPACK, takes_out=_primitive is SOLVE_TRIANGULAR)
+for _primitive in (SLOGDET, DET, COFACTORS, CHOLESKY, QR, UPPER_FACTOR, SVD, SOLVE, EIGH, EIG, SOLVE_TRIANGULAR, LU):
+    registry.register(_primitive.name, HOSTS, LAPACK)(functools.partial(_on_host, _primitive))
 
 
 @on_gpu(EIGH, LAPACK)

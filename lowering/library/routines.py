@@ -16,16 +16,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 HOSTS = ("cpu", "cuda-sim")
 
 
-def on_host(
-    primitive: Primitive, accepted: Iterable[DType] = dtypes.ALL, is_quiet: bool = True, takes_out: bool = False
-) -> None:
+def on_host(primitive: Primitive, accepted: Iterable[DType] = dtypes.ALL, is_quiet: bool = True) -> None:
     """Registers the primitive's own evaluation. If it `is_quiet`, NumPy warns of no overflow or invalid value."""
 
     @registry.register(primitive.name, HOSTS, accepted)
     def routine(inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], **params: Any) -> None:
-        params |= {"out": outputs[0]} if takes_out else {}
         with np.errstate(all="ignore" if is_quiet else None):
-            _fill(outputs, primitive.listed(primitive.evaluate(*inputs, **params)))
+            fill(outputs, primitive.listed(primitive.evaluate(*inputs, **params)))
 
 
 def on_gpu(primitive: Primitive, accepted: Iterable[DType] = dtypes.ALL) -> Callable[[F], F]:
@@ -36,13 +33,13 @@ def on_gpu(primitive: Primitive, accepted: Iterable[DType] = dtypes.ALL) -> Call
         def routine(inputs: Sequence[Any], outputs: Sequence[Any], **params: Any) -> None:
             import cupy
 
-            _fill(outputs, primitive.listed(function(cupy, *inputs, **params)))
+            fill(outputs, primitive.listed(function(cupy, *inputs, **params)))
 
         return function
 
     return add
 
 
-def _fill(outputs: Sequence[Any], results: Sequence[Any]) -> None:
+def fill(outputs: Sequence[Any], results: Sequence[Any]) -> None:
     for output, result in zip(outputs, results, strict=True):
         output[...] = result

@@ -30,9 +30,12 @@ def thread_count() -> int:
     return int(text)
 
 
-def by_rows(work: Callable[..., None], arrays: Sequence[Any], grain: int) -> None:
-    """Calls `work` on the same rows of each array, in a thread for every `grain` elements. It should free the GIL."""
-    rows, wanted = arrays[0].shape[:-1], arrays[0].size // grain
+def by_rows(work: Callable[..., None], arrays: Sequence[Any], grain: int, rank: int = 1) -> None:
+    """Calls `work`, which should free the GIL, on the same rows of each array, in a thread for every `grain` elements.
+
+    A row of the first array has `rank` axes.
+    """
+    rows, wanted = arrays[0].shape[:-rank], arrays[0].size // grain
     parts = min(wanted, max(rows), thread_count()) if rows and wanted > 1 else 1
     if parts == 1:
         return work(*arrays)

@@ -66,13 +66,19 @@ class Argsort(Primitive):
         if len(keys) > 1:
             return np.lexsort(keys[::-1])
         (key,) = keys
-        if key.size > 512 and key.dtype.kind == "f":
-            # NumPy's unstable sort is vectorised and several times faster, and without ties it gives the same.
-            order = np.argsort(key)
-            ranked = np.take_along_axis(key, order, -1)
-            if (ranked[..., :-1] < ranked[..., 1:]).all():
-                return order
-        return np.argsort(key, kind="stable")
+        if not 512 < key.size < 2**32 or key.dtype.kind == "c" or key.itemsize <= 2:
+            return np.argsort(key, kind="stable")
+        if 64 * np.count_nonzero(key[..., 1:] < key[..., :-1]) < key.size:  # The stable sort merges long runs.
+            return np.argsort(key, kind="stable")
+        # NumPy's unstable sorts are vectorised and several times faster. A second one puts each run of ties in order.
+        order = np.argsort(key)
+        ranked = np.take_along_axis(key, order, -1)
+        if not (rises := (ranked[..., :-1] != ranked[..., 1:]) & (ranked[..., :-1] == ranked[..., :-1])).all():
+            pairs = order.view(np.uint64)
+            pairs[..., 1:] += np.cumsum(rises, -1, np.uint64) << 32
+            pairs.sort()
+            pairs &= 2**32 - 1
+        return order
 
     def fold(self, *keys: Value) -> Value | None:
         shape = keys[0].shape

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import TYPE_CHECKING
 
 from cinn.lowering.cpu.codegen.arithmetic import memory_type
@@ -322,22 +322,38 @@ def _scatter(frame: LoopContext, store: Scatter) -> None:
         assert mask is not None
         # Some processors take long over a masked store, even of nothing.
         is_wanted = f.compare("icmp ne", f.convert("bitcast", mask, f"i{lanes}"), 0)
-        f.when(is_wanted, lambda: put(address, value, mask))
+        in_part = partial(f.when, is_wanted, lambda: put(address, value, mask))
+        f.either(_holds_in_all(f, mask), lambda: put(address, value, None), in_part)
         return
-    # Lanes may collide, so they go one by one, in order.
     varying = frame.along in symbols(store.index)
     base = _addresses(frame, store.param, store.index) if varying else address_of(frame, store.param, store.index)
-    addresses = f.address(element, base, f.splat(offset, lanes))
-    wanted = _all(f, [condition, frame.active], lanes)
+    offsets, wanted = f.splat(offset, lanes), _all(f, [condition, frame.active], lanes)
     assert wanted is not None
-    slots = [f.stack(type_, lanes) for type_ in ("ptr", element, "i8")]
-    f.do(f"store {addresses}, {slots[0]}, align 8")
-    write(f, dtype, slots[1], value)
-    write(f, bool_, slots[2], wanted)
-    with f.loop(0, lanes) as loop:
-        address = f.let("ptr", f"load ptr, {f.address('ptr', slots[0], loop.index)}")
-        item = read(f, dtype, f.address(element, slots[1], loop.index), 1)
-        f.when(read(f, bool_, f.address("i8", slots[2], loop.index), 1), lambda: put(address, item, None))
+
+    def one_by_one() -> list[Reg]:
+        """Lanes may collide, so they go in order."""
+        slots = [f.stack(type_, lanes) for type_ in ("ptr", element, "i8")]
+        f.do(f"store {f.address(element, base, offsets)}, {slots[0]}, align 8")
+        write(f, dtype, slots[1], value)
+        write(f, bool_, slots[2], wanted)
+        with f.loop(0, lanes) as loop:
+            address = f.let("ptr", f"load ptr, {f.address('ptr', slots[0], loop.index)}")
+            item = read(f, dtype, f.address(element, slots[1], loop.index), 1)
+            f.when(read(f, bool_, f.address("i8", slots[2], loop.index), 1), lambda: put(address, item, None))
+        return []
+
+    if varying or len(store.offset.depends) < 2:
+        one_by_one()
+        return
+    # The elements of a window follow one another, though only their indices at run time say so.
+    first = f.let("i64", f"extractelement {offsets}, i32 0")
+    in_line = f.compare("icmp eq", offsets, f.binary("add", f.splat(first, lanes), ramp("i64", lanes)))
+    is_window = _holds_in_all(f, f.binary("and", in_line, wanted))
+    f.either(is_window, lambda: put(f.address(element, base, first), value, None), one_by_one)
+
+
+def _holds_in_all(f: LlvmFunction, mask: Reg) -> Reg:
+    return f.compare("icmp eq", f.convert("bitcast", mask, f"i{split_type(mask.type)[1]}"), -1)
 
 
 _ONE = ("i64", "i1")

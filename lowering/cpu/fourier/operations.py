@@ -33,7 +33,7 @@ class _Complex(NamedTuple):
     def minus(self, other: _Complex) -> _Complex:
         return _Complex(self.re - other.re, self.im - other.im)
 
-    def plus_scaled(self, other: _Complex, factor: float) -> _Complex:
+    def plus_scaled(self, other: _Complex, factor: Lanes | float) -> _Complex:
         return _Complex(mad(other.re, factor, self.re), mad(other.im, factor, self.im))
 
     def times(self, re: Lanes | float, im: Lanes | float) -> _Complex:
@@ -183,6 +183,61 @@ def stage(item: int, radix: int, is_first: int) -> str:
             for z, slot in zip(_transformed(zs), slots):
                 f.put(z, slot)
             loop.next = [f.at(loop.values[0], 2 * item * (radix - 1))]
+    return f.module()
+
+
+def prime_stage(item: int) -> str:
+    """As `stage`, for a prime too large to write out. Its table has the radix, then that many roots, then the twiddles.
+
+    The sums and differences of mirrored points wait in the slots past the end.
+    """
+    f = _Writer(item)
+    span, end, swapped, table = f.parameters()
+    pair, (re, im) = vector(f.element, 2), f.slot(0)
+    origins = f.at(re, swapped), f.at(im, f.binary("sub", i64(0), swapped))
+    radix = f.convert("fptosi", f.read(f.element, table := f.at(_PLAN, table)), "i64")
+    roots, stop = f.address(pair, table, 1), f.binary("add", f.binary("lshr", radix, 1), 1)
+
+    def spare(n: Reg, side: int) -> tuple[Reg, Reg]:
+        return f.slot(f.binary("add", end, f.binary("mul", f.binary("add", f.binary("shl", n, 1), side), SLOT_BYTES)))
+
+    def both_ends(start: Reg, n: Reg) -> list[tuple[Reg, list[Reg]]]:
+        places = [(m, f.binary("add", start, f.binary("mul", m, span))) for m in (n, f.binary("sub", radix, n))]
+        return [(m, [f.at(origin, offset) for origin in origins]) for m, offset in places]
+
+    def regs(*zs: _Complex) -> list[Reg]:
+        return [part.reg for z in zs for part in z]
+
+    def numbers(values: Sequence[Reg]) -> list[_Complex]:
+        return [_Complex(Lanes(f, re), Lanes(f, im)) for re, im in zip(values[::2], values[1::2])]
+
+    def butterfly(start: Reg, twiddles: Reg) -> None:
+        first = f.get(home := [f.at(origin, start) for origin in origins])
+        with f.loop(1, stop, 1, regs(first)) as n:
+            a, b = (
+                f.get(slot).times(*f.twiddle(f.address(pair, twiddles, m))) for m, slot in both_ends(start, n.index)
+            )
+            for side, z in enumerate(mirrored := a.butterfly(b)):
+                f.put(z, spare(n.index, side))
+            n.next = regs(numbers(n.values)[0].plus(mirrored[0]))
+        f.put(numbers(n.values)[0], home)
+        with f.loop(1, stop) as k:
+            with f.loop(1, stop, 1, [*regs(first, _Complex(first.re.like(0), first.re.like(0))), k.index]) as n:
+                *totals, turn = n.values
+                terms = zip(numbers(totals), (0, 1), f.twiddle(f.address(pair, roots, turn)))
+                turn = f.binary("add", turn, k.index)
+                sums = [total.plus_scaled(f.get(spare(n.index, side)), part) for total, side, part in terms]
+                n.next = [*regs(*sums), f.intrinsic("umin", turn, f.binary("sub", turn, radix))]
+            cosines, sines = numbers(n.values[:-1])
+            for z, (_, slot) in zip(cosines.butterfly(sines, True)[::-1], both_ends(start, k.index)):
+                f.put(z, slot)
+
+    whole = f.binary("mul", span, radix)
+    row = f.binary("sub", radix, 1)  # of the twiddles, which count from the second point
+    blocks, steps = f.binary("udiv", end, whole), [f.address(pair, roots, row)]
+    with f.loop(0, blocks) as block, f.loop(0, span, SLOT_BYTES, steps) as loop:
+        butterfly(f.binary("add", f.binary("mul", block.index, whole), loop.index), loop.values[0])
+        loop.next = [f.address(pair, loop.values[0], row)]
     return f.module()
 
 

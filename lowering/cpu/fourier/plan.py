@@ -17,7 +17,8 @@ from cinn.lowering.ir.program import Buffer, LibraryCall, Pointer, View
 from cinn.prim.base import dtypes
 from cinn.prim.symbolic.algebra import dense_strides
 
-_RADICES = (8, 4, 2, 3, 5, 7, 11, 13)
+_WRITTEN_OUT = (8, 4, 2, 3, 5, 7)
+_LARGEST_PRIME = 127  # The work on a point grows with the prime.
 _LONGEST = 1 << 14  # complex points, whose slots take 1 MB
 _LONGEST_ALONE = 1 << 11  # One or two lines leave most lanes idle, so the library does longer ones sooner.
 Operation = tuple[Routine, Sequence[int | np.ndarray]]  # An array stands for its place in the plan.
@@ -50,7 +51,7 @@ def _is_suited(length: int, x: View, axis: int) -> bool:
 
 def _radices(length: int) -> list[int]:
     found = []
-    for radix in _RADICES:
+    for radix in (*_WRITTEN_OUT, *range(11, _LARGEST_PRIME + 1, 2)):
         while length % radix == 0 and not (radix == 8 and length % 32 == 16):  # Two of 4 are better than 8 and 2.
             found.append(radix)
             length //= radix
@@ -86,8 +87,8 @@ def _step(x: View, y: View, axis: int, length: int, is_inverse: bool) -> NativeS
         arguments=(Pointer(Buffer("constant", plan.shape, dtypes.int64, plan)), x.start, y.start),
         written=(False, False, True),
         units=units,
-        unit_cost=100 + length * (10 + 2 * math.log2(length)),
-        scratch_bytes=FIRST_SLOT + (length + 1) * SLOT_BYTES,
+        unit_cost=100 + length * (10 + sum(_radices(length))),
+        scratch_bytes=FIRST_SLOT + (length + _LARGEST_PRIME + 1) * SLOT_BYTES,
         footprint=lambda *_: None,
         share=Fraction(1, units),
         overwrites=x is y,
@@ -115,8 +116,11 @@ def _stages(length: int, real: np.dtype, is_inverse: bool) -> tuple[np.ndarray, 
     radices, span, stages = _radices(length), 1, list[Operation]()
     for radix in radices:
         turns = _turns(np.outer(np.arange(span), np.arange(1, radix)), span * radix, real)
-        parameters = span * SLOT_BYTES, length * SLOT_BYTES, is_inverse * VECTOR_BYTES, turns
-        stages.append(((operations.stage, (real.itemsize, radix, span == 1)), parameters))
+        routine: Routine = operations.stage, (real.itemsize, radix, span == 1)
+        if radix not in _WRITTEN_OUT:
+            routine = operations.prime_stage, (real.itemsize,)
+            turns = np.concatenate([[radix], _turns(np.arange(radix), radix, real), turns.ravel()], dtype=turns.dtype)
+        stages.append((routine, (span * SLOT_BYTES, length * SLOT_BYTES, is_inverse * VECTOR_BYTES, turns)))
         span *= radix
     return np.append(np.arange(length).reshape(radices[::-1]).T, length) * SLOT_BYTES, stages
 

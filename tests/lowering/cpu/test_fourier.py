@@ -29,7 +29,29 @@ def is_native(function, x):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_every_radix_and_layout(name, dtype):
     transform = getattr(np.fft, name)
-    for length in (2, 4, 6, 10, 16, 22, 26, 28, 64, 90, 256, 1000, 2 * 7 * 11 * 13, 8192, 34, 15, 3, 1, 675):
+    for length in (
+        2,
+        4,
+        6,
+        10,
+        16,
+        22,
+        26,
+        28,
+        64,
+        90,
+        256,
+        1000,
+        2 * 7 * 11 * 13,
+        8192,
+        34,
+        127 * 6,
+        262,
+        15,
+        3,
+        1,
+        675,
+    ):
         assert_accurate(lambda x, n=length: transform(x, [n], [1]), samples(name, dtype, (11, length)))
     x = samples(name, dtype, (12, 10, 9, 4))
     for axes in ([0], [1, 0], [2, 3, 1], [0, 1, 2, 3]):
@@ -40,7 +62,7 @@ def test_every_radix_and_layout(name, dtype):
 
 def test_only_lengths_that_suit_it_are_native():
     assert is_native(np.fft.rfft2, np.ones((30, 40))) and is_native(np.fft.fft, np.ones(1024, complex))
-    assert not any(is_native(np.fft.rfft, np.ones(shape)) for shape in [(9, 34), (9, 2**16), 2**15])
+    assert not any(is_native(np.fft.rfft, np.ones(shape)) for shape in [(9, 262), (9, 2**16), 2**15])
 
 
 def test_a_line_is_not_touched_by_its_neighbours_or_by_the_number_of_threads(monkeypatch):

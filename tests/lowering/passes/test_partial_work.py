@@ -167,3 +167,30 @@ def test_a_kernel_masks_a_product_once_however_often_its_factors_are_masked(targ
     np.testing.assert_equal(compiled(x, y), function(x, y))
     (kernel,) = compiled.lower(x, y).kernels
     assert sum(getattr(scalar, "op", "") == "select" for scalar in kernel.scalars) == 3
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i8", "u4"])
+def test_a_long_argsort_keeps_ties_in_order(dtype):
+    compiled = cinn.jit(lambda x: np.argsort(x, kind="stable"), target="cpu")
+    for x in samples(dtype if dtype[0] == "f" else "i8", (3, 2100)):
+        for rows in (x.astype(dtype), np.sort(x.astype(dtype))):
+            np.testing.assert_array_equal(compiled(rows), np.argsort(rows, kind="stable"))
+
+
+def test_windows_that_overlap_add_up_in_order(target):
+    def function(total, starts, values):
+        np.add.at(total, (starts[:, None] + np.arange(37)) % len(total), values)
+        return total
+
+    rng = np.random.default_rng(0)
+    starts, values = rng.integers(0, 100, 50), rng.integers(0, 9, (50, 37)).astype("f4")
+    got = cinn.jit(function, target=target, strict=True)(np.zeros(100, "f4"), starts, values)
+    np.testing.assert_array_equal(got, function(np.zeros(100, "f4"), starts, values))
+
+
+def test_threads_share_a_stack_of_small_matrices_of_which_one_fails(monkeypatch):
+    monkeypatch.setenv("CINN_NUM_THREADS", "3")
+    stack = np.random.default_rng(0).normal(size=(2, 200, 12, 12))
+    want = np.linalg.svdvals(stack)
+    stack[1, 150, 0, 0], want[1, 150] = np.inf, np.nan
+    np.testing.assert_allclose(cinn.jit(cinn.numpy.linalg.svdvals, target="cpu")(stack), want, rtol=1e-12)
