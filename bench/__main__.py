@@ -13,13 +13,15 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**3
 
 
 def main() -> int:
-    from bench import cuda_code, overheads, python_loops, ranks, sizes, speed, threads
+    from bench import cuda_code, overheads, python_loops, ranks, sizes, speed, table_sweep, threads, whole_programs
     from bench.machine import Machine, installed
     from bench.report import PAGE, Report
 
     costs = [overheads.tiny_call, overheads.peak_memory, overheads.compile_scaling]
     only_cpu = [speed.further, speed.loops, speed.plain_numpy, *[cuda_code.cuda_code] * installed("cuda")]
     only_cpu += [*[python_loops.python_loops] * installed("numba"), python_loops.first_call_growth]
+    only_cpu += [*[whole_programs.jax_programs] * installed("flax"), whole_programs.everyday, table_sweep.table_sweep]
+    only_cpu += [whole_programs.first_in_process, whole_programs.many_leaves]
     only_cpu += [sizes.symbolic_sizes, *[ranks.two_ranks] * installed("mpi4py")]
     # Time on a GPU may run out, so the figures that matter most come first.
     on_gpu = [speed.bandwidth, speed.training_loop, speed.against_compilers, speed.on_device, overheads.launches]

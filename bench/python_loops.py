@@ -40,13 +40,6 @@ def _loss(kernel: Function) -> Function:
     return loss
 
 
-def _judge(report: Report, what: str, ratios: list[float], goal: float, least: float) -> None:
-    mean, worst = statistics.geometric_mean(ratios), min(ratios)
-    report.bar(
-        what, f"{goal}×, none under {least}×", f"{mean:.2f}×, worst {worst:.2f}×", mean >= goal and worst >= least
-    )
-
-
 def python_loops(machine: Machine, report: Report) -> None:
     numba, speeds, starts, gradients = importlib.import_module("numba"), [], [], []
     for jit in (cinn.jit, numba.njit):  # Neither is timed on loading its compiler.
@@ -65,9 +58,9 @@ def python_loops(machine: Machine, report: Report) -> None:
             gradients.append(value / both)
             cells["With its gradient"] = f"{both / value:.1f}× the time"
         report.row("Python's loops against Numba, ms", cells)
-    _judge(report, "Python's loops, against Numba", speeds, 2.0, 0.8)
-    _judge(report, "Their first call, against Numba's", starts, 1.0, 0.3)
-    _judge(report, "Their value alone, as a share of the time with the gradient", gradients, 0.2, 0.05)
+    report.judge("Python's loops, against Numba", speeds, 2.0, 0.8)
+    report.judge("Their first call, against Numba's", starts, 1.0, 0.3)
+    report.judge("Their value alone, as a share of the time with the gradient", gradients, 0.2, 0.05)
 
 
 def _oscillator(steps: int, damping: float) -> Function:

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import geometric_mean
 
 from bench.machine import installed
 
@@ -43,6 +44,10 @@ class Report:
 
     def bar(self, what: str, bar: str, measured: str, met: bool) -> None:
         self.bars.append((what, bar, measured, "met" if met else "**missed**"))
+
+    def judge(self, what: str, ratios: Sequence[float], goal: float, least: float = 0) -> None:
+        mean, worst, floor = geometric_mean(ratios), min(ratios), f", none under {least}×" if least else ""
+        self.bar(what, f"≥ {goal}×{floor}", f"{mean:.2f}×, worst {worst:.2f}×", mean >= goal and worst >= least)
 
     def row(self, section: str, cells: dict[str, str]) -> None:
         self.sections.setdefault(section, [list(cells)]).append(list(cells.values()))

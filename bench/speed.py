@@ -6,7 +6,6 @@ import copy
 import functools
 import importlib
 from collections.abc import Callable, Sequence
-from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
@@ -53,30 +52,20 @@ def _race(title: str, workload: Workload, machine: Machine, report: Report, with
     return {"speedup": speedup, "first": first["jax.jit"] / first["cinn"], name: floor / times["cinn"]}
 
 
-def _judge(report: Report, what: str, ratios: Sequence[float], goal: float, least: float | None = None) -> None:
-    mean, floor = geometric_mean(ratios), f", none under {least}×" if least else ""
-    report.bar(
-        what,
-        f"≥ {goal}×{floor}",
-        f"{mean:.2f}×, worst {min(ratios):.2f}×",
-        mean >= goal and min(ratios) >= (least or 0),
-    )
-
-
 def against_compilers(machine: Machine, report: Report) -> None:
     fusion = _group("Fusion-bound", FUSION_BOUND, machine, report)
     speedups = [result["speedup"] for result in fusion]
     if machine.gpu:
-        _judge(report, "Fusion-bound, against the faster peer", speedups, 1.2)
+        report.judge("Fusion-bound, against the faster peer", speedups, 1.2)
         shares = [result[name] for result in fusion for name in NEAR_COPY_SPEED if name in result]
         met = len(shares) == len(NEAR_COPY_SPEED) and min(shares) >= 0.9
         report.bar("Six programs against a plain copy", "≥ 90%", f"worst {min(shares):.0%} of {len(shares)}", met)
     else:
-        _judge(report, "Fusion-bound, against the faster peer", speedups, 2.0, 0.95)
+        report.judge("Fusion-bound, against the faster peer", speedups, 3.0, 1.1)
     products = _group("With matmul", WITH_MATMUL, machine, report)
     if not machine.gpu:
-        _judge(report, "With matmul, against the faster peer", [result["speedup"] for result in products], 1.2, 0.9)
-    _judge(report, "First call, against jax.jit's", [result["first"] for result in fusion + products], 2.0)
+        report.judge("With matmul, against the faster peer", [result["speedup"] for result in products], 1.5, 1.0)
+    report.judge("First call, against jax.jit's", [result["first"] for result in fusion + products], 2.0)
 
 
 def bandwidth(machine: Machine, report: Report) -> None:
@@ -107,7 +96,7 @@ def training_loop(machine: Machine, report: Report) -> None:
         speedups.append(times["jax.jit"] / times["cinn"])
         cells = {"Batch": str(len(x)), **{name: f"{1e6 * time / steps:.0f}" for name, time in times.items()}}
         report.row("A training loop, µs a step", cells | {"Speed-up": f"{speedups[-1]:.2f}×"})
-    _judge(report, "A training loop, against jax.jit", speedups, 1.5)
+    report.judge("A training loop, against jax.jit", speedups, 1.5)
 
 
 def on_device(machine: Machine, report: Report) -> None:
@@ -148,4 +137,4 @@ def plain_numpy(machine: Machine, report: Report) -> None:
         report.speedups.setdefault("Plain NumPy (against NumPy)", {})[name] = speedups[-1]
         cells = {"Program": f"`{name}`", **_milliseconds(times, ["cinn", "NumPy", "Numba"])}
         report.row("Plain NumPy, ms", cells | {"Speed-up": f"{speedups[-1]:.1f}×"})
-    _judge(report, "Plain NumPy programs, against NumPy", speedups, 4.0, 1.0)
+    report.judge("Plain NumPy programs, against NumPy", speedups, 4.0, 1.0)
