@@ -49,7 +49,7 @@ _CUBLAS = "Create_v2 SetMathMode SetStream_v2 SetWorkspace_v2 GemmStridedBatched
 class IdleDriver:
     def __init__(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            path, source = Path(folder, "libcuda.so.1"), Path(__file__).with_suffix(".cpp")
+            path, source = Path(folder, "libcuda.so.1"), Path(__file__).with_name("driver.cpp")
             flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
             subprocess.run(["g++", *flags, source, "-o", path], check=True)
             self._library = library = ctypes.CDLL(str(path))
