@@ -11,6 +11,7 @@ import scipy.special
 
 import cinn
 import cinn.numpy as cnp
+from cinn.lowering.cpu.fourier import plan as fourier
 from cinn.lowering.library import registry, special
 from cinn.lowering.passes import routine_loops
 from cinn.prim.base.errors import UnsupportedError
@@ -89,6 +90,7 @@ def agree(request):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(registry, "find", finding)
             patch.setattr(routine_loops, "_REPLACED", {CUMULATIVE, ROW_ORDER})  # Small arrays would need no library.
+            patch.setattr(fourier, "steps", lambda call: None)
             for name in MODULES if request.param == "numpy" else ():
                 patch.setitem(sys.modules, name, MODULES[name])
             results = cinn.Compiler().compile(graph, "cuda" if request.param == "cuda" else "cpu")(*arrays)
