@@ -12,6 +12,8 @@ import jax
 import numpy as np
 
 from cinn.jax._arrays import Placement, as_input, as_result, put, take_over
+from cinn.lowering.cpu.runtime.runtime import runtime
+from cinn.lowering.cpu.runtime.table import RECYCLED_BYTES
 from cinn.prim.base.errors import UnsupportedError
 from cinn.prim.core.graph import Graph
 from cinn.prim.core.ir import ArrayType, current_location
@@ -86,6 +88,8 @@ class JaxCall:
                 ]
                 _protect(inputs, donors)
                 take_over(inputs, given)
+                if target == "cpu":
+                    _replace_unwritable(inputs, donors)
             results = []
             for y, aval, plain in zip(executable.try_call(*inputs) or executable(*inputs), computed, are_plain):
                 if plain:
@@ -113,6 +117,14 @@ def _protect(inputs: list[Any], donors: Sequence[int]) -> None:
         if type(inputs[number]) is np.ndarray and inputs[number].flags.writeable:
             inputs[number] = inputs[number].view()
             inputs[number].setflags(write=False)
+
+
+def _replace_unwritable(inputs: list[Any], donors: Sequence[int]) -> None:
+    """The copy that the executable would make may be misaligned, and JAX would then copy every later result too."""
+    for number in donors:
+        x = inputs[number]
+        if type(x) is np.ndarray and not x.flags.writeable and x.nbytes >= RECYCLED_BYTES:
+            inputs[number] = runtime().copy(x)
 
 
 def _with_donors(graph: Graph, donated: Sequence[int]) -> Graph:

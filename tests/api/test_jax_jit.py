@@ -77,6 +77,12 @@ def test_a_donated_array_is_deleted_and_updated_in_place():
         update(second, 3)
 
 
+def test_the_copy_of_a_donated_array_is_not_copied_again():
+    add = cinn.jax.jit(lambda x: x + 1, donate_argnums=0)
+    results = [add(jnp.zeros(5001)) for _ in range(16)]  # Some of NumPy's own blocks are aligned by chance.
+    assert [y.unsafe_buffer_pointer() for y in results] == [y._npy_value.ctypes.data for y in results]
+
+
 @pytest.mark.parametrize("keep", [np.asarray, jax.device_get, np.from_dlpack, lambda x: np.asarray(x)[1:], jnp.copy])
 def test_donation_spares_memory_that_anything_else_can_see(keep):
     double = cinn.jax.jit(lambda x: x * 2, donate_argnums=0)

@@ -58,12 +58,21 @@ class Runtime:
         ctypes.c_int32.from_address(library["huge_page_advice"]).value = getattr(mmap, "MADV_HUGEPAGE", 0)
         new_capsule = _python_api("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
         self.handler = new_capsule(library["handler"], library["handler_name"], None)
+        self._set_handler = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(numpy_api["PyDataMem_SetHandler"])
         self._bind = _python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, *[ctypes.py_object] * 2)
 
     def builtin(self, table: np.ndarray, callback: Callable[..., None], keep: object) -> Callable[..., Any]:
         """The function that runs `table`. It holds on to `keep`, which must own all that the table points at."""
         function: Callable[..., Any] = self._bind(self._library["method"], (table, callback, keep), "cinn")
         return function
+
+    def copy(self, array: np.ndarray) -> np.ndarray:
+        """A copy in C order that owns its memory, which is aligned to 64 bytes as that of a result is."""
+        previous = self._set_handler(self.handler)
+        try:
+            return array.copy()
+        finally:
+            self._set_handler(previous)
 
 
 _runtime: Runtime | None = None
