@@ -11,6 +11,7 @@ import scipy.signal
 import cinn
 from cinn.errors import UnsupportedError
 from cinn.lowering.cpu import survey
+from cinn.lowering.cpu.llvm.host import HOST
 from cinn.lowering.report import as_html, rows
 
 TARGETS = ["cpu", "cuda", "cuda-sim"]  # Explaining needs no device.
@@ -22,6 +23,12 @@ def quick(monkeypatch):
     monkeypatch.setenv("CINN_TARGET", "cpu")
     monkeypatch.setattr(rows, "_MOST_CALLS", 3)
     monkeypatch.setattr(survey, "COPIED_BYTES", 1 << 20)
+
+
+@pytest.fixture
+def large_cache(monkeypatch):
+    """Arrays of 300 by 300 then form no strips, whatever the processor."""
+    monkeypatch.setattr(HOST, "l2_bytes", 2 << 20)
 
 
 def ones(*shape):
@@ -66,7 +73,7 @@ def test_a_fused_function_is_one_kernel_with_its_lines_at_the_minimum(name):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_what_is_stored_counts_as_traffic_and_memory_and_is_explained(name):
+def test_what_is_stored_counts_as_traffic_and_memory_and_is_explained(name, large_cache):
     x = ones(300, 300)
     report = cinn.explain(layers, x, x, target=name)
     assert [line.kind for line in report.lines] == ["call", "kernel", "call", "kernel"]
@@ -157,7 +164,7 @@ def test_each_widening_is_named_with_its_line_and_cause():
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_loops_and_branches_show_their_bodies(name):
+def test_loops_and_branches_show_their_bodies(name, large_cache):
     x = ones(300, 300)
     report = cinn.explain(looping, x, 4, target=name)
     (sort,) = [line for line in report.lines if line.name == "sort"]
