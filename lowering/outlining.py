@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from cinn.lowering.ir.kernel import Kernel
@@ -25,6 +26,7 @@ from cinn.prim.ops.reductions import REDUCE
 
 FEWEST_NODES = 2000  # A smaller graph is lowered soon enough as it is.
 _FEWEST_TWINS = 4
+_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 
 
 class Outlined(Primitive):
@@ -67,7 +69,7 @@ def outlined(graph: Graph, lower: Callable[[Graph], Program]) -> Graph:
 
 
 def _is_on_scalars(node: Node) -> bool:
-    return not any(x.shape for x in node.outputs) and not any(x.shape for x in node.inputs)
+    return not any(map(_shape, node.outputs)) and not any(map(_shape, node.inputs))
 
 
 def _is_plain(node: Node) -> bool:
@@ -75,7 +77,7 @@ def _is_plain(node: Node) -> bool:
     if primitive is CALL:
         return all(map(_is_plain, node.params["body"].nodes))
     is_fused = isinstance(primitive, Elementwise) or primitive in (FULL, BROADCAST, RESHAPE, REDUCE)
-    return is_fused and node.outputs[0].dtype not in COMPLEX and all(x.dtype not in COMPLEX for x in node.inputs)
+    return is_fused and node.outputs[0].dtype not in COMPLEX and COMPLEX.isdisjoint(map(_dtype, node.inputs))
 
 
 def _levels(graph: Graph) -> dict[Node, int]:

@@ -63,6 +63,7 @@ class Graph(Keyed):
     def key(self) -> str:
         """A digest of the structure: graphs with one key compute the same results. Locations are left out."""
         numbers = {value: number for number, value in enumerate(self.inputs)}
+        number_of = numbers.__getitem__
         parts: list[Any] = [
             _identity(tuple(self.input_types)),
             sorted(self.aliases.items()),
@@ -70,9 +71,13 @@ class Graph(Keyed):
             *self.rows.items(),
         ]
         for node in self.nodes:
-            params = [(name, _identity(param)) for name, param in sorted(node.params.items())]
-            parts.append((node.primitive.name, [numbers[value] for value in node.inputs], params))
-            numbers.update(zip(node.outputs, range(len(numbers), len(numbers) + len(node.outputs))))
+            parts.append(node.primitive.name)
+            parts += map(number_of, node.inputs)
+            if node.params:
+                parts.append([(name, _identity(param)) for name, param in sorted(node.params.items())])
+            for value in node.outputs:
+                numbers[value] = len(numbers)
+        parts.append("outputs")
         parts.append([numbers[value] for value in self.outputs])
         parts += self.sizes.conditions if self.sizes else ()
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -151,7 +151,7 @@ class Node:
         self.primitive, self.inputs, self.params = primitive, inputs, params
         self.location = current_location.get()
         self.serial = next_serial()
-        self.outputs = tuple([Value(type_, self) for type_ in types])
+        self.outputs = (Value(types[0], self),) if len(types) == 1 else tuple([Value(type_, self) for type_ in types])
 
 
 class Primitive:

@@ -38,11 +38,14 @@ def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
 
 
+_shared_location = functools.lru_cache(4096)(Location)
+
+
 def user_location() -> Location | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and is_passed_over(frame.f_code.co_filename):
         frame = frame.f_back
-    return frame and Location(frame.f_code.co_filename, frame.f_lineno)
+    return frame and _shared_location(frame.f_code.co_filename, frame.f_lineno)
 
 
 def failing_line(error: BaseException) -> Location | None:
