@@ -7,8 +7,6 @@ from functools import partial
 from typing import Any
 
 from cinn.lowering import library as library  # It fills the registry.
-from cinn.lowering.cuda.schedule.numbers import with_numbers_stored
-from cinn.lowering.cuda.schedule.strips import in_strips
 from cinn.lowering.fusion.assemble import assemble
 from cinn.lowering.fusion.plan import Plan
 from cinn.lowering.fusion.prepare import prepare
@@ -65,6 +63,9 @@ def lower_for_any_sizes(traced: Graph, budget: Budget) -> Program:
 def fit_to_sizes(program: Program, budget: Budget) -> Program:
     """The passes that need real sizes. The CPU forms its strips later, as it shares the work out among threads."""
     if budget.on_gpu:
+        from cinn.lowering.cuda.schedule.numbers import with_numbers_stored
+        from cinn.lowering.cuda.schedule.strips import in_strips
+
         program = _observed(in_strips(program))
         program = _observed(with_numbers_stored(program))
     return program

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
-from cinn._private.programs import choose_target, compiler, jit_is_disabled, newly_compiled
+from cinn._private.programs import choose_target, compiler, executable_of, jit_is_disabled, newly_compiled
 from cinn.tracer import eager
 from cinn.tracer import table as table  # Entries that a traced function lets out may be called anywhere.
 from cinn.tracer.core.frames import current_frame
@@ -39,7 +39,7 @@ class GraphCompiler:
         target = (
             "cpu" if self._is_rehearsing and not traced.on_device else choose_target(self._target, traced.on_device)
         )
-        lowered = compiler().lower_weakly(traced.graph, target)
+        lowered = compiler(target).lower_weakly(traced.graph, target)
         executable = lowered.compile()
         if traced.graph.sizes:
             self._growing.add(executable)
@@ -54,8 +54,8 @@ def staged(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if jit_is_disabled():
         return eager.evaluate_call(function, args, kwargs)
     return run_eagerly(
-        function, args, kwargs, lambda traced: compiler().compile(traced.graph, choose_target(None, traced.on_device))
+        function, args, kwargs, lambda traced: executable_of(traced.graph, choose_target(None, traced.on_device))
     )
 
 
-eager.run_on_device = lambda graph: compiler().compile(graph, "cuda")
+eager.run_on_device = lambda graph: executable_of(graph, "cuda")

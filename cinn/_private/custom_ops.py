@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cinn._private.compiling import staged
-from cinn._private.programs import compiler
+from cinn._private.programs import executable_of
 from cinn._private.shapes import ShapeDtypeStruct
 from cinn.lowering.library import registry
 from cinn.lowering.targets import TARGETS
@@ -55,7 +55,7 @@ class CustomOp:
                 routine([np.require(x, requirements=["C", "A"]) for x in arrays], results, use=use)
                 return results
             graph = build(lambda *inputs: self._declaration.primitive.bind(*inputs, use=use), use.inputs)
-            return list(compiler().compile(graph, _device_target())(*arrays))
+            return list(executable_of(graph, _device_target())(*arrays))
         finally:
             current_frame.reset(token)
 

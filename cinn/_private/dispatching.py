@@ -14,7 +14,7 @@ import numpy as np
 from cinn._private.compiling import GraphCompiler
 from cinn._private.options import Options
 from cinn._private.plain import run_plainly, warn_of_python
-from cinn._private.programs import CacheInfo, choose_target, compiler, jit_is_disabled
+from cinn._private.programs import CacheInfo, choose_target, executable_of, jit_is_disabled
 from cinn._private.retracing import RetraceWatch
 from cinn.prim.base.errors import CinnError, UnsupportedError
 from cinn.prim.base.garbage import collector_paused
@@ -198,7 +198,7 @@ class Dispatcher:
             return run_plainly(self._plain, args, kwargs, error)
 
         def prepare(traced: TracedCall) -> Any:
-            return compiler().compile(traced.graph, target)
+            return executable_of(traced.graph, target)
 
         # With every value known, errors are raised while the function is traced, where its handlers see them.
         return run_eagerly(self._function, args, kwargs, prepare, error.problem)

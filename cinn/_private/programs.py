@@ -1,4 +1,4 @@
-"""The compiler that every jitted function shares. It loads nothing of the tracer."""
+"""The compiler that all jitted functions share on a target. It loads nothing of the tracer."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 if TYPE_CHECKING:
     from cinn.lowering.compiler import Compiler, LoweredGraph
+    from cinn.lowering.ir.target import Executable
     from cinn.prim.core.graph import Graph
 
 _counted: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # the kernels of each executable that have been counted
@@ -22,10 +23,18 @@ class CacheInfo(NamedTuple):
 
 
 @functools.cache
-def compiler() -> Compiler:
+def compiler(target: str) -> Compiler:
+    if target == "cpu":
+        from cinn.lowering.cpu.runtime.runtime import load_meanwhile
+
+        load_meanwhile()
     from cinn.lowering.compiler import Compiler
 
     return Compiler()
+
+
+def executable_of(graph: Graph, target: str) -> Executable:
+    return compiler(target).compile(graph, target)
 
 
 def lower_anew(graph: Graph, target: str, arch: str | None = None) -> LoweredGraph:

@@ -89,7 +89,8 @@ class JaxJitted:
         self._misses += 1
         with collector_paused():
             call = JaxCall(traced, key[0])
-            lowered = compiler().lower_weakly(call.graph, choose_target(self._target, call.placement.on_gpu))
+            target = choose_target(self._target, call.placement.on_gpu)
+            lowered = compiler(target).lower_weakly(call.graph, target)
             executable = lowered.compile()
         self._kernels += newly_compiled(executable)
         run = call.runner(executable, lowered.target_name)

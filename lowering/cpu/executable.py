@@ -16,7 +16,7 @@ from cinn.lowering.cpu.codegen.kernel_cache import CompiledKernel
 from cinn.lowering.cpu.fourier import plan as fourier
 from cinn.lowering.cpu.llvm import native
 from cinn.lowering.cpu.matmul import plan as matmul
-from cinn.lowering.cpu.runtime.runtime import loading_meanwhile, runtime
+from cinn.lowering.cpu.runtime.runtime import runtime
 from cinn.lowering.cpu.runtime.table import Table, canonical
 from cinn.lowering.cpu.schedule.strips import in_strips
 from cinn.lowering.cpu.schedule.work import NativeStep
@@ -37,8 +37,7 @@ class CpuExecutable:
     def __init__(self, program: Program, has_strips: bool = True) -> None:
         threads = thread_count()
         self.program, self._inputs = program, program.inputs
-        with loading_meanwhile():
-            compiled, self.kernels_compiled = kernel_cache.compile_kernels(program.kernels, threads)
+        compiled, self.kernels_compiled = kernel_cache.compile_kernels(program.kernels, threads)
         self._compiled = list(compiled.values())
         self.work = _work(compiled, threads, program) if has_strips else list(_steps(program, compiled, threads))
         plan = plan_workspace(self.work)

@@ -90,24 +90,6 @@ def identity() -> str:
     return repr((llvmlite.__version__, llvm.llvm_version_info, HOST.triple, HOST.cpu, HOST.llvm_features, _OPTIONS))
 
 
-@contextmanager
-def caching_meanwhile(source: str) -> Iterator[dict[str, bytes]]:
-    """Gets a module's object code on another thread. Afterwards the dict has it under `source`, unless that failed."""
-    key, found = identity() + source, {}
-
-    def translate() -> None:
-        with suppress(CompileError):
-            found[source] = _translate(source, as_object=True)
-            disk_cache.store(key, found[source])
-
-    with _compiling(), ExitStack() as running:
-        if binary := disk_cache.load(key):
-            found[source] = binary
-        else:
-            _start(translate, running)
-        yield found
-
-
 def _start(job: Callable[[], None], running: ExitStack) -> None:
     with suppress(RuntimeError):  # The system may refuse a thread.
         helper = threading.Thread(target=job)

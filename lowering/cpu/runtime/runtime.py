@@ -7,9 +7,10 @@ import mmap
 import os
 import sys
 import sysconfig
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,12 +39,12 @@ _NUMPY_API = {"PyArray_Type": 2, "PyArray_Return": 76, "PyArray_NewFromDescr": 9
 class Runtime:
     """There is one, and it is never unloaded: arrays and threads refer to its code until the process ends."""
 
-    def __init__(self, binary: bytes | None = None) -> None:
+    def __init__(self) -> None:
         if sysconfig.get_config_var("Py_GIL_DISABLED") or sys.maxsize < 2**32 or os.name != "posix":
             raise TargetError("The cpu target needs a 64-bit CPython with the GIL, on Linux or macOS.")
         numpy_api = _numpy_api()
         object_layouts.check(numpy_api["PyArray_Type"])
-        binary = binary or native.cached_object_codes([source()])[0]
+        (binary,) = native.cached_object_codes([source()])
         library = self._library = native.Library(binary, _EXPORTS, numpy_api)
         _python_api("Py_IncRef", None, ctypes.py_object)(library)
 
@@ -86,17 +87,15 @@ def runtime() -> Runtime:
         return _runtime
 
 
-@contextmanager
-def loading_meanwhile() -> Iterator[None]:
-    """With an empty cache, the runtime is compiled while the first program's kernels are."""
-    global _runtime
-    if _runtime is not None:
-        yield
-        return
-    with native.LOCK:
-        with native.caching_meanwhile(text := source()) as found:
-            yield
-        _runtime = _runtime or Runtime(found.get(text))
+def load_meanwhile() -> None:
+    """Begins to load the runtime on another thread. With an empty cache, it takes as long as our imports."""
+
+    def load() -> None:
+        with suppress(Exception):  # It is raised when the first program asks for the runtime.
+            runtime()
+
+    with suppress(RuntimeError):  # The system may refuse a thread.
+        threading.Thread(target=load).start()
 
 
 def source() -> str:
