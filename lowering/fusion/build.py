@@ -61,7 +61,7 @@ class _KernelWriter:
         self.nest, self.loops, self.buffers, self.variables = nest, plan.loops, plan.buffers, variables
         self.layout = arrange(nest, plan.loops, plan.buffers, plan.budget)
         touched = {buffer for buffer, _, _ in self.layout.accesses}
-        self._streams = sum(typical(buffer.nbytes) for buffer in touched) > plan.budget.cached_bytes
+        self._uncached_bytes = sum(buffer.nbytes for buffer in touched) - plan.budget.cached_bytes
         self._points = typical(points(self.loops.order(nest.whole)))
         self.b = Builder()
         self.params: dict[tuple[Buffer, bool], Param] = {}
@@ -143,7 +143,7 @@ class _KernelWriter:
         if dtype in dtypes.COMPLEX:
             raise UnsupportedError("Complex numbers cannot be compiled.")
         if written:
-            bulky = self._streams and buffer.nbytes >= _BULKY_RESULT and buffer.role == "output"
+            bulky = buffer.role == "output" and buffer.nbytes >= _BULKY_RESULT and self._uncached_bytes > 0
         else:  # A small kernel would fetch what lies beyond the part that it reads.
             bulky = buffer.nbytes >= _BULKY_READ and self._points > SMALL
         param = self.params.setdefault((buffer, written), Param(len(self.params), dtype, written, bulky))

@@ -73,7 +73,17 @@ class Reduce(Primitive):
             return full(shape, identity(op, x.dtype), x.dtype)
         if not axes:
             return x
-        return None
+        spread = x.made_by(BROADCAST)
+        if spread is None or x.dtype not in dtypes.INTEGER:
+            return None
+        # Along a repeated axis every result is the same, as with the counts of a mask that selects whole rows.
+        own, kept = spread.params["axes"], kept_axes(x.ndim, axes)
+        needed = sorted({*own, *axes})
+        if len(needed) == x.ndim:
+            return None
+        narrow = broadcast(spread.inputs[0], tuple(x.shape[axis] for axis in needed), [*map(needed.index, own)])
+        result = reduce(op, narrow, [needed.index(axis) for axis in axes])
+        return broadcast(result, shape, [kept.index(axis) for axis in needed if axis in kept])
 
     def tangent(self, tangents: Sequence[Value], result: Value, x: Value, op: str, axes: Axes) -> Value:
         (t,) = tangents

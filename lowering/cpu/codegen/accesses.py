@@ -359,6 +359,12 @@ def _holds_in_all(f: LlvmFunction, mask: Reg) -> Reg:
 _ONE = ("i64", "i1")
 
 
+def prefetch_vector(frame: LoopContext, load: Load, distance: int, level: int) -> None:
+    """Asks for each line of the vector that lies `distance` elements on. Every other line is worse than none."""
+    for lane in range(0, frame.lanes, 64 // load.dtype.itemsize):
+        prefetch(frame.f, address_of(frame, load.param, load.index + distance + lane), level)
+
+
 def prefetch(f: LlvmFunction, address: Reg, level: int, to_write: bool = False) -> None:
     """Asks for the line at `address`, which need not exist, to be brought to cache `level`."""
     flags = (int(to_write), 4 - level, 1)

@@ -200,7 +200,7 @@ class _Columns:
     def _point(self, frame: LoopContext, state: State) -> State:
         f = frame.f
         for load, distance, level in self.prefetches:
-            accesses.prefetch(f, accesses.address_of(frame, load.param, load.index + distance), level)
+            accesses.prefetch_vector(frame, load, distance, level)
         values = [frame.wide(operand) for reduction in self.stage.reductions for operand in reduction.operands]
         for scalar, place in self.saved.items():
             accesses.write(f, scalar.dtype, place(frame), frame.wide(scalar))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from cinn.lowering.cpu.codegen import accesses
+from cinn.lowering.cpu.codegen import accesses, skipping
 from cinn.lowering.cpu.codegen.arithmetic import memory_type
 from cinn.lowering.cpu.codegen.frame import LoopContext, State
 from cinn.lowering.cpu.codegen.sweep import Scratch, lanes_for, needs_whole_vectors, streamed_loads, sweep
@@ -63,7 +63,7 @@ class ByRows:
     def _choose_tile(self) -> int:
         extent, lanes = typical(self.along.extent), self.lanes
         if self.crosswise:
-            return min(_TRANSPOSED_TILE, extent + -extent % lanes)
+            return min(max(_TRANSPOSED_TILE, lanes), extent + -extent % lanes)
         if not self.reduces and not self.outer:
             return lanes  # Consecutive units run as one range.
         most = extent / -(-_ENOUGH_UNITS // typical(points(self.outer)))
@@ -227,13 +227,19 @@ class ByRows:
 
         def point(inner: LoopContext) -> None:
             for load in loads:
-                ahead = load.index + self._lookahead(load, stage)
-                accesses.prefetch(frame.f, accesses.address_of(inner, load.param, ahead), 2 if self.crosswise else 1)
+                accesses.prefetch_vector(inner, load, self._lookahead(load, stage), 2 if self.crosswise else 1)
             for reduction, arrays in zip(stage.reductions, totals):
                 self._add(inner, reduction, arrays, [inner.wide(operand) for operand in reduction.operands])
             accesses.stores(inner, stage.stores)
 
-        self._sweep(frame, span, point, stage)
+        def run() -> State:
+            self._sweep(frame, span, point, stage)
+            return []
+
+        if condition := skipping.condition_of(stage, self.along):
+            frame.f.when(frame.value(condition), run)
+        else:
+            run()
 
     def _lookahead(self, load: Load, stage: Stage) -> int:
         """How many elements beyond a load lies the one that it will reach a little later."""

@@ -6,7 +6,8 @@ from collections import Counter
 
 from cinn.lowering.fusion.costs import operation_cost
 from cinn.lowering.ir.kernel import Kernel
-from cinn.lowering.ir.nodes import Apply, Load, Scalar, walk
+from cinn.lowering.ir.nodes import Apply, Const, Load, Scalar, Stage, walk
+from cinn.prim.symbolic.algebra import Symbol
 
 Side = tuple[Scalar, int]  # a `select`, and the number of one of its two choices among its operands
 _WORTH_A_BRANCH = 19  # It is the cost of a logarithm. Plain arithmetic counts for nothing.
@@ -33,6 +34,19 @@ class Sides:
 
     def around(self, scalar: Scalar) -> tuple[Side, ...]:
         return tuple(side for side in self._around.get(scalar, ()) if side in self.costly)
+
+
+def condition_of(stage: Stage, along: Symbol) -> Scalar | None:
+    """A condition that does not change `along` the vectors, and without which a point of the stage has no effect."""
+    conditions = set()
+    for reduction in stage.reductions:
+        x, *others = reduction.operands
+        if others or not (isinstance(x, Apply) and x.op == "select" and isinstance(x.operands[2], Const)):
+            return None
+        if x.operands[2].value != reduction.combiner.identity[0].value or along in x.operands[0].depends:
+            return None
+        conditions.add(x.operands[0])
+    return conditions.pop() if len(conditions) == 1 and not stage.stores else None
 
 
 def _cost(scalar: Scalar, is_uniform: bool) -> int:

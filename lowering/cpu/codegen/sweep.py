@@ -15,7 +15,7 @@ from cinn.lowering.ir.nodes import Apply, Load, Reduction, Scalar, Stage, walk
 from cinn.prim.base import dtypes
 from cinn.prim.base.dtypes import DType
 from cinn.prim.symbolic.algebra import Symbol, stride
-from cinn.prim.symbolic.sizes import always_divides, is_symbolic
+from cinn.prim.symbolic.sizes import always_divides, is_symbolic, typical
 
 Body = Callable[[LoopContext, State], State]
 _TRANSCENDENTAL = 20  # the least cost of such a function
@@ -26,13 +26,22 @@ def lanes_for(kernel: Kernel, extent: int) -> int:
     """Up to four registers of the narrowest type that the kernel computes in, but no more than `extent` needs."""
     sizes = [x.dtype.itemsize for x in kernel.scalars if isinstance(x, Apply | Load) and x.dtype != dtypes.bool_]
     most = HOST.vector_bytes // max(min(sizes, default=4), 4)
-    is_long = any(isinstance(x, Apply) and operation_cost(x.op) >= _TRANSCENDENTAL for x in kernel.scalars)
-    is_chained = is_long or any(len(x.operands) == 1 for stage in kernel.stages for x in stage.reductions)
-    if is_chained and HOST.vector_bytes == 32 and len(kernel.scalars) <= _MOST_DOUBLED:
-        # Math routines and reductions are long chains, and several side by side hide each other's waits.
-        is_wide = is_long and len(kernel.scalars) <= _MOST_QUADRUPLED and always_divides(4 * most, extent)
-        most *= 4 if is_wide else 2
+    if HOST.vector_bytes >= 32 and len(kernel.scalars) <= _MOST_DOUBLED:
+        most *= _side_by_side(kernel, extent, most)
     return most if is_symbolic(extent) else min(most, 1 << (extent - 1).bit_length())
+
+
+def _side_by_side(kernel: Kernel, extent: int, lanes: int) -> int:
+    """Math routines and reductions are long chains, and several registers side by side hide each other's waits."""
+    routines = [x for x in kernel.scalars if isinstance(x, Apply) and operation_cost(x.op) >= _TRANSCENDENTAL]
+    combiners = {x.combiner.name for stage in kernel.stages for x in stage.reductions if len(x.operands) == 1}
+    is_small = len(kernel.scalars) <= _MOST_QUADRUPLED
+    if HOST.vector_bytes == 32:
+        return 4 if routines and is_small and always_divides(4 * lanes, extent) else 2 if routines or combiners else 1
+    # With AVX-512 a plain sum already keeps up with the cache, and the idle lanes of a short row cost more.
+    if any(kernel.along_rows or not x.depends <= set(kernel.rows) for x in routines):
+        return 2 if always_divides(2 * lanes, extent) or typical(extent) >= 32 * lanes else 1
+    return 4 if combiners - {"add"} and is_small and not kernel.along_rows and typical(extent) >= 16 * lanes else 1
 
 
 def work(roots: Iterable[Scalar], known: Container[Scalar] = ()) -> int:

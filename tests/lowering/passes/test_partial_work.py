@@ -89,6 +89,41 @@ def test_a_costly_side_of_a_choice_is_right_however_often_it_is_taken(share):
         np.testing.assert_allclose(got, want, 1e-13)
 
 
+@pytest.mark.parametrize("share", [0.02, 0.5, 1])
+@pytest.mark.parametrize("shape", [(300, 5), (700, 333), (40, 9, 70)])
+def test_reductions_over_masked_rows_ignore_the_others(share, shape, target):
+    def f(x, mask):
+        rows = x[mask]
+        return rows.sum(0), rows.mean(0), rows.max(0), (rows > 2).any(0), np.where(mask, x.T, 1).T.sum(0)
+
+    rng = np.random.default_rng(0)
+    x, mask = rng.normal(size=shape), rng.random(shape[0]) < share
+    x[~mask] = np.nan
+    for got, want in zip(cinn.jit(f)(x, mask), f(x, mask)):
+        np.testing.assert_allclose(got, want, atol=1e-11, strict=True)
+
+
+def test_a_mask_that_is_repeated_along_kept_axes_is_counted_once():
+    def count(mask):
+        return np.broadcast_to(mask[:, None, :, None], (3, 50, 4, 2)).sum((0, 3))
+
+    mask = np.arange(12).reshape(3, 4) % 5 > 1
+    np.testing.assert_array_equal(cinn.jit(count)(mask), count(mask), strict=True)
+    (summing,) = [x for x in cinn.decompose(cinn.make_graph(count)(mask)).nodes if x.primitive.name == "reduce"]
+    assert summing.inputs[0].shape == (3, 4, 2)
+
+
+@pytest.mark.parametrize("length", [127, 128, 257, 1000, 40_001])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_long_extremes_find_an_element_in_any_lane(length, dtype):
+    compiled = cinn.jit(lambda x: (x.max(), x.min(), (x <= 0).all()), target="cpu")
+    for place in {*range(0, min(length, 70)), *range(length - 70, length)}:
+        for value in (1, np.nan):
+            x = np.zeros(length, dtype)
+            x[place] = value
+            np.testing.assert_equal(compiled(x), (x.max(), x.min(), False))
+
+
 def test_a_kernel_branches_around_a_costly_side_and_not_around_a_cheap_one():
     def branches(function):
         return cinn.jit(function).lower(np.ones(4096), target="cpu").source.count(" = phi <")
