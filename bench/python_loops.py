@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import importlib
 import statistics
 import time
@@ -46,6 +47,7 @@ def python_loops(machine: Machine, report: Report) -> None:
         jit(lambda x: x + 1)(np.ones(3))
     for name, (kernel, make_args) in PROGRAMS.items():
         args, versions = make_args(), [cinn.jit(kernel), numba.njit(kernel)]
+        gc.collect()  # With the peers' modules loaded, a full collection would outlast a first call.
         (our_first, got), (their_first, want) = (_timed(f, args) for f in versions)
         assert_agree(got, want, name)
         ours, theirs = _race(versions, args)
