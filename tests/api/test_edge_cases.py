@@ -221,3 +221,13 @@ def test_a_density_of_a_selection_needs_no_length(target):
     y, mean = np.array([1, np.nan, 2, 4]), np.array([1.5])
     np.testing.assert_allclose(cinn.jit(likelihood)(y, mean), likelihood(y, mean))
     check_grads(lambda mean: likelihood(y, mean), (mean,), order=1)
+
+
+def test_interleaved_loads_whose_distance_depends_on_a_symbolic_size(target):
+    def f(x):
+        return np.roll(x.reshape(-1, 2), 1, -1), x.ravel()[: 2 * len(x) : 2] + x.ravel()[len(x) : 3 * len(x) : 2]
+
+    compiled = cinn.jit(f, dynamic_axes={"x": {0: "n", 2: "n", 3: "n"}})
+    for n in (2, 3, 23):
+        x = np.arange(2 * n**3).reshape(n, 2, n, n) * (1 + 2j)
+        np.testing.assert_equal(compiled(x), f(x))

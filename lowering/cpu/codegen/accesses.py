@@ -36,18 +36,22 @@ class Patterns:
 
     def __init__(self, kernel: Kernel) -> None:
         self.sides = Sides(kernel)
-        self.offsets: dict[tuple[Param, Index], set[int]] = defaultdict(set)
+        self._offsets: dict[tuple[Param, Index], set[int]] = defaultdict(set)
         for scalar in kernel.scalars:
             if isinstance(scalar, Load) and not scalar.mask and not scalar.operands:
                 variable, constant = _variable_part(scalar.index)
-                self.offsets[scalar.param, variable].add(constant)
+                self._offsets[scalar.param, variable].add(constant)
+
+    def distances(self, load: Load) -> list[int]:
+        """From the load to each of its neighbours and to itself. One that depends on a symbolic size is left out."""
+        variable, constant = _variable_part(load.index)
+        return [gap for offset in self._offsets[load.param, variable] if not is_symbolic(gap := offset - constant)]
 
     def fills(self, load: Load, step: int) -> bool:
         """Whether the load and its neighbours, at this stride, want enough of memory for it to be read whole."""
         if is_symbolic(step):
             return False
-        variable, constant = _variable_part(load.index)
-        neighbours = sum(abs(offset - constant) < step for offset in self.offsets[load.param, variable])
+        neighbours = sum(abs(distance) < step for distance in self.distances(load))
         return 0 < step <= MAX_INTERLEAVING or (0 < step <= _MAX_RECORD and 2 * neighbours > step)
 
 
@@ -192,22 +196,22 @@ def load(frame: LoopContext, scalar: Load) -> Reg:
 def _deinterleaved(frame: LoopContext, scalar: Load, step: int) -> Reg:
     """Every `step`th element, picked from whole vectors that the loads of its neighbours share."""
     f, lanes, param = frame.f, frame.lanes, scalar.param
-    variable, constant = _variable_part(scalar.index)
-    offsets = frame.patterns.offsets[param, variable]
-    first = min(offset for offset in offsets if constant - step < offset <= constant)
-    last = max(offset for offset in offsets if first <= offset < first + step)
-    if (param, variable, first) not in frame.memo:
+    distances = frame.patterns.distances(scalar)
+    first = min(distance for distance in distances if -step < distance <= 0)
+    last = max(distance for distance in distances if first <= distance < first + step)
+    key = param, *_variable_part(scalar.index + first)
+    if key not in frame.memo:
         count = (lanes - 1) * step + last - first + 1  # Nothing past the last element that some load needs is read.
         pieces = []
         for start in range(0, count, lanes):
             mask = first_lanes(count - start, lanes) if count - start < lanes else None
-            address = address_of(frame, param, variable + first + start)
+            address = address_of(frame, param, scalar.index + first + start)
             pieces.append(_read(f, scalar.dtype, address, lanes, mask))
             if param.bulky:
                 prefetch(f, f.address("i8", address, LOOKAHEAD), 1)
-        frame.memo[param, variable, first] = _joined(f, pieces)
-    joined = frame.memo[param, variable, first]
-    return f.shuffle(joined, joined, [constant - first + lane * step for lane in range(lanes)])
+        frame.memo[key] = _joined(f, pieces)
+    joined = frame.memo[key]
+    return f.shuffle(joined, joined, [lane * step - first for lane in range(lanes)])
 
 
 def _joined(f: LlvmFunction, pieces: Sequence[Reg]) -> Reg:
