@@ -59,6 +59,12 @@ class Links:
     def mirrors(self) -> Iterator[Storage]:
         return (x for reference in self._mirrors if (x := reference()) and x.frame.open)
 
+    @property
+    def parts(self) -> list[Storage | Tracer]:
+        """All that a write to their storage reads or changes."""
+        homes = [(home.storage, home.flag) for home in self.homes]
+        return [*(part for pair in (*self.twins, *homes) for part in pair), *self.mirrors]
+
     def spread(self, storage: Storage, old: Value) -> None:
         """After a write to their `storage`, which held `old`."""
         if self.is_dormant:

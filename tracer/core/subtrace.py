@@ -14,7 +14,8 @@ from cinn.tracer.core import pytrees
 from cinn.tracer.core.aliases import Aliases
 from cinn.tracer.core.following import Changes, followed, follower
 from cinn.tracer.core.frames import Frame, active_frame, refuse_change
-from cinn.tracer.core.interfaces import is_opaque
+from cinn.tracer.core.interfaces import Buffered, Varying, is_opaque
+from cinn.tracer.core.links import Links
 from cinn.tracer.core.operands import as_value, has_tracer, is_array, wrap
 from cinn.tracer.core.ported import as_jax_passes, is_called_by_ported_code
 from cinn.tracer.core.scalars import DEFAULT_DTYPES, Weak
@@ -166,9 +167,29 @@ def _settle(frame: Frame, journal: Changes, keeps: tuple[Any, Callable[..., Any]
             follower().note_identities()  # The trace depends on which of the arguments are one object.
             change.undo()
     kept = [change.thing for change in changes if id(change.thing) not in own]
-    for thing in journal.reachable(kept, True) if kept else ():
-        if type(thing) is Tracer and thing.storage.frame is frame:
-            thing.storage.hand_over()
+    _hand_over(frame, journal, journal.reachable(kept, True) if kept else [])
+
+
+def _hand_over(frame: Frame, journal: Changes, things: list[Any]) -> None:
+    """The frame's arrays among the things outlive it, with those that a compiled loop or branch has tied to them."""
+    things += [storage.links for storage in frame.overwritten]
+    seen: dict[int, Any] = {}
+    while things:
+        thing = things.pop()
+        if id(thing) in seen or is_opaque(thing):
+            continue
+        seen[id(thing)], kind = thing, type(thing)
+        if kind is Tracer:
+            things.append(thing.storage)
+        elif kind is Storage and thing.frame is frame:
+            thing.hand_over()
+            things.append(thing.links)
+        elif kind is Links:
+            things += thing.parts
+        elif issubclass(kind, Varying):
+            things += [flag for flag, _ in thing.options]
+        elif issubclass(kind, Buffered):
+            things += [*thing.storages, *journal.reachable(thing.head, True)]
 
 
 def _identities(things: Sequence[Any]) -> set[int]:

@@ -187,3 +187,51 @@ def test_a_reused_trace_does_not_keep_its_function_alive():
     gc.collect()
     gc.collect()
     assert reference() is None
+
+
+def _appends(state, x):
+    if x[0] > 0:
+        state.seen.append(x.sum())
+
+
+def _rebinds(state, x):
+    if x[0] > 0:
+        state.u = x + 1
+
+
+def _changes_type(state, x):
+    state.best = x * 2 if x[0] > 0 else None
+
+
+def _appends_in_a_loop(state, x):
+    state.seen.append(x[1])
+    total = x[1] * 0
+    while total < x[2]:
+        total = total + 1
+        state.seen.append(total)
+
+
+@pytest.mark.parametrize("change", [_appends, _rebinds, _changes_type, _appends_in_a_loop])
+@pytest.mark.parametrize("outer", [lambda f: f, cinn.jit])
+def test_state_that_a_compiled_branch_or_loop_changes_outlives_a_grad(change, outer):
+    class State:
+        def __init__(self):
+            self.seen, self.u, self.best = [], np.zeros(3), None
+
+    ours, theirs = State(), State()
+
+    def loss(w, x):
+        change(ours, x)
+        return w * x.sum()
+
+    def step(w, x):
+        slope = cinn.grad(loss)(w, x)
+        ours.u[0] += 1
+        return slope
+
+    step = outer(step)
+    for x in np.array([[1.0, 2, 3], [-1, 2, 1], [4, 5, 2], [-2, 0, 0]]):
+        assert step(1.0, x) == x.sum()
+        change(theirs, x)
+        theirs.u[0] += 1
+        np.testing.assert_equal(vars(ours), vars(theirs))
