@@ -134,6 +134,10 @@ def test_a_trace_that_fails_after_an_effect_still_finishes_its_call(seed):
     assert_passes(callouts.check_callouts, [callouts.generate(random.Random(seed))], ["cpu"])
 
 
+def test_python_takes_over_between_the_lookup_of_append_and_its_call():
+    assert_passes(callouts.check_callouts, [callouts.generate(random.Random(198))], ["cpu"])
+
+
 def assert_found_in(family, check, pattern=""):
     """Among the first programs that match the pattern, one gives a wrong value."""
     programs = (family.generate(random.Random(number)) for number in range(20_000))

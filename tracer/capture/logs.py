@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, MutableSequence
 from typing import Any, NoReturn
 
-from cinn.tracer.core.interfaces import StandIn
+from cinn.tracer.core.interfaces import StandIn, is_opaque
 
 _READS = ["len", "iter", "reversed", "getitem", "setitem", "delitem", "contains", "add", "radd", "mul", "rmul", "imul"]
 _READS += ["eq", "ne", "lt", "le", "gt", "ge", "copy", "deepcopy", "array", "repr", "getattr"]
@@ -30,10 +30,14 @@ class Log(StandIn):
         return list
 
     def append(self, item: Any) -> None:
-        self.added.append(item)
+        Log._receiver(self).append(item)
 
     def extend(self, items: Iterable[Any]) -> None:
-        self.added.extend(items)
+        Log._receiver(self).extend(items)
+
+    def _receiver(self) -> Any:
+        """Python may take over the call between the lookup of a method and its call. This then stands for the list."""
+        return self if is_opaque(self) else self.added
 
     def __iadd__(self, items: Iterable[Any]) -> Log:
         self.extend(items)

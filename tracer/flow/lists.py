@@ -27,7 +27,7 @@ from cinn.tracer.capture.journal import Holder
 from cinn.tracer.capture.logs import Log
 from cinn.tracer.core.bailing import ListOverflow, WithDetails
 from cinn.tracer.core.frames import active_frame, concrete, is_known
-from cinn.tracer.core.interfaces import Buffered, Deferred, Interceptor, StandIn, as_indices
+from cinn.tracer.core.interfaces import Buffered, Deferred, Interceptor, StandIn, as_indices, is_opaque
 from cinn.tracer.core.locations import located
 from cinn.tracer.core.operands import as_value
 from cinn.tracer.core.tracer import Storage, Tracer
@@ -177,6 +177,8 @@ class GrownList(Buffered, Deferred, Interceptor, StandIn):
 
     @located
     def append(self, item: Any) -> None:
+        if is_opaque(self):  # Python took over the call after this method was looked up.
+            return self.append(item)
         region = active_frame().region
         if region:
             region.running.appended[self] += 1
