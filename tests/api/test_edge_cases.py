@@ -231,3 +231,30 @@ def test_interleaved_loads_whose_distance_depends_on_a_symbolic_size(target):
     for n in (2, 3, 23):
         x = np.arange(2 * n**3).reshape(n, 2, n, n) * (1 + 2j)
         np.testing.assert_equal(compiled(x), f(x))
+
+
+@pytest.mark.parametrize(
+    "write", [lambda v: np.putmask(v, v > 7, [1, 2]), lambda v: np.random.default_rng(0).shuffle(v)]
+)
+def test_a_library_writes_through_a_reshape_that_may_be_a_view(write):
+    def f(x):
+        write(x.view("i8").reshape(-1))
+
+    ours, theirs = (np.arange(36, dtype="u8").reshape(6, 6) for _ in range(2))
+    with pytest.warns(UserWarning, match="may or may not reach"):
+        cinn.jit(f)(ours)
+    f(theirs)
+    np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.filterwarnings("ignore:.*may or may not reach", "ignore::cinn.errors.FixedSizeWarning")
+def test_a_write_after_an_effect_goes_through_a_reshape_of_a_symbolic_size(capsys):
+    def f(x):
+        flat = x[1:].reshape(-1)
+        print("once")
+        flat[0] = 7
+
+    compiled = cinn.jit(f, dynamic_axes={"x": {0: "n"}})
+    for n in (3, 4, 5):
+        compiled(x := np.zeros((n, 3)))
+        assert x[1, 0] == x.sum() == 7 and capsys.readouterr().out == "once\n"

@@ -80,13 +80,17 @@ class Storage:
         self.frame.overwritten.setdefault(self, self.value)
         self.frame, self.before_write = self.frame.parent, None
 
-    def store(self, value: Value) -> None:
+    def check_is_certain(self) -> None:
+        """Refuses a write, or the chance of one, that in NumPy may or may not reach another array."""
         if any(twin() for twin in self.maybe_shared):
             raise UnsupportedError(
-                "This write may or may not reach another array: one is a reshape of the other, and whether NumPy "
+                "A write may or may not reach another array: one is a reshape of the other, and whether NumPy "
                 "would have copied depends on a memory order that is not known here.",
                 advice="Call `.copy()` on the array before reshaping it.",
             )
+
+    def store(self, value: Value) -> None:
+        self.check_is_certain()
         if self.veto:
             self.veto()
         old = self.value

@@ -88,6 +88,8 @@ class Stages(Cutter):
         arguments, result = handover.arguments(call), script.variable()
         handover.lines.append(f"given = {arguments}")
         has_arrays, given = handover.has_arrays and not call.only_reads, list(handover.arrays)
+        for x, _ in given if has_arrays and not self._is_replay else ():
+            x.storage.check_is_certain()
         may_call_back = handover.has_objects or (call.effect is Effect.ACT and _may_hold_code(call.function))
         may_call_back &= call.package != "text" or handover.has_objects
         twins = handover.twins if not call.only_reads else []
@@ -107,6 +109,9 @@ class Stages(Cutter):
         changes = self._changes(lines, given) if has_arrays and given and not is_whole else None
         is_effect = call.effect in (Effect.DRAW, Effect.ACT) or handover.has_objects
         is_effect |= (has_arrays and is_whole) or (handover.has_opaques and not call.only_reads)
+        # After an effect Python may have to finish the call, and it would take a doubtful reshape for a copy.
+        for x in self.ledger.live().values() if is_effect and not self._is_replay else ():
+            x.storage.check_is_certain()
         renews = call.effect is Effect.ACT or has_arrays or may_call_back
         if self.trace.flow.has_draws and (call.effect is Effect.DRAW or handover.has_opaques):
             renews = True
