@@ -1,6 +1,7 @@
 """Random programs agree with NumPy and JAX, and stop agreeing when a bug is planted. `make fuzz` runs many more."""
 
 import copy
+import gc
 import inspect
 import itertools
 import random
@@ -136,6 +137,17 @@ def test_a_trace_that_fails_after_an_effect_still_finishes_its_call(seed):
 
 def test_python_takes_over_between_the_lookup_of_append_and_its_call():
     assert_passes(callouts.check_callouts, [callouts.generate(random.Random(198))], ["cpu"])
+
+
+def test_python_finishes_a_call_whenever_garbage_was_collected():
+    usual = gc.get_threshold()
+    try:
+        for threshold in range(400, 800, 40):
+            gc.collect(1)
+            gc.set_threshold(threshold)
+            assert_passes(callouts.check_callouts, [callouts.generate(random.Random(1048))], ["cpu"])
+    finally:
+        gc.set_threshold(*usual)
 
 
 def assert_found_in(family, check, pattern=""):

@@ -222,7 +222,9 @@ class Stages(Cutter):
             return result
         if self.progress.steps is not None:
             return result
-        gc.collect()  # An earlier trace of this call may have freed the variables of what is garbage in this one.
+        # An earlier trace of this call may have freed the variables of what is garbage in this one.
+        self.ledger.find_arrays(self.value_of)
+        gc.collect()
         tracers = list(self.ledger.live().values())
         selections = [holder for x in tracers if x.storage.holder and (holder := x.storage.holder()) is not None]
         handover = Handover(self.reader, self.ledger.free_to_give, True, self._on_host)
