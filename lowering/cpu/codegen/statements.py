@@ -48,6 +48,14 @@ def write_loop_kernel(kernel: LoopKernel, f: LlvmFunction, pointers: Sequence[Re
     return body.text(), writer.scratch_bytes
 
 
+def _counts_from_the_end(x: Apply) -> bool:
+    """Whether it is `i + n if i < 0 else i`, and not for a remainder, whose sign may be hard to foresee."""
+    match x:
+        case Apply(op="select", operands=(Apply(op="lt", operands=(i, Const(value=0))), Apply(op="add"), same)):
+            return i is same and not (isinstance(i, Apply) and i.op == "rem")
+    return False
+
+
 class _Writer:
     """A register is a vector only where the lanes may differ. `mask` has the running lanes, or is None for all."""
 
@@ -81,6 +89,9 @@ class _Writer:
         for x in walk([root], self.values):
             if isinstance(x, Apply):
                 operands = self._alike([self.values[operand] for operand in x.operands])
+                if operands[-1].type == "i64" and _counts_from_the_end(x):  # A branch, for which no load has to wait.
+                    self.values[x] = self.f.let("i64", f"select {', '.join(map(str, operands))}, {_SELDOM}")
+                    continue
                 self.values[x] = arithmetic.apply(self.f, x.op, operands, [each.dtype for each in x.operands], x.dtype)
             elif isinstance(x, Position):
                 self.values[x] = self._index(x.index, self.values.__getitem__)
