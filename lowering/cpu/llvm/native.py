@@ -28,7 +28,6 @@ _OPTIONS = (2, "pic", "small")
 OPTIMISED = ".steps"  # The end of the name of a function that goes through LLVM's IR passes.
 
 LOCK = threading.RLock()
-_keeps_order = False
 _library_numbers = itertools.count()
 _idle_machines: dict[object, list[tuple[Any, str]]] = {}
 
@@ -124,18 +123,15 @@ def _compiling() -> Iterator[None]:
 
     To spare registers, that would put one after another the chains that a kernel has laid side by side.
     """
-    global _keeps_order
     with LOCK:
-        if _keeps_order or HOST.vector_bytes != 32:
+        if HOST.vector_bytes != 32:
             yield
             return
         try:
-            _keeps_order = True
             llvm.set_option("cinn", "-enable-misched=false")
             yield
         finally:
             llvm.set_option("cinn", "-enable-misched=true")
-            _keeps_order = False
 
 
 @contextmanager
